@@ -1,0 +1,47 @@
+"""Spread a PyTorch CNN's convolutions over several computers, and get the same numbers.
+
+with add_package.local() as cluster:
+    fast = add_package.distribute(model, cluster)
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from add_package.errors import Error, NoWorkers, WorkerLost
+
+if TYPE_CHECKING:
+    from add_package.cluster.client import Cluster
+    from add_package.cluster.open import connect, local
+    from add_package.master.verification import verify
+    from add_package.master.wrapper import distribute
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cluster",
+    "Error",
+    "NoWorkers",
+    "WorkerLost",
+    "connect",
+    "distribute",
+    "local",
+    "verify",
+]
+
+# Imported on first use: supervisors and the reporting commands must start without torch.
+_HOMES = {
+    "Cluster": "cluster.client",
+    "connect": "cluster.open",
+    "local": "cluster.open",
+    "distribute": "master.wrapper",
+    "verify": "master.verification",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

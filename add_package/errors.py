@@ -1,0 +1,33 @@
+"""Every error that the package raises. Each says what happened, where, and what to do next."""
+
+
+class Error(Exception):
+    """The root of the package's errors."""
+
+
+class BadOption(Error, ValueError):
+    """An argument of ours has a value that cannot work."""
+
+
+class BadType(Error, TypeError):
+    """An argument of ours has the wrong type."""
+
+
+class Malformed(Error):
+    """Bytes from outside are not what they claim to be: damaged, forged, or of another version."""
+
+
+class RedisUnavailable(Error):
+    """Redis cannot be started or reached, or it refuses our commands."""
+
+
+class NoWorkers(Error):
+    """There is work to do, and no live worker to do it."""
+
+
+class WorkerLost(Error):
+    """A job took down every worker that tried it."""
+
+
+class WorkerError(Error):
+    """A job raised on a worker. The message holds the worker's name and its traceback."""
