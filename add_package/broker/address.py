@@ -1,0 +1,88 @@
+"""Where a cluster is, and the secrets that admit to it, as one URL.
+
+redis://:PASSWORD@HOST:PORT/DB#v=1&cluster=ID&key=HEX     (rediss:// and &pin=HEX with TLS)
+"""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, field, replace
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from add_package.errors import BadOption
+
+_URL_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    password: str | None = field(default=None, repr=False)
+    username: str | None = None
+    db: int = 0
+    tls: bool = False
+    # The SHA-256 of the server's certificate. Without it, TLS trusts the system's authorities.
+    pin: str | None = None
+    # Signs every record, and never passes through Redis.
+    key: bytes = field(default_factory=lambda: secrets.token_bytes(24), repr=False)
+
+    @property
+    def cluster(self) -> str:
+        """A public name for the key. It keeps clusters on one server apart."""
+        return hashlib.sha256(self.key).hexdigest()[:8]
+
+    def __str__(self) -> str:
+        """Safe to print."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def url(self) -> str:
+        """Holds the secrets."""
+        user = f"{quote(self.username or '', safe='')}:{quote(self.password or '', safe='')}@"
+        extras = {
+            "v": _URL_VERSION,
+            "cluster": self.cluster,
+            "key": self.key.hex(),
+            "pin": self.pin,
+        }
+        fragment = urlencode({name: value for name, value in extras.items() if value})
+        scheme = "rediss" if self.tls else "redis"
+        return f"{scheme}://{'' if user == ':@' else user}{self}/{self.db}#{fragment}"
+
+    @classmethod
+    def of_server(cls, url: str) -> "Address":
+        """A new cluster, with a new key, on the server at an ordinary Redis URL."""
+        try:
+            parts = urlsplit(url.strip())
+            port, db = parts.port or 6379, int(parts.path.strip("/") or 0)
+            valid = parts.scheme in ("redis", "rediss") and parts.hostname
+        except (ValueError, AttributeError, TypeError):
+            valid = False
+        if not valid:
+            # The URL may hold a password, so it is not repeated.
+            raise BadOption("That is not a Redis URL. The form is redis://[:password@]host[:port].")
+        password, username = (
+            unquote(part or "") or None for part in (parts.password, parts.username)
+        )
+        return cls(str(parts.hostname), port, password, username, db, parts.scheme == "rediss")
+
+    @classmethod
+    def of_cluster(cls, url: str) -> "Address":
+        server = cls.of_server(url)
+        extras = dict(parse_qsl(urlsplit(url.strip()).fragment))
+        if "key" not in extras:
+            raise BadOption(
+                f"The URL names the Redis server {server}, but holds no cluster key. Use the "
+                "cluster's own URL, or start workers on that server with ap.local(redis_url=...)."
+            )
+        if extras.get("v") != _URL_VERSION:
+            raise BadOption("The URL was made by another version of add_package. Upgrade this one.")
+        try:
+            address = replace(server, key=bytes.fromhex(extras["key"]), pin=extras.get("pin"))
+        except ValueError:
+            address = server
+        if address.cluster != extras.get("cluster"):
+            raise BadOption(
+                f"The cluster key in the URL is not the key of the cluster at {server}. "
+                "Copy the whole URL again."
+            )
+        return address

@@ -1,0 +1,53 @@
+"""Every Redis key, and the times that govern them. The Lua scripts get both from here."""
+
+# Raised whenever a record, a key or a tile program changes its meaning.
+PROTOCOL = 1
+# A worker or a master that was silent for this long is gone: its leases or jobs no longer count.
+LEASE_MS = 10_000
+# Every key expires this long after its owner's last heartbeat.
+EXPIRY_MS = 60_000
+
+KEYS = {
+    # Sorted set: worker id -> the end of its lease, on the server's clock.
+    "workers": "workers",
+    # Hash: worker id -> its signed description.
+    "roster": "roster",
+    # Hash: the workers whose last claim found nothing -> idle since when, or 0 if still computing.
+    "waiting": "waiting",
+    # List that a waiting worker blocks on. A lost ring costs only a timeout.
+    "bell": "bell:{worker}",
+    # Sorted set: master id -> the end of its lease. Workers see only masters of their protocol.
+    "masters": f"masters:{PROTOCOL}",
+    # Hash: master id -> the bytes of the common budget that it has reserved.
+    "budget": "budget",
+    # List: the heads of the last 100 job records that were malformed.
+    "rejected": "rejected",
+    # List of job records for any worker.
+    "queue": "master:{master}:queue",
+    # List of job records for the worker that holds their state.
+    "pinned": "master:{master}:pinned:{worker}",
+    # Hash: claimed job id -> worker id and token.
+    "leases": "master:{master}:leases",
+    # Hash: blob digest and chunk number -> chunk. One key, so that one command renews them all.
+    "blobs": "master:{master}:blobs",
+    # String: the digests of the weights and runs that workers should keep cached.
+    "live": "master:{master}:live",
+    # List: results and their parts, requests for chunks, and the master's own audit marks.
+    "inbox": "master:{master}:inbox",
+    # List: chunks that one claim asked the master for.
+    "reply": "master:{master}:reply:{token}",
+}
+
+
+class Keys:
+    """The keys of one cluster. We touch nothing outside `prefix`."""
+
+    def __init__(self, cluster: str) -> None:
+        self.prefix = f"add-package:{cluster}:"
+
+    def __call__(self, name: str, **owners: str) -> str:
+        return self.prefix + KEYS[name].format(**owners)
+
+
+def chunk_field(digest: bytes, index: int) -> bytes:
+    return b"%s:%d" % (digest, index)

@@ -1,0 +1,122 @@
+"""One connection to Redis, for one thread.
+
+redis-py's client would resend writes after a timeout. We use its bare connection, so that a
+command is sent once and a failure is reported to the code that knows how to recover.
+"""
+
+import hashlib
+import socket
+import ssl
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from add_package.broker.address import Address
+from add_package.broker.keys import EXPIRY_MS, Keys
+from add_package.broker.scripts import scripts
+from add_package.errors import RedisUnavailable
+
+Command = tuple[Any, ...]
+CONNECT_SECONDS = 4.0
+
+
+class _Connection(redis.Connection):
+    def __init__(self, address: Address, timeout: float) -> None:
+        self._address = address
+        super().__init__(
+            host=address.host,
+            port=address.port,
+            db=address.db,
+            username=address.username,
+            password=address.password,
+            protocol=2,
+            retry=Retry(NoBackoff(), 0),
+            socket_timeout=timeout,
+            socket_connect_timeout=CONNECT_SECONDS,
+            socket_keepalive=True,
+            socket_read_size=1 << 20,
+        )
+
+    def _connect(self) -> socket.socket:
+        plain = super()._connect()
+        return secure(plain, self._address) if self._address.tls else plain
+
+
+def secure(plain: socket.socket, address: Address) -> ssl.SSLSocket:
+    """Starts TLS, and checks the server before any secret is sent."""
+    if address.pin is None:
+        return ssl.create_default_context().wrap_socket(plain, server_hostname=address.host)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    secured = context.wrap_socket(plain)
+    if hashlib.sha256(secured.getpeercert(binary_form=True) or b"").hexdigest() != address.pin:
+        secured.close()
+        raise OSError("the server's certificate is not this cluster's")
+    return secured
+
+
+class Link:
+    """Connects when first used, and again after every failure."""
+
+    def __init__(self, address: Address, timeout: float = 60.0) -> None:
+        """`timeout` is in seconds, and must cover one chunk on the slowest link."""
+        self.address = address
+        self.keys = Keys(address.cluster)
+        self._connection = _Connection(address, timeout)
+        self._scripts_loaded = False
+
+    def script(self, name: str, *arguments: object) -> Command:
+        return ("EVALSHA", scripts()[name].sha, 0, self.keys.prefix, *arguments)
+
+    def call(self, *command: object) -> Any:
+        return self.send([command])[0]
+
+    def run(self, script: str, *arguments: object) -> Any:
+        return self.send([self.script(script, *arguments)])[0]
+
+    def send(self, commands: list[Command]) -> list[Any]:
+        """One round trip. After `RedisUnavailable`, any of the commands may have run."""
+        try:
+            if not self._scripts_loaded and any(command[0] == "EVALSHA" for command in commands):
+                self._exchange([("SCRIPT", "LOAD", script.source) for script in scripts().values()])
+                self._scripts_loaded = True
+            return self._exchange(commands)
+        except BaseException as error:
+            self.close()  # Unread replies would be taken for the answers to later commands.
+            if isinstance(error, redis.RedisError | OSError):
+                raise RedisUnavailable(self._explain(error)) from error
+            raise
+
+    def close(self) -> None:
+        self._scripts_loaded = False
+        self._connection.disconnect()
+
+    def _exchange(self, commands: list[Command]) -> list[Any]:
+        connection = self._connection
+        connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+        replies = [connection.read_response() for _ in commands]
+        for command, reply in zip(commands, replies, strict=True):
+            if command[0] == "EXEC" and isinstance(reply[0], Exception):
+                raise reply[0]
+        return replies
+
+    def _explain(self, error: Exception) -> str:
+        reason = str(error).rstrip(".")
+        if isinstance(error, redis.AuthenticationError):
+            return f"Redis at {self.address} refused the password ({reason}). Check the URL."
+        if isinstance(error, redis.ResponseError):
+            return (
+                f"Redis at {self.address} refused a command ({reason}). "
+                "It must be version 6.2 or later, writable, and not full."
+            )
+        return (
+            f"Redis at {self.address} does not answer ({reason}). "
+            "Check that the cluster is running and that this computer can reach it."
+        )
+
+
+def expiring(command: Command) -> list[Command]:
+    """A write with its key's expiry, atomically: a write alone would create a key for ever."""
+    return [("MULTI",), command, ("PEXPIRE", command[1], EXPIRY_MS), ("EXEC",)]

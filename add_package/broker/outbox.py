@@ -1,0 +1,44 @@
+"""A master's writes to Redis, in order, sent a few megabytes at a time between heartbeats."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from add_package.broker.link import Command, Link
+
+_BATCH_BYTES = 2 << 20
+
+
+class _Write(NamedTuple):
+    # Called when its turn has come, so that a large blob is never copied whole.
+    commands: Callable[[], list[Command]]
+    size: int
+    repeatable: bool
+
+
+class Outbox:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._writes: deque[_Write] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._writes)
+
+    def add(
+        self, commands: Callable[[], list[Command]], size: int = 0, *, repeatable: bool = True
+    ) -> None:
+        """A `repeatable` write is tried until it is known to have arrived; any other, once."""
+        self._writes.append(_Write(commands, size, repeatable))
+
+    def send_some(self) -> None:
+        batch: list[_Write] = []
+        size = 0
+        while self._writes and size < _BATCH_BYTES and len(batch) < 256:
+            batch.append(self._writes.popleft())
+            size += batch[-1].size
+        commands = [command for write in batch for command in write.commands()]
+        try:
+            self._link.send([*commands, self._link.script("ring")])
+        except BaseException:
+            self._writes.extendleft(write for write in reversed(batch) if write.repeatable)
+            raise

@@ -1,0 +1,1 @@
+"""Values to bytes and back. Only `tensors` imports torch."""

@@ -1,0 +1,125 @@
+"""Plain data with tensors in it, to a blob and back. No pickle, so no code.
+
+    | header size | msgpack header | tensor | tensor | ...
+
+In the header a tensor is `[dtype, shape, order, offset]`. Its elements travel in the order they
+have in memory, so a channels-last tensor is neither copied nor converted.
+"""
+
+import math
+import struct
+from typing import Any
+
+import msgpack
+import torch
+
+from add_package.errors import Error, Malformed
+from add_package.wire.blob import Blob
+from add_package.wire.packing import pack, unpack
+
+_TENSOR, _DTYPE = 1, 2
+_HEADER_SIZE = struct.Struct("<I")
+_ALIGNMENT = 64
+_DTYPE_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 bfloat16 float32 float64 complex64 complex128"
+)
+_DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def can_travel(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return plain and tensor.dtype in _NAMES
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions from outermost to innermost."""
+    if tensor.is_contiguous():
+        return list(range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in memory order, as uint8. A view, unless the tensor has gaps or overlaps."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    dense = plain.permute(memory_order(tensor)).contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """An activation or its gradient, in the precision that the user chose for the wire."""
+    if dtype is None or not tensor.is_floating_point() or tensor.dtype.itemsize <= dtype.itemsize:
+        return tensor
+    narrow = tensor.to(dtype)
+    if (overflows := narrow.isinf()).any() and (overflows := overflows & tensor.isfinite()).any():
+        raise Error(
+            f"The value {tensor[overflows].abs().max().item():g} overflows wire={dtype}. "
+            "Use wire=torch.bfloat16, which has the range of float32, or wire=None."
+        )
+    return narrow
+
+
+def encode(value: object) -> Blob:
+    """The blob shares memory with dense CPU tensors: they must not change while it is in use."""
+    buffers: list[bytes | memoryview] = []
+    offset = 0
+
+    def describe(item: object) -> object:
+        nonlocal offset
+        if isinstance(item, torch.dtype):
+            return msgpack.ExtType(_DTYPE, pack(_NAMES[item]))
+        if not isinstance(item, torch.Tensor):
+            raise TypeError(f"a {type(item).__name__} cannot be part of a tile job")
+        fields = [_NAMES[item.dtype], list(item.shape), memory_order(item), offset]
+        data = flat_bytes(item).cpu().numpy().data
+        gap = bytes(-len(data) % _ALIGNMENT)
+        buffers.extend([data, gap])
+        offset += len(data) + len(gap)
+        return msgpack.ExtType(_TENSOR, pack(fields))
+
+    header = pack(value, describe)
+    head = _HEADER_SIZE.pack(len(header)) + header
+    return Blob([head + bytes(-len(head) % _ALIGNMENT), *buffers])
+
+
+def decode(data: bytearray) -> Any:
+    """The tensors are writable views of `data`."""
+    if len(data) < _HEADER_SIZE.size:
+        raise Malformed("a payload is too short to have a header")
+    header_end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
+    start = header_end + -header_end % _ALIGNMENT
+
+    def rebuild(code: int, fields: bytes) -> object:
+        match code, unpack(fields):
+            case 2, str(name) if name in _DTYPES:
+                return _DTYPES[name]
+            case 1, (str(name), tuple(shape), tuple(order), int(offset)) if name in _DTYPES:
+                return _view(data, start, _DTYPES[name], shape, order, offset)
+        raise Malformed("a payload holds something that is not a tensor")
+
+    return unpack(memoryview(data)[_HEADER_SIZE.size : header_end], rebuild)
+
+
+def _view(
+    data: bytearray,
+    start: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    order: tuple[int, ...],
+    offset: int,
+) -> torch.Tensor:
+    numbers = all(type(number) is int and number >= 0 for number in (*shape, *order, offset))
+    if not numbers or len(shape) > 64 or sorted(order) != list(range(len(shape))):
+        raise Malformed("a tensor's shape or layout makes no sense")
+    count = math.prod(shape)
+    if offset % _ALIGNMENT or start + offset + count * dtype.itemsize > len(data):
+        raise Malformed("a tensor reaches beyond its payload")
+    try:
+        if count == 0:
+            return torch.empty(shape, dtype=dtype)
+        flat = torch.frombuffer(data, dtype=dtype, count=count, offset=start + offset)
+    except RuntimeError as error:
+        raise Malformed(f"a tensor's shape is impossible ({error})") from error
+    stored = flat.view([shape[dim] for dim in order])
+    return stored.permute([order.index(dim) for dim in range(len(shape))]).detach()
