@@ -1,0 +1,303 @@
+"""Turns one PyTorch call into graph nodes.
+
+PyTorch itself, run on tensors without data, says whether the call is valid, and gives the shape,
+dtype, strides and aliasing of its results. A capture function adds only the nodes that compute
+them. The outcome is a `Template`, cached by the call's signature.
+"""
+
+import contextlib
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+
+from add_package.tiling.graph import INPUT, Node, Shape
+
+Capture = Callable[..., "Operand | Sequence[Operand]"]
+CAPTURES: dict[Callable[..., Any], Capture] = {}
+# The functions that captures were registered for, as "torch.relu", "Tensor.relu" or "F.relu".
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.linalg}
+
+# Without data these get other strides than with it, so they are tried on zeros.
+_STRIDES_MISPREDICTED = ("log_sigmoid", "max_unpool", "channel_shuffle", "roll")
+
+_C = TypeVar("_C", bound=Capture)
+
+
+class NoRule(Exception):
+    """This call must run on the master. The message says why."""
+
+
+class Invalid(NoRule):
+    """Plain PyTorch probably rejects this call."""
+
+
+def captures(names: str, within: str = "torch Tensor F") -> Callable[[_C], _C]:
+    """Registers `capture(call, <the op's parameters>)` for every function of these names."""
+
+    def register(capture: _C) -> _C:
+        for namespace in within.split():
+            for name in names.split():
+                function = getattr(NAMESPACES[namespace], name, None)
+                if inspect.isgetsetdescriptor(function):
+                    function = function.__get__
+                if callable(function):
+                    CAPTURES[function] = capture
+                    FUNCTIONS[f"{namespace}.{name}"] = function
+        return capture
+
+    return register
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for a tensor in a call's arguments."""
+
+    # Its place among the call's nodes, of which the tensor arguments are the first.
+    index: int
+    shape: Shape
+    dtype: torch.dtype
+    grad: bool
+    strides: Shape = ()
+    device: torch.device | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def zeros(self) -> torch.Tensor:
+        tensor = self.empty()
+        tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).zero_()
+        return tensor
+
+
+class Output(NamedTuple):
+    node: int
+    strides: Shape
+    # Whether plain PyTorch returns a view of the first tensor argument.
+    is_view: bool
+
+
+class RunningStats(NamedTuple):
+    """Buffers to update once the node `moments` has been computed."""
+
+    moments: int
+    mean: int
+    var: int
+    momentum: float
+    # For each group of samples, the number of elements behind each statistic.
+    counts: tuple[int, ...]
+
+
+@dataclass
+class Template:
+    # The call's tensor arguments, then what is computed from them. Any further input is a seed.
+    nodes: list[Node]
+    outputs: list[Output] = field(default_factory=list)
+    # The type of the result, when it is several tensors.
+    container: Callable[[list[torch.Tensor]], Any] | None = None
+    # The result is the first argument itself: changed, or (if `outputs` is empty) as it was.
+    returns_self: bool = False
+    running_stats: RunningStats | None = None
+
+
+class Signature(NamedTuple):
+    """All that decides what a call does, its tensors' values apart."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    grad_enabled: bool
+    autocast: torch.dtype | None
+    # Samples per BatchNorm group, or None for the whole batch.
+    norm_group: int | None
+
+    def call_with(self, tensors: Sequence[Any]) -> Any:
+        return self.function(*substitute(self.args, tensors), **substitute(self.kwargs, tensors))
+
+
+def memory(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of each other."""
+    return tensor.untyped_storage()._cdata
+
+
+def substitute(value: Any, replacements: Sequence[Any]) -> Any:
+    if isinstance(value, Operand):
+        return replacements[value.index]
+    if isinstance(value, dict):
+        return {name: substitute(item, replacements) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(substitute(item, replacements) for item in value)
+    return value
+
+
+class _Trial(NamedTuple):
+    result: Any
+    first: torch.Tensor
+    changed_first: bool
+
+
+class Call:
+    """What a capture function works with."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        leaves = [Node(INPUT, (), (), x.shape, x.dtype, x.grad) for x in signature.operands]
+        self.template = Template(leaves)
+
+    @property
+    def results(self) -> list[torch.Tensor]:
+        """What plain PyTorch returns, without the data."""
+        result = self._trial.result
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        if not all(isinstance(item, torch.Tensor) for item in results):
+            raise NoRule("it does not return tensors")
+        if any(item.numel() == 0 or item.is_complex() for item in results):
+            raise NoRule("its result is empty or complex")
+        return results
+
+    @property
+    def result(self) -> torch.Tensor:
+        return self.results[0]
+
+    def add(
+        self,
+        op: str,
+        operands: Sequence[Operand | None],
+        *attrs: Any,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        differentiable: bool = True,
+    ) -> Operand:
+        """A node, by default with the shape and dtype of the call's result."""
+        present = [operand for operand in operands if operand is not None]
+        shape = tuple(self.result.shape if shape is None else shape)
+        dtype = dtype or self.result.dtype
+        grad = differentiable and self.signature.grad_enabled and dtype.is_floating_point
+        grad = grad and any(operand.grad for operand in present)
+        nodes = self.template.nodes
+        nodes.append(Node(op, tuple(x.index for x in present), _plain(attrs), shape, dtype, grad))
+        return Operand(len(nodes) - 1, shape, dtype, grad)
+
+    def cast(self, x: Operand, dtype: torch.dtype) -> Operand:
+        return x if x.dtype == dtype else self.add("cast", [x], shape=x.shape, dtype=dtype)
+
+    def of_one_dtype(self, *operands: Operand | None) -> list[Operand]:
+        """For ops whose operands must agree, unless autocast converts them."""
+        present = [operand for operand in operands if operand is not None]
+        dtypes = {operand.dtype for operand in present}
+        if not all(dtype.is_floating_point for dtype in dtypes):
+            raise Invalid("its operands are not floating-point")
+        if len(dtypes) > 1 and (self.signature.autocast is None or torch.float64 in dtypes):
+            raise Invalid("its operands differ in dtype")
+        return [self.cast(operand, self.result.dtype) for operand in present]
+
+    def seed(self) -> Operand:
+        """A number that the master draws from PyTorch's generator on each call."""
+        return self.add(INPUT, [], shape=(), dtype=torch.int64)
+
+    def build(self) -> Template:
+        signature, template = self.signature, self.template
+        capture = CAPTURES[signature.function]
+        operands = self._autocast_operands()
+        args, kwargs = substitute(signature.args, operands), substitute(signature.kwargs, operands)
+        try:
+            inspect.signature(capture).bind(self, *args, **kwargs)
+        except TypeError:
+            raise NoRule("there is no rule for these arguments") from None
+        made = capture(self, *args, **kwargs)
+
+        results, trial = self.results, self._trial
+        template.returns_self = trial.result is trial.first
+        if template.returns_self and not trial.changed_first:
+            return Template(template.nodes[: len(signature.operands)], returns_self=True)
+        if not isinstance(trial.result, torch.Tensor):
+            template.container = type(trial.result)
+        if signature.function.__name__.startswith(_STRIDES_MISPREDICTED):
+            results = [signature.call_with([operand.zeros() for operand in signature.operands])]
+        for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
+            is_view = not template.returns_self and memory(result) == memory(trial.first)
+            template.outputs.append(Output(x.index, result.stride(), is_view))
+        return template
+
+    def _autocast_operands(self) -> list[Operand]:
+        """Where autocast changes an op's dtype, it does so by casting the operands."""
+        operands = self.signature.operands
+        if self.signature.autocast is None:
+            return operands
+        dtype = self.result.dtype
+        with contextlib.suppress(Invalid), torch.autocast(self._device.type, enabled=False):
+            if Call(self.signature).result.dtype == dtype:
+                return operands
+        eligible = (torch.float16, torch.bfloat16, torch.float32)
+        return [self.cast(x, dtype) if x.dtype in eligible else x for x in operands]
+
+    @property
+    def _device(self) -> torch.device:
+        devices = [operand.device for operand in self.signature.operands if operand.device]
+        return next((device for device in devices if device.type != "cpu"), devices[0])
+
+    @cached_property
+    def _trial(self) -> _Trial:
+        with _quietly(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
+            tensors = [operand.empty() for operand in self.signature.operands]
+            version = tensors[0]._version
+            try:
+                result = self.signature.call_with(tensors)
+            except Exception as error:
+                raise Invalid("its result's shape cannot be known in advance") from error
+            return _Trial(result, tensors[0], tensors[0]._version != version)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs a traceback for each invalid call on such tensors."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+def _plain(value: Any) -> Any:
+    """An attribute in the form it has after a trip to a worker."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise NoRule("an argument is too large")
+    if value is None or isinstance(value, int | float | str | torch.dtype):
+        return value
+    raise NoRule("there is no rule for these arguments")
+
+
+def per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """PyTorch takes one number, a sequence of one, or a sequence with one per axis."""
+    numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(number, int) for number in numbers) or len(numbers) not in (1, count):
+        raise Invalid("there is no rule for these arguments")
+    return numbers * (count // len(numbers))  # type: ignore[return-value]
+
+
+def dimensions(dims: Any, ndim: int) -> tuple[int, ...]:
+    """A `dim` argument as non-negative numbers. None, or an empty sequence, means all."""
+    listed = dims if isinstance(dims, list | tuple) else [] if dims is None else [dims]
+    if ndim == 0 or not all(type(dim) is int for dim in listed):
+        raise NoRule("there is no rule for these arguments")
+    return tuple(dim % ndim for dim in listed) or tuple(range(ndim))
+
+
+def spatial_rank(call: Call) -> int:
+    """From the function's name, as in conv2d or max_pool3d_with_indices."""
+    return int(next(char for char in call.signature.function.__name__ if char.isdigit()))

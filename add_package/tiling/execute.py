@@ -1,0 +1,147 @@
+"""Runs a program: one tile of it on a worker, or all of it at once on the master."""
+
+from collections import Counter
+
+import torch
+
+from add_package.errors import Error
+from add_package.tiling.graph import Node
+from add_package.tiling.inference import Kernel, Shortcuts
+from add_package.tiling.program import Program, Tile
+from add_package.tiling.regions import Part, Region, sizes, whole
+from add_package.tiling.rule import RULES, Reduction
+
+Tensors = dict[int, torch.Tensor]
+
+
+def _compute(node: Node, parts: list[Part], out: Region, shortcut: Kernel | None = None) -> Part:
+    tensor = (shortcut or RULES[node.op].run)(node, parts, out)
+    if tensor.shape != sizes(out) or tensor.dtype != node.dtype:
+        raise Error(
+            f"The rule for {node.op} {node.attrs} made {tuple(tensor.shape)} of {tensor.dtype}, "
+            f"not {sizes(out)} of {node.dtype}. Please report this; split='none' avoids it."
+        )
+    return Part(
+        tensor if node.grad or not tensor.requires_grad else tensor.detach(), out, node.shape
+    )
+
+
+def run_whole(program: Program, leaves: Tensors) -> Tensors:
+    """The outputs, connected to `leaves` by ordinary autograd."""
+    graph = program.graph
+    parts = {value: Part.of(tensor) for value, tensor in leaves.items()}
+    uses = Counter([*program.outputs, *(arg for node in graph for arg in node.args)])
+    for value, node in enumerate(graph):
+        if not node.is_leaf:
+            with torch.set_grad_enabled(node.grad):
+                parts[value] = _compute(node, [parts[arg] for arg in node.args], whole(node.shape))
+            _release(node, uses, parts)
+    return {value: parts[value].tensor for value in program.outputs}
+
+
+def _release(node: Node, uses: Counter[int], parts: dict[int, Part]) -> None:
+    for arg in node.args:
+        uses[arg] -= 1
+        if not uses[arg]:
+            del parts[arg]
+
+
+class TileRun:
+    """One tile on its way through the stages: each forward, then each backward in reverse.
+
+    Each stage has an autograd graph of its own. A value that crosses to a later stage enters it
+    as a leaf, whose gradient waits here until the backward pass reaches the stage that made it.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        tile: Tile,
+        weights: dict[int, Part],
+        grad: bool,
+        shortcuts: Shortcuts | None = None,
+    ) -> None:
+        """Without `grad`, nothing is kept for a backward pass, and `shortcuts` may be taken."""
+        self._shortcuts = shortcuts or {}
+        self._program, self._layout, self._grad = program, program.layout(tile), grad
+        self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
+        self._parts = {value: part for value, part in weights.items() if value in self._uses}
+        self._leaves = {value: part.tensor for value, part in self._parts.items()}
+        self._results: Tensors = {}
+        self._crossing: Tensors = {}
+        self._waiting_gradients: Tensors = {}
+
+    def forward(self, stage: int, given: Tensors) -> Tensors:
+        """From the inputs (stage 0) or the latest totals, to this stage's outputs and partials."""
+        program, layout = self._program, self._layout
+        for value, tensor in given.items():
+            if value in self._uses:
+                self._enter(value, Part(tensor, layout.held[value], program.graph[value].shape))
+        results = {}
+        values = [value for value in program.stages[stage] if value in layout.reads]
+        for value in values:
+            with torch.set_grad_enabled(self._grad and program.graph[value].grad):
+                if (result := self._step(value)) is not None:
+                    results[value] = result
+        if self._grad:
+            self._results.update(
+                {v: tensor for v, tensor in results.items() if tensor.requires_grad}
+            )
+            for value in values:
+                if value in self._parts and self._parts[value].tensor.requires_grad:
+                    self._crossing[value] = self._parts[value].tensor
+                    self._enter(value, self._parts[value])
+        return {value: tensor.detach() for value, tensor in results.items()}
+
+    def _enter(self, value: int, part: Part) -> None:
+        leaf = part.tensor.detach().requires_grad_(self._grad and self._program.graph[value].grad)
+        self._parts[value] = part._replace(tensor=leaf)
+        if leaf.requires_grad:
+            self._leaves[value] = leaf
+
+    def _step(self, value: int) -> torch.Tensor | None:
+        """Computes one node, and returns what the master gets of it."""
+        node, layout = self._program.graph[value], self._layout
+        reads = zip(node.args, layout.reads[value], strict=True)
+        parts = [self._parts[arg].crop(region) for arg, region in reads]
+        _release(node, self._uses, self._parts)
+        rule = RULES[node.op]
+        if isinstance(rule, Reduction) and value in self._program.barriers:
+            return rule.partial(node, parts[0])
+        part = _compute(node, parts, layout.held[value], self._shortcuts.get(value))
+        if value in self._uses:
+            self._parts[value] = part
+        return part.window(layout.owned[value]) if value in layout.owned else None
+
+    def backward(self, stage: int, gradients: Tensors) -> Tensors:
+        """From the gradients of this stage's outputs and partials, to this tile's share in those
+        of the inputs, totals and weights that the stage read."""
+        program = self._program
+        ends, seeds = [], []
+        for value in program.stages[stage]:
+            for made, received in (
+                (self._results, gradients),
+                (self._crossing, self._waiting_gradients),
+            ):
+                tensor, gradient = made.pop(value, None), received.get(value)
+                if tensor is not None and gradient is not None:
+                    ends.append(tensor)
+                    seeds.append(gradient)
+            self._waiting_gradients.pop(value, None)
+            self._leaves.pop(value, None)
+        read = {arg for value in program.stages[stage] for arg in program.graph[value].args}
+        leaves = {v: leaf for v, leaf in self._leaves.items() if v in read and leaf.requires_grad}
+        if not ends or not leaves:
+            return {}
+        found = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
+        shares = {}
+        for value, gradient in zip(leaves, found, strict=True):
+            if gradient is None:
+                continue
+            if value not in self._crossing:
+                shares[value] = gradient
+            elif value in self._waiting_gradients:
+                self._waiting_gradients[value] = self._waiting_gradients[value] + gradient
+            else:
+                self._waiting_gradients[value] = gradient
+        return shares

@@ -1,0 +1,47 @@
+"""A recorded computation: a sequence of nodes, in which a value is named by its node's index."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+
+# The leaves. An input is cut into tiles and travels with them; a weight is cached by workers.
+INPUT, WEIGHT = "input", "weight"
+
+
+class Node(NamedTuple):
+    op: str
+    args: tuple[int, ...]
+    # The op's other arguments: numbers, strings, dtypes, and tuples of those.
+    attrs: tuple[Any, ...]
+    shape: Shape
+    dtype: torch.dtype
+    # Whether the value requires a gradient. Grad mode belongs to each op, not to the graph.
+    grad: bool
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.op in (INPUT, WEIGHT)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Graph = Sequence[Node]
+
+
+def operand_shapes(graph: Graph, value: int) -> list[Shape]:
+    return [graph[arg].shape for arg in graph[value].args]
+
+
+def ancestors(graph: Graph, values: Iterable[int], *, by_gradient: bool = False) -> set[int]:
+    """`values` and all that they are computed from; or only where their gradients flow."""
+    found = set(values)
+    for value in reversed(range(len(graph))):
+        if value in found:
+            found.update(arg for arg in graph[value].args if graph[arg].grad or not by_gradient)
+    return found

@@ -1,0 +1,137 @@
+"""A run of layers with its grid of tiles, and the region of each value that a tile needs.
+
+A barrier divides the run into stages. In each, a tile computes what it can and reports its
+partials; the totals come back with the next stage.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from add_package.errors import Malformed
+from add_package.tiling.graph import INPUT, WEIGHT, Node, operand_shapes
+from add_package.tiling.regions import Region, bounding_box, volume, whole
+from add_package.tiling.rule import RULES, work_back
+
+# A place in the grid.
+Tile = tuple[int, ...]
+# For one axis of the grid: the dimension it cuts, and the bounds between its tiles.
+Cut = tuple[int, tuple[int, ...]]
+
+
+class Layout(NamedTuple):
+    """One tile's regions, by value. A value that the tile does not need is absent."""
+
+    # Disjoint between tiles: its part of each output, and of each barrier's operand.
+    owned: dict[int, Region]
+    # What it holds of each value, halo included.
+    held: dict[int, Region]
+    # What each computed value reads of its operands.
+    reads: dict[int, list[Region]]
+
+
+@dataclass(eq=False)
+class Program:
+    graph: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    barriers: tuple[int, ...] = ()
+    # The number of tiles along each axis of the grid.
+    grid: tuple[int, ...] = ()
+    # For each output and barrier, a cut per axis. Without one, the axis's first tile owns it all.
+    cuts: dict[int, tuple[Cut | None, ...]] = field(default_factory=dict)
+    _layouts: dict[Tile, Layout] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def inputs(self) -> list[int]:
+        return [value for value, node in enumerate(self.graph) if node.op == INPUT]
+
+    @cached_property
+    def weights(self) -> list[int]:
+        return [value for value, node in enumerate(self.graph) if node.op == WEIGHT]
+
+    @cached_property
+    def stages(self) -> list[list[int]]:
+        """The computed values of each stage. A barrier is in the stage that makes its partials."""
+        stages: list[list[int]] = [[]]
+        known_in = [0] * len(self.graph)
+        for value, node in enumerate(self.graph):
+            if not node.is_leaf:
+                stage = max(known_in[arg] for arg in node.args)
+                known_in[value] = stage + (value in self.barriers)
+                if stage == len(stages):
+                    stages.append([])
+                stages[stage].append(value)
+        return stages
+
+    @cached_property
+    def steps(self) -> list[int]:
+        """A tile's whole life: each stage forward, then backward those that gradients reach."""
+        forward = list(range(len(self.stages)))
+        if not any(self.graph[value].grad for value in self.outputs):
+            return forward
+        trained = [
+            stage for stage in forward if any(self.graph[v].grad for v in self.stages[stage])
+        ]
+        return forward + trained[::-1]
+
+    @property
+    def has_backward(self) -> bool:
+        return len(self.steps) > len(self.stages)
+
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        return [tile for tile in product(*map(range, self.grid)) if self._owned(tile)]
+
+    def layout(self, tile: Tile) -> Layout:
+        if tile not in self._layouts:
+            if len(self._layouts) >= 1024:
+                self._layouts.clear()
+            self._layouts[tile] = self._work_back(self._owned(tile))
+        return self._layouts[tile]
+
+    def _owned(self, tile: Tile) -> dict[int, Region]:
+        owned = {}
+        for value, cuts in self.cuts.items():
+            node = self.graph[value]
+            region = list(
+                whole((self.graph[node.args[0]] if value in self.barriers else node).shape)
+            )
+            for index, cut in zip(tile, cuts, strict=True):
+                if cut:
+                    region[cut[0]] = cut[1][index], cut[1][index + 1]
+                elif index:
+                    break
+            else:
+                if volume(tuple(region)):
+                    owned[value] = tuple(region)
+        return owned
+
+    def _work_back(self, owned: dict[int, Region]) -> Layout:
+        held = {value: region for value, region in owned.items() if value not in self.barriers}
+        reads = {}
+        for value, node in reversed(list(enumerate(self.graph))):
+            if value in self.barriers:
+                if value in held:
+                    held[value] = whole(node.shape)
+                if value in owned:
+                    reads[value] = [owned[value]]
+            elif value in held and not node.is_leaf:
+                shapes = operand_shapes(self.graph, value)
+                held[value], reads[value] = work_back(node, shapes, held[value])
+            for arg, region in zip(node.args, reads.get(value, ()), strict=False):
+                held[arg] = bounding_box(held.get(arg, region), region)
+        return Layout(owned, held, reads)
+
+    def to_data(self) -> tuple[Any, ...]:
+        return self.graph, self.outputs, self.barriers, self.grid, self.cuts
+
+    @classmethod
+    def from_data(cls, data: tuple[Any, ...]) -> "Program":
+        graph = tuple(Node(*fields) for fields in data[0])
+        for value, node in enumerate(graph):
+            if not (node.is_leaf or node.op in RULES):
+                raise Malformed(f"this worker has no op {node.op!r}: is its add_package older?")
+            if not all(0 <= arg < value for arg in node.args):
+                raise Malformed("a node reads a value that comes after it")
+        return cls(graph, *data[1:])

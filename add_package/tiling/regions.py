@@ -1,0 +1,72 @@
+"""Boxes within a tensor, always in the coordinates of the whole tensor."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from add_package.tiling.graph import Shape
+
+# [start, stop) along one dimension.
+Span = tuple[int, int]
+Region = tuple[Span, ...]
+
+
+def whole(shape: Shape) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+def sizes(region: Region) -> Shape:
+    return tuple(stop - start for start, stop in region)
+
+
+def volume(region: Region) -> int:
+    return math.prod(sizes(region))
+
+
+def slices(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(*span) for span in region)
+
+
+def bounding_box(first: Region, second: Region) -> Region:
+    return tuple((min(a, c), max(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
+
+
+def clamp(span: Span, size: int) -> Span:
+    """Never empty: an output that sees only padding still has an operand to get a gradient."""
+    start = min(max(span[0], 0), size - 1)
+    return start, min(max(span[1], start + 1), size)
+
+
+class Part(NamedTuple):
+    """The elements in `region` of a tensor of `shape`."""
+
+    tensor: torch.Tensor
+    region: Region
+    shape: Shape
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Part":
+        return cls(tensor, whole(tensor.shape), tuple(tensor.shape))
+
+    def is_whole_from(self, dim: int) -> bool:
+        return self.region[dim:] == whole(self.shape)[dim:]
+
+    def window(self, wanted: Region, fill: float = 0) -> torch.Tensor:
+        """The elements in `wanted`, with `fill` where it reaches beyond this part."""
+        tensor = self.tensor
+        if wanted == self.region:
+            return tensor
+        padding: list[int] = []
+        for dim, ((start, stop), (first, last)) in enumerate(zip(wanted, self.region, strict=True)):
+            low = min(max(start, first), last)
+            length = max(min(stop, last) - low, 0)
+            if length != last - first:
+                tensor = tensor.narrow(dim, low - first, length)
+            before = min(max(first - start, 0), stop - start)
+            padding[:0] = before, stop - start - before - length
+        return F.pad(tensor, padding, value=fill) if any(padding) else tensor
+
+    def crop(self, wanted: Region) -> "Part":
+        return self if wanted == self.region else Part(self.window(wanted), wanted, self.shape)

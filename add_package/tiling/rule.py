@@ -1,0 +1,103 @@
+"""What tiling must know about an op: what a part of its output needs, and how to compute it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from add_package.tiling.graph import Node, Shape
+from add_package.tiling.regions import Part, Region, Span, clamp, whole
+
+# The only ops that a worker will run, by name.
+RULES: dict[str, "Rule"] = {}
+
+
+class Link(NamedTuple):
+    """A span of an output dimension needs `span(start, stop)` of one operand's `dim`."""
+
+    dim: int
+    span: Callable[[int, int], Span] = lambda start, stop: (start, stop)
+
+
+class Axis(NamedTuple):
+    """An output dimension that the op can compute a part of."""
+
+    # One per operand; None where that operand does not vary along the dimension.
+    links: Sequence[Link | None]
+    # Parts begin and end on multiples of this.
+    grain: int = 1
+
+
+class Roles(NamedTuple):
+    """What an op knows about the meaning of its output's dimensions."""
+
+    batch: int | None = None
+    channel: int | None = None
+    # How many of the last dimensions are space.
+    space: int = 0
+
+
+def scaled(dim: int, operand: int, output: int) -> Link:
+    """Every `output` elements of the output come from `operand` elements of the operand."""
+    return Link(dim, lambda start, stop: (start * operand // output, -(-stop * operand // output)))
+
+
+def passed_through(dims: Iterable[int], operands: int = 1) -> dict[int, Axis]:
+    """Dimensions that the first operand shares with the output, and the others lack."""
+    return {dim: Axis([Link(dim), *[None] * (operands - 1)]) for dim in dims}
+
+
+class Rule:
+    """Subclass as `class Convolution(Rule, op="conv")`."""
+
+    # The operands that PyTorch saves for backward, and so forbids changing until then.
+    saves: ClassVar[tuple[int, ...]] = ()
+
+    def __init_subclass__(cls, op: str = "") -> None:
+        if op:
+            RULES[op] = cls()
+
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        """By output dimension. Along any other, the output is computed whole."""
+        raise NotImplementedError
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        """The `out` region of the output, from exactly the parts that `axes` asked for."""
+        raise NotImplementedError
+
+    def roles(self, node: Node) -> Roles:
+        return Roles()
+
+    def flops(self, node: Node, shapes: list[Shape]) -> int:
+        """Of the whole forward op; 0 where moving the data costs more than the arithmetic."""
+        return 0
+
+
+class Reduction(Rule):
+    """An op that can be a barrier: each tile runs it on the elements that it owns."""
+
+    def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
+        """The operand's dimensions along which `combine` can join partial results."""
+        raise NotImplementedError
+
+    def partial(self, node: Node, part: Part) -> torch.Tensor:
+        raise NotImplementedError
+
+    def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """The output, from partials stacked on dimension 0 and each one's share of the elements."""
+        raise NotImplementedError
+
+
+def work_back(node: Node, shapes: list[Shape], wanted: Region) -> tuple[Region, list[Region]]:
+    """The region that the op computes to cover `wanted`, and what it needs of each operand."""
+    out = list(whole(node.shape))
+    needs = [list(whole(shape)) for shape in shapes]
+    for dim, axis in RULES[node.op].axes(node, shapes).items():
+        start, stop = wanted[dim]
+        span = start - start % axis.grain, min(stop + -stop % axis.grain, node.shape[dim])
+        if span != out[dim]:
+            out[dim] = span
+            for link, need, shape in zip(axis.links, needs, shapes, strict=True):
+                if link:
+                    need[link.dim] = clamp(link.span(*span), shape[link.dim])
+    return tuple(out), [tuple(need) for need in needs]

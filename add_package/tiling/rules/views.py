@@ -1,0 +1,138 @@
+"""Ops that only rearrange: reshape, permute, slice and expand. On a whole tensor each is a view."""
+
+import math
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from add_package.tiling.capture import Call, NoRule, Operand, captures, dimensions
+from add_package.tiling.graph import Node, Shape
+from add_package.tiling.regions import Part, Region, sizes
+from add_package.tiling.rule import Axis, Link, Rule, scaled
+from add_package.tiling.rules.convolution import Window
+from add_package.tiling.rules.pointwise import Broadcasting
+
+
+@captures("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
+def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
+    if call.result.dtype != input.dtype:
+        raise NoRule("it reinterprets bits")
+    return call.add("reshape", [input])
+
+
+@captures("permute transpose swapaxes swapdims movedim moveaxis t T mT")
+def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
+    # The same call on a tensor whose sizes name its dimensions.
+    labelled = torch.empty([dim + 1 for dim in range(input.ndim)], device="meta")
+    order = (
+        [size - 1 for size in call.signature.call_with([labelled]).shape] if call.results else []
+    )
+    return call.add("permute", [input], order)
+
+
+@captures("expand expand_as broadcast_to")
+def expand(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
+    return call.add("expand", [input])
+
+
+def _slice(call: Call, x: Operand, ranges: dict[int, range], shape: Shape) -> Operand:
+    """`shape` may lack, or add, dimensions of size 1."""
+    every = [ranges.get(dim, range(size)) for dim, size in enumerate(x.shape)]
+    steps = [(span.start, span.step) for span in every]
+    sliced = call.add("slice", [x], steps, shape=[len(span) for span in every])
+    return sliced if sliced.shape == shape else call.add("reshape", [sliced], shape=shape)
+
+
+@captures("__getitem__")
+def getitem(call: Call, input: Operand, index: Any) -> Operand:
+    items = [item for item in (index if type(index) is tuple else [index]) if item is not None]
+    if not all(type(item) in (int, slice) or item is ... for item in items) or items.count(...) > 1:
+        raise NoRule("it indexes with a tensor or a list")
+    shape = tuple(call.result.shape)
+    if ... in items:
+        at = items.index(...)
+        items[at : at + 1] = [slice(None)] * (input.ndim - len(items) + 1)
+    ranges = {}
+    for dim, item in enumerate(items):
+        picked = range(input.shape[dim])[item]
+        ranges[dim] = range(picked, picked + 1) if isinstance(picked, int) else picked
+    return _slice(call, input, ranges, shape)
+
+
+@captures("narrow")
+def narrow(call: Call, input: Operand, dim: int, start: int, length: int) -> Operand:
+    if not isinstance(start, int):
+        raise NoRule("its start is a tensor")
+    shape, (dim,) = tuple(call.result.shape), dimensions(dim, input.ndim)
+    start %= input.shape[dim]
+    return _slice(call, input, {dim: range(start, start + length)}, shape)
+
+
+@captures("select")
+def select(call: Call, input: Operand, dim: int, index: int) -> Operand:
+    shape, (dim,) = tuple(call.result.shape), dimensions(dim, input.ndim)
+    start = index % input.shape[dim]
+    return _slice(call, input, {dim: range(start, start + 1)}, shape)
+
+
+@captures("unbind")
+def unbind(call: Call, input: Operand, dim: int = 0) -> list[Operand]:
+    return [select(call, input, dim, index) for index in range(len(call.results))]
+
+
+@captures("split split_with_sizes chunk tensor_split")
+def split(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
+    (dim,) = dimensions(args[1] if len(args) > 1 else kwargs.get("dim", 0), input.ndim)
+    shapes = [tuple(result.shape) for result in call.results]
+    stops = list(accumulate(shape[dim] for shape in shapes))
+    if stops[-1] != input.shape[dim]:
+        raise NoRule("its pieces overlap")
+    pieces = zip(stops, shapes, strict=True)
+    return [_slice(call, input, {dim: range(end - s[dim], end)}, s) for end, s in pieces]
+
+
+class Reshape(Rule, op="reshape"):
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        """Two dimensions correspond when as many elements lie before each, and one divides the
+        other: a span of the coarser is then a span of the finer."""
+        before = {math.prod(shapes[0][:dim]): dim for dim, size in enumerate(shapes[0]) if size > 1}
+        axes = {}
+        for dim, size in enumerate(node.shape):
+            source = before.get(math.prod(node.shape[:dim]))
+            if size > 1 and source is not None:
+                other = shapes[0][source]
+                if max(size, other) % min(size, other) == 0:
+                    axes[dim] = Axis([scaled(source, other, size)], grain=max(size // other, 1))
+        return axes
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        return parts[0].tensor.reshape(sizes(out))
+
+
+class Permute(Rule, op="permute"):
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        return {dim: Axis([Link(source)]) for dim, source in enumerate(node.attrs[0])}
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        return parts[0].tensor.permute(node.attrs[0])
+
+
+class Expand(Broadcasting, op="expand"):
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        return parts[0].tensor.expand(sizes(out))
+
+
+class Slice(Rule, op="slice"):
+    """Attribute: the start and the step along each dimension."""
+
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        return {dim: Axis([Link(dim, w.reads)]) for dim, w in enumerate(self._windows(node))}
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        windows = self._windows(node)
+        covered = tuple(window.reads(*span) for window, span in zip(windows, out, strict=True))
+        return parts[0].window(covered)[tuple(slice(None, None, w.stride) for w in windows)]
+
+    def _windows(self, node: Node) -> list[Window]:
+        return [Window(1, step, -start) for start, step in node.attrs[0]]
