@@ -1,0 +1,1 @@
+"""Starting a cluster, finding one, and the `Cluster` that a program holds."""

@@ -1,0 +1,93 @@
+"""The process behind `ap.local()`: it runs Redis and the workers for as long as its owner lives.
+
+The owner writes one line of settings to standard input, and reads one line of answer.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from add_package import system
+from add_package.broker.address import Address
+from add_package.broker.server import Server, new_address
+from add_package.errors import Error, RedisUnavailable
+from add_package.worker.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    logging.basicConfig(format="add_package: %(message)s")
+    settings = json.loads(sys.stdin.readline())
+    stop = threading.Event()
+    system.on_termination(stop.set)
+    threading.Thread(target=_wait_for_goodbye, args=[stop], daemon=True).start()
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _keep(settings, stop, cleanup)
+    except Error as error:
+        _answer(error=str(error), kind=type(error).__name__)
+
+
+def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.ExitStack) -> None:
+    # A forked child of the owner would hold standard input open, so the owner is watched as well.
+    owner = psutil.Process(settings["owner"])
+    server = None
+    if settings["url"]:
+        address = Address.of_cluster(settings["url"])
+    else:
+        folder = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
+        address, server = _start_redis(Path(cleanup.enter_context(folder)))
+        cleanup.callback(server.stop)
+    host = socket.gethostname().split(".")[0]
+    supervisor = Supervisor(address, host, settings["workers"], settings["devices"])
+    cleanup.callback(supervisor.stop)
+
+    answered = False
+    while not stop.is_set() and system.is_running(owner):
+        if server and not server.is_running():
+            log.warning("Redis has stopped. Starting it again.")
+            with contextlib.suppress(RedisUnavailable):
+                server.start()
+        supervisor.tick()
+        if not answered and supervisor.failure:
+            raise Error(supervisor.failure)
+        if not answered and supervisor.is_ready:
+            _answer(url=address.url())
+            answered = True
+        stop.wait(supervisor.pause)
+
+
+def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, Server]:
+    """Another program may take the free port first."""
+    address = new_address()
+    server = Server(address, folder)
+    try:
+        server.start()
+    except RedisUnavailable:
+        if attempts == 1:
+            raise
+        return _start_redis(folder, attempts - 1)
+    return address, server
+
+
+def _wait_for_goodbye(stop: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    stop.set()
+
+
+def _answer(**fields: str) -> None:
+    print(json.dumps(fields), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""The ways to get a `Cluster`."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+from functools import partial
+from typing import Any
+
+from add_package import errors, system
+from add_package.broker.address import Address
+from add_package.broker.link import Link
+from add_package.broker.outage import configured_wait
+from add_package.broker.server import find_program
+from add_package.cluster.client import Cluster
+from add_package.errors import BadOption, BadType, Error
+from add_package.worker.assignment import check_devices
+
+_default: Cluster | None = None
+_default_lock = threading.Lock()
+
+
+class NotRunning(Error):
+    """No cluster was named, and none was started on this computer."""
+
+
+def local(
+    workers: int | None = None, *, device: Any = None, redis_url: str | None = None
+) -> Cluster:
+    """Starts workers on this computer, and returns when they are ready.
+
+    By default there is one per GPU, or else several that share the CPU's cores. `device` is
+    "cpu", "cuda", "cuda:N" or "mps". Without `redis_url`, a private Redis is started too.
+    The processes end with the cluster's shutdown, or with this program.
+    """
+    if workers is not None and (isinstance(workers, bool) or not hasattr(workers, "__index__")):
+        raise BadType(f"workers is {workers!r}. Give a number, or None for one per GPU or core.")
+    if workers is not None and workers < 1:
+        raise BadOption(f"workers is {workers}. A cluster needs at least 1.")
+    devices = [] if device is None else [str(device)]
+    check_devices(devices)
+    configured_wait()
+    url = None
+    if redis_url is None:
+        find_program()
+    else:
+        address = Address.of_server(redis_url)
+        with contextlib.closing(Link(address, timeout=4)) as link:
+            link.run("workers")
+        url = address.url()
+
+    pipe = subprocess.PIPE
+    keeper = system.start_module("add_package.cluster.keeper", stdin=pipe, stdout=pipe, bufsize=0)
+    settings = {
+        "owner": os.getpid(),
+        "url": url,
+        "workers": workers and int(workers),
+        "devices": devices,
+    }
+    try:
+        return Cluster(_ask(keeper, settings), partial(_stop, keeper))
+    except BaseException:
+        _stop(keeper)
+        raise
+
+
+def _ask(keeper: subprocess.Popen[bytes], settings: dict[str, Any]) -> Address:
+    assert keeper.stdin and keeper.stdout
+    with contextlib.suppress(OSError):
+        keeper.stdin.write(json.dumps(settings).encode() + b"\n")
+    # Anything else on its output comes from the user's sitecustomize.
+    line = next((line for line in keeper.stdout if line.startswith(b'{"')), None)
+    if line is None:
+        ending = system.describe_exit(keeper.wait())
+        raise Error(f"The process that starts local workers {ending}. Its messages are above.")
+    answer = json.loads(line)
+    if "error" in answer:
+        raise getattr(errors, answer["kind"], Error)(answer["error"])
+    return Address.of_cluster(answer["url"])
+
+
+def _stop(keeper: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        keeper.communicate(b"\n", timeout=15)
+    system.kill_tree(keeper)
+
+
+def connect(url: str | None = None) -> Cluster:
+    """The running cluster: at `url`, or else at ADD_PACKAGE_URL. Its shutdown leaves it running."""
+    url = url or os.environ.get("ADD_PACKAGE_URL")
+    if not url:
+        raise NotRunning("No cluster is running. Start workers on this computer with ap.local().")
+    return Cluster(Address.of_cluster(url))
+
+
+def running_or_local() -> Cluster:
+    try:
+        return connect()
+    except NotRunning:
+        return local()
+
+
+def default_cluster() -> Cluster:
+    """For calls that name none. Opened once, and shut down when the program ends."""
+    global _default
+    with _default_lock:
+        _default = _default or running_or_local()
+        return _default

@@ -1,0 +1,47 @@
+"""How many workers a host runs, and with which device and how many threads each."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from add_package.errors import BadOption
+
+# Beyond this, more threads per worker serve a host better than more processes.
+_MAX_CPU_WORKERS = 8
+_MEMORY_PER_CPU_WORKER = 3 << 29
+
+
+class Hardware(NamedTuple):
+    # As torch names them: "cuda:0", "cuda:1" or "mps".
+    gpus: Sequence[str]
+    cores: int
+    memory: int
+
+
+class Assignment(NamedTuple):
+    device: str
+    threads: int
+
+
+def check_devices(names: Sequence[str]) -> None:
+    for name in names:
+        if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+            raise BadOption(f"{name!r} is not a device for workers. Use cpu, cuda, cuda:N or mps.")
+
+
+def assign(hardware: Hardware, count: int | None, devices: Sequence[str]) -> list[Assignment]:
+    """By default one worker per GPU, else CPU workers that share the cores."""
+    chosen: list[str] = []
+    for name in devices:
+        matches = [have for have in ("cpu", *hardware.gpus) if name in (have, have.split(":")[0])]
+        if not matches:
+            seen = ", ".join(hardware.gpus) or "no GPU"
+            raise BadOption(f"There is no device {name} here: torch sees {seen}. Choose another.")
+        chosen += matches
+    chosen = chosen or list(hardware.gpus) or ["cpu"]
+    if count is None and chosen == ["cpu"]:
+        fitting = hardware.memory // _MEMORY_PER_CPU_WORKER
+        count = max(min(hardware.cores, fitting, _MAX_CPU_WORKERS), 1)
+    count = count or len(chosen)
+    share, spare = divmod(hardware.cores, count)
+    return [Assignment(chosen[i % len(chosen)], max(share + (i < spare), 1)) for i in range(count)]

@@ -1,0 +1,97 @@
+"""One life of a worker process, as its supervisor sees it."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+from typing import Any
+
+import psutil
+
+from add_package import system
+from add_package.broker.roster import Worker
+from add_package.broker.worker_queue import Claim
+from add_package.wire.signing import new_id
+from add_package.worker.pulse import PAGE_BYTES, Pulse
+
+# A process hangs when, for this long, it should be doing something and uses no CPU.
+_STALL_SECONDS = 15.0
+# Or when one tile takes this long, as it would in an endless loop or on a GPU that hangs.
+_TILE_SECONDS = 900.0
+_START_SECONDS = 600.0
+
+
+class Child:
+    def __init__(self, host: str, name: str, settings: dict[str, Any]) -> None:
+        self._host, self.name, self.id = host, name, new_id()
+        with tempfile.TemporaryFile() as page:
+            page.truncate(PAGE_BYTES)
+            self._pulse = Pulse(page.fileno())
+            self._process = system.start_module(
+                "add_package.worker.process",
+                env=system.compute_environment(),
+                stdin=subprocess.PIPE,
+                stdout=page,
+                bufsize=0,
+            )
+        assert self._process.stdin
+        self._stdin = self._process.stdin
+        with contextlib.suppress(OSError):  # If it is dead already, `examine` will say so.
+            self._stdin.write(
+                json.dumps({**settings, "name": name, "id": self.id}).encode() + b"\n"
+            )
+        self.facts: dict[str, Any] = {}
+        self._job: Claim | None = None
+        self._beats = 0
+        self._cpu_seconds = self._stalled = self._on_job = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return "pid" in self.facts
+
+    def describe(self) -> Worker:
+        facts = self.facts
+        pid, device = facts.get("pid", self._process.pid), facts.get("device", "")
+        return Worker(
+            self.name, self._host, pid, device, self.id, self.is_ready, facts.get("threads", 1)
+        )
+
+    def examine(self, elapsed: float) -> str | None:
+        """Why the process is of no more use, if so. `elapsed` excludes time that the host slept."""
+        code = self._process.poll()
+        self.facts = self.facts or self._pulse.greeting() or {}
+        if code is not None:
+            error = self.facts.get("error")
+            return f"could not start: {error}" if error else system.describe_exit(code)
+        job = self._pulse.claim("running")
+        self._on_job = self._on_job + elapsed if job == self._job else 0
+        self._job = job
+        if not self.is_ready:
+            return "took too long to start" if self._on_job > _START_SECONDS else None
+        beats, self._beats = self._beats, self._pulse.beats
+        is_waiting_for_work = job is None and beats != self._beats
+        self._stalled = 0 if is_waiting_for_work or self._used_cpu() else self._stalled + elapsed
+        if self._stalled > _STALL_SECONDS or (job and self._on_job > _TILE_SECONDS):
+            return "stopped making progress"
+        return None
+
+    def _used_cpu(self) -> bool:
+        """More than a process does that only beats."""
+        if self._stalled < 2:
+            return False
+        try:
+            seconds = sum(psutil.Process(self.facts["pid"]).cpu_times()[:2])
+        except psutil.Error:
+            return False
+        if seconds - self._cpu_seconds < 0.2:
+            return False
+        self._cpu_seconds = seconds
+        return True
+
+    def end(self) -> Claim | None:
+        """Returns the job that is to blame, if the process died on its own."""
+        system.kill_tree(self._process)
+        self._stdin.close()
+        culprit = self._pulse.claim("running") or self._pulse.claim("fetching")
+        self._pulse.close()
+        return culprit

@@ -1,0 +1,101 @@
+"""A worker's device, and the way tensors get to it and back."""
+
+import psutil
+import torch
+
+from add_package import system
+from add_package.worker.assignment import Hardware
+
+
+def find_hardware() -> Hardware:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if not (gpus and torch.cuda.is_available()):
+        gpus = ["mps"] if torch.backends.mps.is_available() else []
+    return Hardware(gpus, system.usable_cores(), psutil.virtual_memory().total)
+
+
+class Device:
+    """`upload` and `download` are called by the transfer threads, while another job computes."""
+
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+
+    def memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        return True
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.torch)
+
+    def upload_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A channels-last filter makes the whole network run channels-last, the faster way."""
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        if tensor.dim() in formats and tensor.dtype != torch.float64:
+            tensor = torch.empty_like(tensor, memory_format=formats[tensor.dim()]).copy_(tensor)
+        return self.upload(tensor)
+
+    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Called by the computing thread, on a result that another thread will download."""
+        return tensor
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
+
+    def finish(self) -> None:
+        """Waits for what was computed, and raises its errors."""
+
+
+class _Cuda(Device):
+    """Copies go through pinned memory, on streams of their own."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        torch.cuda.set_device(self.torch)
+        self._compute = torch.cuda.current_stream(self.torch)
+        self._inward, self._outward = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
+
+    def memory(self) -> int:
+        return torch.cuda.mem_get_info(self.torch)[0]
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.device(self.torch), torch.cuda.stream(self._inward):
+            uploaded = tensor.pin_memory().to(self.torch, non_blocking=True)
+        uploaded.record_stream(self._compute)
+        self._inward.synchronize()
+        return uploaded
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.device(self.torch), torch.cuda.stream(self._outward):
+            pinned = tensor.to("cpu", non_blocking=True)
+        self._outward.synchronize()
+        return pinned
+
+    def finish(self) -> None:
+        self._compute.synchronize()
+
+
+class _Mps(Device):
+    """Only one thread may talk to MPS, so the computing thread does the copies."""
+
+    def memory(self) -> int:
+        return torch.mps.recommended_max_memory()
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        return dtype != torch.float64
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    upload_weight = upload
+
+    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
+
+    def finish(self) -> None:
+        torch.mps.synchronize()
+
+
+def open_device(name: str) -> Device:
+    return {"cuda": _Cuda, "mps": _Mps}.get(name.split(":")[0], Device)(name)

@@ -1,0 +1,91 @@
+"""A worker process. Its supervisor sends the settings on standard input, and then holds that open.
+
+Standard output arrives as the file behind the `Pulse`, which thus needs no name to clean up.
+"""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+from add_package.broker.address import Address
+from add_package.broker.worker_queue import WorkerQueue
+from add_package.errors import Error
+from add_package.worker.assignment import assign
+from add_package.worker.pulse import Pulse
+
+
+def main() -> NoReturn:
+    pulse = Pulse(os.dup(sys.stdout.fileno()))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    settings = json.loads(sys.stdin.readline())
+    logging.basicConfig(format="%(message)s")
+    threading.excepthook = lambda failure: _die(failure.exc_value)
+    try:
+        _work(settings, pulse)
+    except BaseException as error:
+        if pulse.greeting() is None:
+            pulse.greet(error=(str(error) if isinstance(error, Error) else repr(error))[:1000])
+            os._exit(1)
+        _die(error)
+
+
+def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
+    # Here, so that a missing or broken torch is reported to the supervisor.
+    import torch
+
+    from add_package.worker.devices import find_hardware, open_device
+    from add_package.worker.loop import JobLoop
+    from add_package.worker.tiles import TileJobs
+
+    # Only now: on Windows, a pending read of standard input blocks the loading of libraries.
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    threading.Thread(target=_beat, args=[pulse], daemon=True).start()
+
+    assignments = assign(find_hardware(), settings["workers"], settings["devices"])
+    mine = assignments[settings["index"]]
+    torch.set_num_threads(mine.threads)
+    device = open_device(mine.device)
+    # The first convolution loads kernels for a while. Better now than in a job.
+    image = torch.zeros(2, 8, 8, 8, device=device.torch)
+    torch.nn.functional.conv2d(image, image)
+    device.finish()
+
+    sharers = sum(other.device == mine.device for other in assignments)
+    tiles = TileJobs(device, device.memory() // sharers)
+    address = Address.of_cluster(settings["url"])
+    loop = JobLoop(
+        lambda: WorkerQueue(address, settings["name"], settings["id"]),
+        {"tile": tiles.prepare_tile, "collect": tiles.prepare_collect},
+        tiles.caches,
+        pulse,
+        # A failed assertion on a CUDA device poisons its process.
+        check_health=device.finish,
+    )
+    pulse.greet(pid=os.getpid(), device=mine.device, threads=mine.threads, count=len(assignments))
+    loop.run()
+
+
+def _end_with_supervisor() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def _beat(pulse: Pulse) -> None:
+    while True:
+        pulse.beat()
+        time.sleep(1)
+
+
+def _die(error: BaseException | None) -> NoReturn:
+    traceback.print_exception(error)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
