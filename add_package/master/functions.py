@@ -1,0 +1,150 @@
+"""Joins a segment to autograd, whether the workers compute it or the master does."""
+
+from typing import Any
+
+import torch
+
+from add_package.errors import Error
+from add_package.master import internals
+from add_package.master.context import Context
+from add_package.master.passes import Passes
+from add_package.master.pending import Guard, Leaf
+from add_package.tiling.execute import Tensors, run_whole
+from add_package.tiling.graph import Shape, ancestors
+from add_package.tiling.plan import Segment
+from add_package.tiling.program import Program
+
+
+def run_here(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    return run_whole(
+        program, {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
+    )
+
+
+def _as_recorded(program: Program, value: int, leaf: Leaf) -> torch.Tensor:
+    if leaf.snapshot is None:
+        return leaf.tensor
+    if program.graph[value].grad:
+        return _Earlier.apply(leaf.tensor, [leaf.snapshot.tensor])
+    return leaf.snapshot.tensor
+
+
+class _Earlier(torch.autograd.Function):
+    """A weight with the value that it once had."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, earlier: list[torch.Tensor]) -> torch.Tensor:
+        return earlier[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
+class RemoteSegment:
+    """Lives as long as autograd's graph does, and lets go of its tensors when that would."""
+
+    def __init__(
+        self,
+        context: Context,
+        segment: Segment,
+        leaves: dict[int, Leaf],
+        guards: dict[int, list[Guard]],
+    ) -> None:
+        self.report, self.program = context.report, segment.program
+        self._leaves, self._guards = leaves, guards
+        self._trained = [value for value in leaves if self.program.graph[value].grad]
+        snapshots = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
+        self._passes: Passes | None = Passes(context, segment, snapshots)
+        # The values whose part of the graph a backward pass has used up.
+        self._spent: set[int] = set()
+
+    def run(self, strides: dict[int, Shape], devices: dict[int, torch.device]) -> Tensors:
+        edges = [self._leaves[value].tensor for value in self._trained]
+        return dict(
+            zip(self.program.outputs, _Remote.apply(self, strides, devices, *edges), strict=True)
+        )
+
+    def forward(
+        self, strides: dict[int, Shape], devices: dict[int, torch.device]
+    ) -> list[torch.Tensor]:
+        assert self._passes
+        inputs = {value: self._leaves[value].tensor.detach() for value in self.program.inputs}
+        outputs = self._passes.forward(inputs, strides)
+        return [outputs[value].to(devices[value]) for value in self.program.outputs]
+
+    def backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
+        if not gradients:
+            return [None] * len(self._trained)
+        graph = self.program.graph
+        reached = ancestors(graph, gradients, by_gradient=True).difference(self._trained)
+        self._check(reached)
+        assert self._passes
+        if torch.is_grad_enabled():
+            found = self._differentiably(gradients)
+        else:
+            found = self._passes.backward(gradients)
+            found = {value: g.to(self._leaves[value].tensor.device) for value, g in found.items()}
+        if not internals.graph_is_retained():
+            self._spent |= reached
+            if all(value in self._spent for value in self.program.outputs if graph[value].grad):
+                self._passes, self._leaves, self._guards = None, {}, {}
+        return [found.get(value) for value in self._trained]
+
+    def _check(self, reached: set[int]) -> None:
+        """The two mistakes that plain PyTorch reports here, with the same type and first words."""
+        if reached & self._spent:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors were "
+                "freed. Specify retain_graph=True in the first backward pass."
+            )
+        for tensor, version in (
+            guard for value in reached for guard in self._guards.get(value, ())
+        ):
+            if internals.version(tensor) != version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+                    f"{internals.version(tensor)}; expected version {version} instead."
+                )
+
+    def _differentiably(self, gradients: Tensors) -> Tensors:
+        """For `create_graph=True`: the master computes the segment again, in plain autograd."""
+        self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
+        # Views, so that a leaf that is computed from another does not pass its gradient on to it.
+        leaves = {
+            v: leaf._replace(tensor=leaf.tensor.view_as(leaf.tensor))
+            for v, leaf in self._leaves.items()
+        }
+        outputs = run_here(self.program, leaves)
+        found = torch.autograd.grad(
+            [outputs[value] for value in gradients],
+            [leaves[value].tensor for value in self._trained],
+            list(gradients.values()),
+            create_graph=True,
+            allow_unused=True,
+        )
+        return dict(zip(self._trained, found, strict=True))
+
+
+class _Remote(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, segment: RemoteSegment, strides: Any, devices: Any, *edges: Any) -> Any:
+        ctx.segment, program = segment, segment.program
+        ctx.set_materialize_grads(False)
+        outputs = segment.forward(strides, devices)
+        pairs = zip(program.outputs, outputs, strict=True)
+        ctx.mark_non_differentiable(*(x for value, x in pairs if not program.graph[value].grad))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        if internals.active_transform() or any(map(internals.is_batched, gradients)):
+            raise Error(
+                "Batched gradients (is_grads_batched, vectorize=True or vmap) cannot go through "
+                "the workers. Compute them one at a time, or call the model itself for this."
+            )
+        pairs = zip(ctx.segment.program.outputs, gradients, strict=True)
+        with internals.unobserved(), ctx.segment.report._timing():
+            found = ctx.segment.backward({value: g for value, g in pairs if g is not None})
+        return None, None, None, *found

@@ -1,0 +1,104 @@
+"""All that any worker needs to redo any step of a segment's tiles, and the jobs made from it."""
+
+import weakref
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from add_package.broker.jobs import Hold, Result
+from add_package.master.context import Context
+from add_package.master.weights import Snapshot
+from add_package.tiling import precision
+from add_package.tiling.plan import Segment
+from add_package.tiling.program import Program, Tile
+from add_package.tiling.regions import Region, whole
+from add_package.wire.blob import Blob
+from add_package.wire.tensors import encode
+
+_program_blobs: weakref.WeakKeyDictionary[Program, Blob] = weakref.WeakKeyDictionary()
+
+
+class Bundle(NamedTuple):
+    """A program and the weights that a tile of it needs."""
+
+    program: Blob
+    manifest: Blob
+    weights: list[Blob]
+    regions: dict[int, Region]
+
+
+class Lineage:
+    def __init__(self, context: Context, segment: Segment, snapshots: dict[int, Snapshot]) -> None:
+        self._context, self.program = context, segment.program
+        self._hold = Hold()
+        self._precision = precision.read()
+        tiles = self.program.tiles
+        # What each step of each tile was given.
+        self._history: dict[Tile, list[Blob]] = {tile: [] for tile in tiles}
+        # The id of the worker that holds each tile's state.
+        self._holders: dict[Tile, str] = {}
+        self.shares_weights = segment.split != "channel"
+        if self.shares_weights:
+            regions = {value: whole(self.program.graph[value].shape) for value in snapshots}
+            self.bundles = dict.fromkeys(tiles, self._bundle(snapshots, regions))
+        else:
+            self.bundles = {tile: self._bundle(snapshots, self._weights_of(tile)) for tile in tiles}
+            # The same share goes to the same worker in every call, so each holds only its own.
+            if workers := [worker.id for worker in context.queue.workers if worker.ready]:
+                self._holders = {tile: workers[i % len(workers)] for i, tile in enumerate(tiles)}
+
+    def _weights_of(self, tile: Tile) -> dict[int, Region]:
+        held = self.program.layout(tile).held
+        return {value: held[value] for value in self.program.weights if value in held}
+
+    def _bundle(self, snapshots: dict[int, Snapshot], regions: dict[int, Region]) -> Bundle:
+        if self.program not in _program_blobs:
+            _program_blobs[self.program] = encode(self.program.to_data())
+        blobs = {value: snapshots[value].blob(region) for value, region in regions.items()}
+        manifest = self._context.weights.manifest(self.program, regions, blobs)
+        return Bundle(_program_blobs[self.program], manifest, list(blobs.values()), regions)
+
+    def record(self, tile: Tile, step: int, given: Blob) -> None:
+        """Also forgets the later steps of an earlier backward pass."""
+        self._history[tile][step:] = [given]
+
+    def job(
+        self,
+        tile: Tile,
+        step: int,
+        total: Hold | None = None,
+        summed: Collection[int] = (),
+        send_sum: bool = False,
+    ) -> dict[str, Any]:
+        """The weight gradients of the `summed` steps go to the worker's sum named `total`."""
+        bundle, steps = self.bundles[tile], self._history[tile][: step + 1]
+        wire = self._context.options.wire
+        body = {
+            "program": bundle.program.ref,
+            "weights": bundle.manifest.ref,
+            "precision": self._precision,
+            "wire": wire and str(wire).removeprefix("torch."),
+            "run": self._hold.digest,
+            "tile": tile,
+            "steps": [blob.ref for blob in steps],
+            "sum": total and total.digest,
+            "summed": list(summed),
+            "send_sum": send_sum,
+        }
+        return {
+            "kind": "tile",
+            "body": body,
+            "inputs": steps[-1:],
+            "spare": steps[:-1],
+            "shared": [bundle.program, bundle.manifest, *bundle.weights],
+            "holds": [self._hold, *([total] if total else [])],
+            "pin": self._holders.get(tile),
+        }
+
+    def note(self, tile: Tile, result: Result) -> None:
+        report, holder = self._context.report, self._holders.get(tile)
+        report.jobs_by_worker[result.worker_name] = (
+            report.jobs_by_worker.get(result.worker_name, 0) + 1
+        )
+        if result.body["replayed"] and all(w.id != holder for w in self._context.queue.workers):
+            report.retries += 1
+        self._holders[tile] = result.worker_id

@@ -1,0 +1,158 @@
+"""A segment's forward and backward pass over the workers, one stage of all its tiles at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from add_package.broker.jobs import Result
+from add_package.master.context import Context
+from add_package.master.dispatch import dispatch
+from add_package.master.lineage import Lineage
+from add_package.master.report import TileDone
+from add_package.master.sums import WeightGradients
+from add_package.master.weights import Snapshot
+from add_package.tiling.execute import Tensors
+from add_package.tiling.graph import Node, Shape
+from add_package.tiling.plan import Segment
+from add_package.tiling.program import Tile
+from add_package.tiling.regions import slices, volume
+from add_package.tiling.rule import RULES, Reduction
+from add_package.wire.blob import Blob
+from add_package.wire.tensors import decode, encode, memory_order, narrowed
+
+
+class Passes:
+    """All results are on the CPU. The inputs must not change while this object lives."""
+
+    def __init__(self, context: Context, segment: Segment, weights: dict[int, Snapshot]) -> None:
+        self._context, self._program = context, segment.program
+        self._lineage = Lineage(context, segment, weights)
+        self._partials: dict[int, dict[Tile, torch.Tensor]] = defaultdict(dict)
+
+    def forward(self, inputs: Tensors, strides: dict[int, Shape]) -> Tensors:
+        """An output without `strides` gets the layout that its tiles have."""
+        program, outputs, totals = (
+            self._program,
+            dict[int, torch.Tensor](),
+            dict[int, torch.Tensor](),
+        )
+
+        def place(value: int, like: torch.Tensor) -> torch.Tensor:
+            if value not in outputs:
+                outputs[value] = _allocate(program.graph[value], strides.get(value), like)
+            return outputs[value]
+
+        def accept(tile: Tile, result: Result, payload: dict[str, Tensors]) -> None:
+            for value, tensor in payload["values"].items():
+                if value in program.barriers:
+                    self._partials[value][tile] = tensor
+                else:
+                    region = program.layout(tile).owned[value]
+                    place(value, tensor)[slices(region)].copy_(tensor)
+                    done = TileDone(result.worker_name, region, program.graph[value].shape)
+                    self._context.report._tiles.append(done)
+
+        for stage, values in enumerate(program.stages):
+            if stage == 0:
+                given: Callable[[Tile], Blob] = partial(self._cut_inputs, inputs)
+            else:
+                given = dict.fromkeys(program.tiles, encode(totals)).__getitem__
+            self._step(stage, given, self._lineage.job, accept)
+            totals = {
+                v: self._combine(v, self._partials[v]) for v in values if v in program.barriers
+            }
+            for value in totals.keys() & program.outputs:
+                place(value, totals[value]).copy_(totals[value])
+        return outputs
+
+    def backward(self, output_gradients: Tensors) -> Tensors:
+        """The gradients of the inputs and weights that have one."""
+        program = self._program
+        weights = WeightGradients(self._context, self._lineage)
+        # Of the inputs and of the totals, to which every tile adds its share.
+        sums = {
+            v: g.to("cpu", copy=True) for v, g in output_gradients.items() if v in program.barriers
+        }
+
+        def accept(step: int, tile: Tile, result: Result, payload: dict[str, Tensors]) -> None:
+            weights.note(tile, step, result, payload["weights"])
+            for value, share in payload["values"].items():
+                if value not in sums:
+                    sums[value] = _allocate(program.graph[value], None, share).zero_()
+                sums[value][slices(program.layout(tile).held[value])].add_(share)
+
+        for step in range(len(program.stages), len(program.steps)):
+            values = program.stages[program.steps[step]]
+            of_outputs = {v: output_gradients[v] for v in values if v in output_gradients}
+            of_partials = {
+                v: self._uncombine(v, sums.pop(v))
+                for v in values
+                if v in program.barriers and v in sums
+            }
+            given = partial(self._cut_gradients, of_outputs, of_partials)
+            self._step(step, given, weights.job, partial(accept, step))
+        return sums | weights.gather()
+
+    def _step(
+        self,
+        step: int,
+        given: Callable[[Tile], Blob],
+        job: Callable[[Tile, int], dict[str, Any]],
+        accept: Callable[[Tile, Result, dict[str, Tensors]], None],
+    ) -> None:
+        def orders() -> Iterator[tuple[Tile, dict[str, Any]]]:
+            for tile in self._program.tiles:
+                self._lineage.record(tile, step, given(tile))
+                yield tile, job(tile, step)
+
+        def receive(tile: Tile, result: Result) -> None:
+            assert result.payload
+            self._lineage.note(tile, result)
+            accept(tile, result, decode(result.payload))
+
+        dispatch(self._context.queue, self._context.report, orders(), receive)
+
+    def _cut_inputs(self, inputs: Tensors, tile: Tile) -> Blob:
+        held, wire = self._program.layout(tile).held, self._context.options.wire
+        return encode(
+            {v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held}
+        )
+
+    def _cut_gradients(
+        self, of_outputs: Tensors, of_partials: dict[int, dict[Tile, torch.Tensor]], tile: Tile
+    ) -> Blob:
+        owned, wire = self._program.layout(tile).owned, self._context.options.wire
+        given = {value: by_tile[tile] for value, by_tile in of_partials.items() if tile in by_tile}
+        for value, gradient in of_outputs.items():
+            if value in owned and value not in self._program.barriers:
+                given[value] = narrowed(gradient[slices(owned[value])], wire)
+        return encode(given)
+
+    def _combine(self, barrier: int, partials: dict[Tile, torch.Tensor]) -> torch.Tensor:
+        program = self._program
+        node, tiles = program.graph[barrier], sorted(partials)
+        rule, elements = RULES[node.op], math.prod(program.graph[node.args[0]].shape)
+        assert isinstance(rule, Reduction)
+        stacked = torch.stack([partials[tile] for tile in tiles])
+        shares = [volume(program.layout(tile).owned[barrier]) / elements for tile in tiles]
+        weights = torch.tensor(shares, dtype=torch.float64, device="cpu")
+        return rule.combine(node, stacked, weights.view(-1, *[1] * len(node.shape)))
+
+    def _uncombine(self, barrier: int, gradient: torch.Tensor) -> dict[Tile, torch.Tensor]:
+        """From the gradient of a total, that of each tile's partial."""
+        leaves = {tile: p.detach().requires_grad_() for tile, p in self._partials[barrier].items()}
+        with torch.enable_grad():
+            total = self._combine(barrier, leaves)
+        return dict(
+            zip(leaves, torch.autograd.grad(total, list(leaves.values()), gradient), strict=True)
+        )
+
+
+def _allocate(node: Node, strides: Shape | None, like: torch.Tensor) -> torch.Tensor:
+    if strides is None:
+        return torch.empty_permuted(node.shape, memory_order(like), dtype=node.dtype, device="cpu")
+    return torch.empty_strided(node.shape, strides, dtype=node.dtype, device="cpu")

@@ -1,0 +1,238 @@
+"""Watches the user's own `forward`, and defers every call that has a rule.
+
+Anything else, `.item()` included, first has the recorded part computed and then runs on the master
+as it always would. Calls after it are recorded again.
+"""
+
+import contextlib
+import dataclasses
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from add_package.errors import BadOption
+from add_package.master import internals
+from add_package.master.context import Context
+from add_package.master.deferred import FACTORIES, METADATA, Deferred, is_pending, settle, settled
+from add_package.master.evaluation import evaluate
+from add_package.master.pending import Pending
+from add_package.master.templates import template_for
+from add_package.master.weights import Snapshot
+from add_package.tiling.capture import CAPTURES, NoRule, Template
+from add_package.tiling.rule import RULES
+from add_package.tiling.rules.convolution import conv, conv_transpose
+
+_active = threading.local()
+
+
+@contextlib.contextmanager
+def recording(context: Context, arguments: Any) -> Iterator["Recorder"]:
+    """Within this, the workers compute whatever has a rule. At its end, all values are real."""
+    outer: Recorder | None = getattr(_active, "recorder", None)
+    with context.report._timing(), contextlib.ExitStack() as stack:
+        if outer:
+            outer.flush()
+            stack.enter_context(outer.standing_by())
+        recorder = _active.recorder = Recorder(context)
+        stack.callback(setattr, _active, "recorder", outer)
+        recorder.mark(tensors_in(arguments, deep=True))
+        with internals.intercepting_opaque_calls(_opaque_call), recorder:
+            yield recorder
+        recorder.flush()
+
+
+def run_recorded(context: Context, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with recording(context, (args, kwargs)) as recorder:
+        result = function(*args, **kwargs)
+    if recorder.left_stand_ins:
+        result = settled(result)
+    if outer := getattr(_active, "recorder", None):
+        outer.mark(tensors_in(result, deep=True))
+    return result
+
+
+def _opaque_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    recorder: Recorder | None = getattr(_active, "recorder", None)
+    if recorder is None or recorder.is_standing_by:
+        return call(*args, **kwargs)
+    return recorder.run_opaque(name, call, args, kwargs)
+
+
+def tensors_in(value: Any, *, deep: bool = False) -> list[torch.Tensor]:
+    """`deep` also looks into dataclasses, which a model takes and PyTorch's functions do not."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict) or (deep and isinstance(value, Mapping)):
+        value = list(value.values())
+    elif deep and dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if not isinstance(value, list | tuple):
+        return []
+    return [tensor for item in value for tensor in tensors_in(item, deep=deep)]
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self._pending = Pending(self.flush, self._snapshot)
+        # Plain tensors that come from the call's inputs. Any other is a weight.
+        self._activations: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._weight_numbers = count()
+        self._hooks_at_start = internals.saved_tensor_hooks()
+        self._opaque_reason: str | None = None
+        self._tile_is_checked = False
+        self._lock = threading.RLock()
+        self.is_standing_by = False
+        self.left_stand_ins = False
+        context.weights.begin_call()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_standing_by or func in METADATA:
+            return func(*args, **kwargs)
+        self.is_standing_by = True
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            self.is_standing_by = False
+
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[None]:
+        before, self.is_standing_by = self.is_standing_by, True
+        try:
+            yield
+        finally:
+            self.is_standing_by = before
+
+    def mark(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) is not Deferred:
+                self._activations[id(tensor)] = weakref.ref(tensor)
+
+    def flush(self) -> None:
+        """Computes what has been recorded, and settles the deferred tensors that are still held."""
+        with self._lock, self.standing_by(), internals.unobserved():
+            pending, self._pending = self._pending, Pending(self.flush, self._snapshot)
+            held = pending.take_deferred()
+            if not held and not pending.updates:
+                return
+            values = evaluate(self._context, pending, {deferred._value for deferred in held})
+            for deferred in held:
+                real = settle(deferred, values.pop(deferred._value))
+                self.left_stand_ins |= real is not deferred
+                self.mark([real])
+
+    def run_opaque(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs code that must get, and return, real tensors."""
+        with self.standing_by():
+            tensors = tensors_in((args, kwargs))
+            if self._pending.will_update(tensors):
+                self.flush()
+            args, kwargs = settled((args, kwargs))
+        before, self._opaque_reason = self._opaque_reason, f"it is inside {name}"
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._opaque_reason = before
+        if any(map(self._is_activation, tensors)):
+            self._context.report.on_master.setdefault(
+                name, "it brings its own forward and backward"
+            )
+            self.mark(tensors_in(result))
+        return result
+
+    def _is_activation(self, tensor: torch.Tensor) -> bool:
+        ref = self._activations.get(id(tensor))
+        return type(tensor) is Deferred or (ref is not None and ref() is tensor)
+
+    def _snapshot(self, tensor: torch.Tensor) -> Snapshot | None:
+        if self._is_activation(tensor):
+            return None
+        # A computed weight is a new tensor in each call, but comes at the same point of it.
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        key = id(tensor) if is_parameter else ("computed", next(self._weight_numbers))
+        return self._context.weights.snapshot(key, tensor)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in((args, kwargs))
+        if self._pending.will_update(tensors):
+            self.flush()
+        if foreign := [tensor for tensor in tensors if self._is_foreign(tensor)]:
+            args, kwargs = settled((args, kwargs), only={id(tensor) for tensor in foreign})
+            self.mark(settled(foreign))
+            tensors = tensors_in((args, kwargs))
+        capture = CAPTURES.get(func)
+        if capture in (conv, conv_transpose):
+            self.mark(tensors[:1])
+        if not any(map(self._is_activation, tensors)):
+            return func(*args, **kwargs)
+
+        name, reason = _name(func), ""
+        if func in FACTORIES and args and is_pending(args[0]):
+            like = args[0]
+            blank = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=like.device
+            )
+            args = (blank, *args[1:])
+        elif func not in FACTORIES:
+            try:
+                return self._record(name, func, args, kwargs)
+            except NoRule as refusal:
+                reason = str(refusal)
+        was_waiting = any(map(is_pending, tensors))
+        result = func(*settled(args), **settled(kwargs))
+        results = tensors_in(result)
+        self.mark(results)
+        if reason and (results or was_waiting):
+            self._context.report.on_master.setdefault(name, reason)
+        if capture in (conv, conv_transpose) and not result.is_meta:
+            positions = math.prod((tensors[0] if capture is conv_transpose else result).shape)
+            self._context.report._flops[False] += 2 * positions * math.prod(tensors[1].shape[1:])
+        return result
+
+    def _is_foreign(self, tensor: torch.Tensor) -> bool:
+        """A deferred tensor that is not a value of the pending graph."""
+        return type(tensor) is Deferred and not self._pending.owns(tensor)
+
+    def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._opaque_reason:
+            raise NoRule(self._opaque_reason)
+        if func not in CAPTURES:
+            raise NoRule("it has no rule")
+        if internals.saved_tensor_hooks() != self._hooks_at_start:
+            raise NoRule("it is inside a checkpoint, or under other saved-tensor hooks")
+        if transform := internals.active_transform():
+            raise NoRule(transform)
+        with torch._C.DisableTorchFunction():
+            template, tensors = template_for(func, args, kwargs, self._context.options.norm_group)
+            if not template.outputs:
+                return tensors[0]
+            if template.outputs[0].is_view and not is_pending(tensors[0]):
+                raise NoRule("")  # A view of a plain tensor costs nothing, and is not reported.
+            self._check_tile(template)
+            results = self._pending.record(name, template, tensors)
+        return template.container(results) if template.container else results[0]
+
+    def _check_tile(self, template: Template) -> None:
+        tile, last = self._context.options.tile, template.nodes[-1]
+        if tile and len(tile) > 1 and not self._tile_is_checked:
+            axes = RULES[last.op].roles(last).space
+            self._tile_is_checked = axes > 0
+            if axes not in (0, len(tile)):
+                raise BadOption(
+                    f"tile is {tile}, but this input has {axes} spatial axes. Give {axes}."
+                )
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__"):
+        name = getattr(func.__self__, "__name__", name)
+    return name.strip("_") if name.endswith("__") else name

@@ -1,0 +1,135 @@
+"""`verify`: runs a model both ways, and compares."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from add_package.errors import BadType
+from add_package.master.recorder import tensors_in
+from add_package.master.wrapper import Distributed
+from add_package.tiling.capture import CAPTURES
+from add_package.tiling.rules.dropout import dropout
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The largest absolute differences from plain PyTorch. True if they are only rounding."""
+
+    output_difference: float
+    # None if nothing has a gradient.
+    gradient_difference: float | None
+    ok: bool
+    remote_fraction: float
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        gradients = self.gradient_difference
+        return (
+            f"{'Matches' if self.ok else 'DIFFERS from'} plain PyTorch. Largest output difference "
+            f"{self.output_difference:.3g}, largest gradient difference "
+            f"{'not checked' if gradients is None else format(gradients, '.3g')}. "
+            f"Workers did {self.remote_fraction:.0%} of the convolutions."
+        )
+
+
+class _Outcome(NamedTuple):
+    outputs: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+
+
+def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
+    """Calls `fast` and its plain model with these arguments, forward and backward.
+
+    Parameters, gradients, buffers and the random generators are left as they were. Dropout is off
+    in both calls, because the workers' masks are not PyTorch's.
+    """
+    if not isinstance(fast, Distributed):
+        raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
+    model = fast._model
+
+    def without_dropout(*args: Any, **kwargs: Any) -> Any:
+        with _NoDropout():
+            return model(*args, **kwargs)
+
+    plain = _trial(model, without_dropout, args, kwargs)
+    spread = _trial(model, lambda *a, **k: fast._run(without_dropout, *a, **k), args, kwargs)
+    outputs, outputs_ok = _compare(plain.outputs, spread.outputs)
+    gradients, gradients_ok = _compare(plain.gradients, spread.gradients)
+    ok = outputs_ok and gradients_ok
+    return Verification(
+        outputs, gradients if plain.gradients else None, ok, fast.last_run.remote_fraction
+    )
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if CAPTURES.get(func) is dropout else func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _state_restored(model: torch.nn.Module) -> Iterator[None]:
+    buffers = [(module, list(module._buffers.items())) for module in model.modules()]
+    values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        for module, table in buffers:
+            for name, buffer in table:
+                module._buffers[name] = buffer
+        for tensor, value in values:
+            tensor.data.copy_(value)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def _trial(model: torch.nn.Module, call: Any, args: Any, kwargs: Any) -> _Outcome:
+    sources: list[torch.Tensor] = [x for x in model.parameters() if x.requires_grad]
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        sources.extend([leaf] if leaf.requires_grad else [])
+        return leaf.clone()
+
+    with _state_restored(model):
+        args, kwargs = tree_map_only(torch.Tensor, fresh, (args, kwargs))
+        outputs = tensors_in(call(*args, **kwargs), deep=True)
+        ends = [output for output in outputs if output.requires_grad]
+        if ends and sources:
+            # Random, because a plain sum hides errors that cancel.
+            generator = torch.Generator().manual_seed(0)
+            seeds = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in ends]
+            torch.autograd.backward(ends, seeds)
+        gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in sources if ends]
+        return _Outcome([output.detach().clone() for output in outputs], gradients)
+
+
+def _compare(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> tuple[float, bool]:
+    """The largest difference, and whether it is small beside the largest value."""
+    if [x.shape for x in expected] != [x.shape for x in actual]:
+        return math.inf, False
+    largest = scale = 0.0
+    for first, second in zip(expected, actual, strict=True):
+        if first.numel():
+            first, second = (
+                x.to_dense().cpu().to(torch.promote_types(x.dtype, torch.float64))
+                for x in (first, second)
+            )
+            same = (first == second) | (first.isnan() & second.isnan())
+            gaps = (first - second).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+            largest = max(largest, gaps.max().item())
+            scale = max(scale, first.abs().nan_to_num(0, 0).max().item())
+    floats = [torch.finfo(x.dtype).eps for x in expected if x.is_floating_point()]
+    return largest, largest <= max(floats, default=0) ** 0.4 * scale
