@@ -1,0 +1,5 @@
+import sys
+
+from add_package.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The models and the timing method that the benchmarks and the demo share."""

@@ -1,0 +1,64 @@
+"""The demo's computation. `scripts/make_demo_assets.py` trains its network."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from add_package.bench.models import denoiser
+from add_package.bench.timing import median_seconds
+from add_package.cluster.open import running_or_local
+from add_package.master.report import TileDone
+from add_package.master.wrapper import distribute
+
+# Leaves room for TF32, which cuDNN uses by default, and is under one step of an 8-bit pixel.
+TOLERANCE = 3e-3
+_NOISE = 0.1
+
+
+class Outcome(NamedTuple):
+    noisy: torch.Tensor
+    denoised: torch.Tensor
+    tiles: list[TileDone]
+    figures: dict[str, Any]
+
+
+def _trained_denoiser() -> torch.nn.Module:
+    """It predicts the noise in an image whose pixels run from -0.5 to 0.5."""
+    model = denoiser()
+    with (files(__package__) / "denoiser.npz").open("rb") as file, np.load(file) as weights:
+        model.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
+    return model
+
+
+@torch.no_grad()
+def denoise(photo: torch.Tensor, say: Callable[[str], None]) -> Outcome:
+    noise = torch.randn(photo.shape, generator=torch.Generator().manual_seed(0))
+    noisy = (photo + _NOISE * noise).clamp(0, 1)
+    x, model = noisy[None] - 0.5, _trained_denoiser()
+    say("Finding or starting workers...")
+    with running_or_local() as cluster:
+        say(f"Adding noise to {photo.shape[2]}x{photo.shape[1]} pixels, and removing it...")
+        fast = distribute(model, cluster, split="space")
+        here = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        plain = _trained_denoiser().to(here)
+        ways = {"plain": lambda: plain(x.to(here)).cpu(), "fast": lambda: fast(x)}
+        seconds, results = median_seconds(ways, rounds=3)
+    denoised = (noisy - results["fast"][0]).clamp(0, 1)
+    figures = {
+        "plain_seconds": seconds["plain"],
+        "seconds": seconds["fast"],
+        "speedup": seconds["plain"] / seconds["fast"],
+        "largest_difference": (results["fast"] - results["plain"]).abs().max().item(),
+        "tiles_by_worker": dict(sorted(fast.last_run.jobs_by_worker.items())),
+        "noisy_db": _decibels(noisy, photo),
+        "denoised_db": _decibels(denoised, photo),
+    }
+    return Outcome(noisy, denoised, fast.last_run._tiles, figures)
+
+
+def _decibels(image: torch.Tensor, truth: torch.Tensor) -> float:
+    """The peak signal-to-noise ratio."""
+    return -10 * (image - truth).square().mean().clamp(min=1e-10).log10().item()
