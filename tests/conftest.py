@@ -1,0 +1,64 @@
+import os
+
+import psutil
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import OwnRedis, wait_until
+
+import add_package as ap
+from add_package import system
+
+# Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/test_properties.py
+settings.register_profile(
+    "seeded",
+    derandomize="EXAMPLES" not in os.environ,
+    max_examples=int(os.environ.get("EXAMPLES", 60)),
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left():
+    yield
+    wait_until(lambda: not any(map(system.is_running, psutil.Process().children(recursive=True))))
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test may find, or disturb, a cluster of the person who runs it."""
+    monkeypatch.setenv("ADD_PACKAGE_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("ADD_PACKAGE_URL", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(no_process_is_left):
+    with ap.local(2, device="cpu") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Two CPU workers. A test may kill them: the next waits until they are back."""
+    wait_until(lambda: sum(psutil.pid_exists(w.pid) for w in shared_cluster.workers()) == 2)
+    wait_until(lambda: sum(worker.ready for worker in shared_cluster._queue.workers) == 2)
+    return shared_cluster
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    server = OwnRedis(tmp_path)
+    server.start()
+    yield server
+    server.stop()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() or torch.mps.is_available()
+    ):
+        pytest.skip("no GPU")
