@@ -21,6 +21,14 @@ class RedisUnavailable(Error):
     """Redis cannot be started or reached, or it refuses our commands."""
 
 
+class NotRunning(Error):
+    """No cluster was named, and none is running on this computer."""
+
+
+class HostError(Error):
+    """A host cannot join. Whoever reports it puts the host's name in front."""
+
+
 class NoWorkers(Error):
     """There is work to do, and no live worker to do it."""
 

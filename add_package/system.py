@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import json
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +26,19 @@ def home() -> Path:
     """The folder for this user's cluster state."""
     chosen = os.environ.get("ADD_PACKAGE_HOME")
     return Path(chosen or platformdirs.user_state_dir("add-package", appauthor=False)).absolute()
+
+
+def host_name() -> str:
+    return socket.gethostname().split(".")[0].lower()
+
+
+def own_addresses() -> list[str]:
+    """On every network that this computer is on, loopback included."""
+    down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
+    found = (
+        item for name, items in psutil.net_if_addrs().items() if name not in down for item in items
+    )
+    return [item.address for item in found if item.family in (socket.AF_INET, socket.AF_INET6)]
 
 
 def usable_cores() -> int:
@@ -53,12 +70,13 @@ def _cgroup_quotas() -> Iterable[float]:
 
 
 def start_module(
-    module: str, *, env: dict[str, str] | None = None, **streams: Any
+    module: str, *, env: dict[str, str] | None = None, detached: bool = False, **streams: Any
 ) -> subprocess.Popen[bytes]:
     """Runs one of this package's modules in a new interpreter that Ctrl-C does not reach.
 
     A fresh interpreter, never a fork: CUDA does not survive one. `-P` keeps the user's folder
-    from shadowing our imports.
+    from shadowing our imports. A `detached` process also outlives an SSH session; where Windows
+    forbids that, this raises PermissionError.
     """
     environment = {**os.environ, **(env or {})}
     root = str(Path(__file__).parents[1])
@@ -66,7 +84,7 @@ def start_module(
         paths = [root, *environment.get("PYTHONPATH", "").split(os.pathsep)]
         environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
     command = [sys.executable, "-P", "-m", module]
-    return subprocess.Popen(command, env=environment, **_apart_from_terminal(), **streams)
+    return subprocess.Popen(command, env=environment, **_apart_from_terminal(detached), **streams)
 
 
 def start_tied(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
@@ -77,11 +95,82 @@ def start_tied(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, **_apart_from_terminal(), **options)
 
 
-def _apart_from_terminal() -> dict[str, Any]:
+def _apart_from_terminal(detached: bool = False) -> dict[str, Any]:
     if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+        # Windows's sshd puts a session in a job object, which kills its processes at the end.
+        return {"creationflags": flags | (subprocess.CREATE_BREAKAWAY_FROM_JOB if detached else 0)}
     else:
         return {"start_new_session": True}
+
+
+def start_daemon(module: str, settings: object, log: Path) -> tuple[subprocess.Popen[bytes], bool]:
+    """Starts a module with `settings` as JSON on its standard input, and its errors in `log`.
+
+    Also says whether it can outlive this login session.
+    """
+    with log.open("wb") as errors:
+        # In a folder that nobody will want to delete or unmount.
+        options: dict[str, Any] = {"cwd": Path(sys.executable).anchor, "stderr": errors}
+        options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        try:
+            process, detached = start_module(module, detached=True, **options), True
+        except PermissionError:
+            process, detached = start_module(module, **options), False
+    assert process.stdin
+    with contextlib.suppress(OSError), process.stdin:  # If it is dead already, its log says why.
+        process.stdin.write(json.dumps(settings).encode() + b"\n")
+    return process, detached
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Atomically, and readable by this user alone. On Windows the user's folders see to that."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def identify(pid: int | None = None) -> list[Any]:
+    """Names a process, by default this one, in a way that a later one with its id does not fit."""
+    process = psutil.Process(pid)
+    # Linux derives the time from the clock, which may be set; since boot, it stays the same.
+    since = psutil.boot_time() if sys.platform == "linux" else 0
+    return [process.pid, round(process.create_time() - since, 1)]
+
+
+def find_process(identity: Any) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error, TypeError, ValueError):
+        pid, created = identity
+        if abs(identify(pid)[1] - created) < 0.5 and is_running(process := psutil.Process(pid)):
+            return process
+    return None
+
+
+def end_process(process: psutil.Process, patience: float = 5.0) -> None:
+    """Asks a process of ours to end, then kills whatever is left of it and its descendants."""
+    family = [process]
+    with contextlib.suppress(psutil.Error):
+        family += process.children(recursive=True)
+        process.terminate()
+    for seconds in (patience, 5.0):
+        deadline = time.monotonic() + seconds
+        while is_running(process) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+
+
+def stay_awake() -> None:
+    """Keeps an idle computer from sleeping while this process lives. A closed lid still does."""
+    if sys.platform == "win32":
+        continuous, system_required = 0x80000000, 0x1
+        ctypes.windll.kernel32.SetThreadExecutionState(continuous | system_required)
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
@@ -143,6 +232,11 @@ def program_search_path() -> str:
     elif sys.platform == "darwin":
         folders += ["/opt/homebrew/bin", "/usr/local/bin"]
     return os.pathsep.join(folders)
+
+
+def firewall_advice(port: int) -> str:
+    script = "setup-center.ps1" if sys.platform == "win32" else "setup-center.sh"
+    return f"Open TCP port {port} on the center ({script} does; see `up --write-scripts`)"
 
 
 def redis_install_line() -> str:

@@ -1,13 +1,15 @@
+import contextlib
 import os
 
 import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import OwnRedis, wait_until
 
 import add_package as ap
 from add_package import system
+from center import Center
+from support import OwnRedis, wait_until
 
 # Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/test_properties.py
 settings.register_profile(
@@ -62,3 +64,9 @@ def pytest_runtest_setup(item):
         torch.cuda.is_available() or torch.mps.is_available()
     ):
         pytest.skip("no GPU")
+
+
+@pytest.fixture
+def center(tmp_path, monkeypatch):
+    with contextlib.closing(Center(tmp_path, monkeypatch)) as center:
+        yield center

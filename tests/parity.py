@@ -4,12 +4,12 @@ import copy
 import functools
 
 import torch
-from support import EXACT, outcome, randn, randomize
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
-from zoo import ZOO
 
 import add_package as ap
+from support import EXACT, outcome, randn, randomize
+from zoo import ZOO
 
 CASES = [(training, split) for training in (False, True) for split in ("batch", "space")]
 

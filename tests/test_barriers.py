@@ -5,6 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+
+import add_package as ap
+from add_package.bench.models import resnet18
 from support import (
     EXACT,
     SPLITS,
@@ -20,10 +24,6 @@ from support import (
     wait_until,
 )
 from test_faults import at_step, kill_all
-from torch import nn
-
-import add_package as ap
-from add_package.bench.models import resnet18
 
 
 @pytest.mark.parametrize("split", SPLITS)

@@ -4,8 +4,6 @@ import copy
 
 import pytest
 import torch
-from support import SPLITS, check, conv, randn, small_cnn
-from test_ops import OPS, between_convolutions
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,6 +14,8 @@ from add_package.master.passes import Passes
 from add_package.tiling import precision
 from add_package.tiling.execute import TileRun
 from add_package.tiling.regions import Part, sizes
+from support import SPLITS, check, conv, randn, small_cnn
+from test_ops import OPS, between_convolutions
 
 GPU = "cuda" if torch.cuda.is_available() else "mps"
 needs_cuda = pytest.mark.skipif(GPU != "cuda", reason="no CUDA")

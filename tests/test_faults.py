@@ -8,7 +8,6 @@ import threading
 import psutil
 import pytest
 import torch
-from support import EXACT, check, client, conv, kill, master_key, randn, small_cnn, wait_until
 from torch import nn
 
 import add_package as ap
@@ -17,6 +16,7 @@ from add_package.master.passes import Passes
 from add_package.master.sums import WeightGradients
 from add_package.wire.packing import pack
 from add_package.wire.signing import new_id, seal
+from support import EXACT, check, client, conv, kill, master_key, randn, small_cnn, wait_until
 
 
 def before(monkeypatch, owner, name, fault, when=lambda *args: True):

@@ -8,12 +8,12 @@ import sys
 import psutil
 import pytest
 import redis
-from support import check, client, conv, kill, python, randn, wait_until
 
 import add_package as ap
 from add_package import system
 from add_package.broker.address import Address
 from add_package.worker.assignment import Hardware, assign
+from support import check, client, conv, kill, python, randn, wait_until
 
 OWNER = """
     import sys, add_package as ap

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from parity import CASES, compare
 from PIL import Image
-from zoo import ZOO, keras_cnn, vision
 
 import add_package as ap
+from parity import CASES, compare
+from zoo import ZOO, keras_cnn, vision
 
 
 @pytest.mark.parametrize(("training", "split"), CASES)

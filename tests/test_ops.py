@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SPLITS, Net, check, conv, randn, randomize
 from torch import nn
+
+from support import SPLITS, Net, check, conv, randn, randomize
 
 ACTIVATIONS = """ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Hardswish Hardsigmoid Hardtanh
     Sigmoid Tanh LogSigmoid Softplus Softsign Softshrink Hardshrink Tanhshrink PReLU Identity"""
@@ -66,6 +67,7 @@ OPS = {
     "max pool indices": lambda x: (
         F.max_pool2d(x, 3, 2, 1, return_indices=True)[1] * x[..., ::2, ::2]
     ),
+    "fractional max pool": nn.FractionalMaxPool2d(2, output_ratio=0.6),
     "max unpool": unpool,
     "avg pool": nn.AvgPool2d(3, 2, 1, ceil_mode=True),
     "avg pool without padding": nn.AvgPool2d(3, 2, 1, count_include_pad=False),

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import SPLITS, Net, check, outcome, randn, randomize
 from torch import nn
 
 import add_package as ap
+from support import SPLITS, Net, check, outcome, randn, randomize
 
 CHANNELS = 4
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXACT, SPLITS, Net, check, conv, randn, small_cnn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
+from support import EXACT, SPLITS, Net, check, conv, randn, small_cnn
 
 
 class Reverse(torch.autograd.Function):

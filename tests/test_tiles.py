@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from support import EXACT, SPLITS, Net, check, conv, outcome, randn, randomize, small_cnn
 from torch import nn
 
 import add_package as ap
 from add_package.bench.models import denoiser, resnet18
+from support import EXACT, SPLITS, Net, check, conv, outcome, randn, randomize, small_cnn
 
 
 def test_an_odd_image_through_strides_and_pooling_equals_the_untiled_result(cluster):

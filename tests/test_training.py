@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXACT, SPLITS, check, conv, randn, small_cnn
 from torch import nn
 
 import add_package as ap
+from support import EXACT, SPLITS, check, conv, randn, small_cnn
 
 
 def both_ways(cluster, model, script, **options):

@@ -6,10 +6,10 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXACT, Net, conv, randn, small_cnn
 from torch import nn
 
 import add_package as ap
+from support import EXACT, Net, conv, randn, small_cnn
 
 
 class Classifier(nn.Module):

@@ -31,6 +31,10 @@ class Address:
         """A public name for the key. It keeps clusters on one server apart."""
         return hashlib.sha256(self.key).hexdigest()[:8]
 
+    @property
+    def is_loopback(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
     def __str__(self) -> str:
         """Safe to print."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -12,6 +12,17 @@ KEYS = {
     "workers": "workers",
     # Hash: worker id -> its signed description.
     "roster": "roster",
+    # Sorted set and hash, as for the workers: each host's supervisor, and its signed description.
+    "hosts": "hosts",
+    "host_roster": "host-roster",
+    # String, which exists while the center's supervisor lives.
+    "center": "center",
+    # String: a signed order for a host's supervisor to stop.
+    "stop": "stop:{host}",
+    # List: a host's latest log lines, by its name.
+    "log": "log:{name}",
+    # String: this package as a zip file, for invited hosts. They check it against a hash.
+    "package": "package",
     # Hash: the workers whose last claim found nothing -> idle since when, or 0 if still computing.
     "waiting": "waiting",
     # List that a waiting worker blocks on. A lost ring costs only a timeout.
@@ -45,7 +56,7 @@ class Keys:
     def __init__(self, cluster: str) -> None:
         self.prefix = f"add-package:{cluster}:"
 
-    def __call__(self, name: str, **owners: str) -> str:
+    def __call__(self, name: str, /, **owners: str) -> str:
         return self.prefix + KEYS[name].format(**owners)
 
 

@@ -19,7 +19,7 @@ from add_package.broker.scripts import scripts
 from add_package.errors import RedisUnavailable
 
 Command = tuple[Any, ...]
-CONNECT_SECONDS = 4.0
+_CONNECT_SECONDS = 4.0
 
 
 class _Connection(redis.Connection):
@@ -34,17 +34,17 @@ class _Connection(redis.Connection):
             protocol=2,
             retry=Retry(NoBackoff(), 0),
             socket_timeout=timeout,
-            socket_connect_timeout=CONNECT_SECONDS,
+            socket_connect_timeout=min(timeout, _CONNECT_SECONDS),
             socket_keepalive=True,
             socket_read_size=1 << 20,
         )
 
     def _connect(self) -> socket.socket:
         plain = super()._connect()
-        return secure(plain, self._address) if self._address.tls else plain
+        return _secure(plain, self._address) if self._address.tls else plain
 
 
-def secure(plain: socket.socket, address: Address) -> ssl.SSLSocket:
+def _secure(plain: socket.socket, address: Address) -> ssl.SSLSocket:
     """Starts TLS, and checks the server before any secret is sent."""
     if address.pin is None:
         return ssl.create_default_context().wrap_socket(plain, server_hostname=address.host)
@@ -75,6 +75,10 @@ class Link:
 
     def run(self, script: str, *arguments: object) -> Any:
         return self.send([self.script(script, *arguments)])[0]
+
+    def info(self, section: str) -> dict[str, str]:
+        lines = self.call("INFO", section).decode(errors="replace").splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def send(self, commands: list[Command]) -> list[Any]:
         """One round trip. After `RedisUnavailable`, any of the commands may have run."""
@@ -115,6 +119,18 @@ class Link:
             f"Redis at {self.address} does not answer ({reason}). "
             "Check that the cluster is running and that this computer can reach it."
         )
+
+
+def connect_raw(address: Address) -> socket.socket:
+    """An authenticated connection, for relaying someone else's commands."""
+    connection = _Connection(address, _CONNECT_SECONDS)
+    try:
+        connection.connect()
+    except redis.RedisError as error:
+        raise OSError(str(error)) from error
+    raw, connection._sock = connection._sock, None
+    assert raw
+    return raw
 
 
 def expiring(command: Command) -> list[Command]:

@@ -1,12 +1,16 @@
 """Who the workers are. Supervisors write the roster; everybody reads it."""
 
+import contextlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
+from typing import TypeVar
 
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.link import Link
 from add_package.errors import Malformed
 from add_package.wire.signing import seal, unseal
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Worker:
     # False while the process is still importing torch.
     ready: bool = field(default=False, repr=False)
     threads: int = field(default=1, repr=False)
+    # Left out of comparisons, so that only real changes are announced at once.
+    jobs_done: int = field(default=0, repr=False, compare=False)
     protocol: int = field(default=PROTOCOL, repr=False)
 
 
@@ -39,13 +45,15 @@ def read(link: Link) -> list[Worker]:
 
 
 def parse(key: bytes, records: list[bytes]) -> list[Worker]:
-    """Skips forgeries, and the fields that only another version knows."""
-    known = {item.name for item in fields(Worker)}
-    workers = []
-    for record in records:
-        try:
-            _, body = unseal(key, "roster", record)
-        except Malformed:
-            continue
-        workers.append(Worker(**{name: body[name] for name in known & body.keys()}))
+    workers = descriptions(Worker, key, "roster", records)
     return sorted(workers, key=lambda worker: (worker.host, len(worker.name), worker.name))
+
+
+def descriptions(kind: type[_T], key: bytes, context: str, records: list[bytes]) -> list[_T]:
+    """Skips forgeries, and the fields that only another version knows."""
+    found = []
+    for record in records:
+        with contextlib.suppress(Malformed):
+            _, body = unseal(key, context, record)
+            found.append(kind(**{name: body[name] for name in body.keys() & kind.__annotations__}))
+    return found

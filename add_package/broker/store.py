@@ -22,8 +22,7 @@ def read_budget(link: Link) -> int:
 
     A quarter of its limit: the rest is for results, heartbeats and the connections' buffers.
     """
-    lines = link.call("INFO", "memory").decode().splitlines()
-    limit = int(next((line[10:] for line in lines if line.startswith("maxmemory:")), 0))
+    limit = int(link.info("memory").get("maxmemory", 0))
     return min(_MAX_BUDGET, limit // 4) if limit else _MAX_BUDGET
 
 

@@ -1,15 +1,22 @@
-"""The `add-package` command. Each verb is a module with `add_arguments` and `run`."""
+"""The `add-package` command. Each verb is a module with `add_arguments` and `run`.
+
+Verbs import what they need when they run: a worker has neither rich nor paramiko.
+"""
 
 import argparse
+import json
 import logging
 import sys
 from collections.abc import Sequence
 
 from add_package import __version__
-from add_package.cli import demo
+from add_package.cli import demo, doctor, down, invite, logs, status, up, worker
 from add_package.errors import BadOption, Error
 
-_VERBS = {"demo": demo}
+_VERBS = {
+    verb.__name__.rpartition(".")[2]: verb
+    for verb in (demo, up, down, status, doctor, logs, invite, worker)
+}
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
 
@@ -28,7 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _VERBS[options.verb].run(options)
     except Error as error:
         print(error, file=sys.stderr)
+        if getattr(options, "json", False):
+            print(json.dumps({"version": 1, "error": str(error)}))
         return _WRONG_USAGE if isinstance(error, BadOption) else _FAILED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
+
+
+def init_compute() -> int:
+    return main(["up", *sys.argv[1:]])

@@ -1,1 +1,10 @@
-"""Starting a cluster, finding one, and the `Cluster` that a program holds."""
+"""Starting a cluster, finding one, and the `Cluster` that a program holds.
+
+open, client, keeper   `local`, `connect`, and the process behind `local`
+host_list, state       what the user types, and what `up` leaves behind
+startup, launch        `up`: all hosts, and one host
+teardown, survey, checkup, invitation      `down`, `status`, `doctor` and `invite`
+center/                the center's supervisor: Redis, tunnels, its own workers
+ssh/                   logging in
+remote/                what runs on a host during `up`, and how it gets there
+"""

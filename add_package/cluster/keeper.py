@@ -7,7 +7,6 @@ import contextlib
 import json
 import logging
 import os
-import socket
 import sys
 import tempfile
 import threading
@@ -48,7 +47,7 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
         folder = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
         address, server = _start_redis(Path(cleanup.enter_context(folder)))
         cleanup.callback(server.stop)
-    host = socket.gethostname().split(".")[0]
+    host = system.host_name()
     supervisor = Supervisor(address, host, settings["workers"], settings["devices"])
     cleanup.callback(supervisor.stop)
 

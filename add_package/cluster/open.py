@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import threading
+import time
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,16 @@ from add_package.broker.address import Address
 from add_package.broker.link import Link
 from add_package.broker.outage import configured_wait
 from add_package.broker.server import find_program
+from add_package.cluster import state
 from add_package.cluster.client import Cluster
-from add_package.errors import BadOption, BadType, Error
+from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnavailable
 from add_package.worker.assignment import check_devices
+
+# Enough for the center to restart a Redis that has just died.
+_RESTART_SECONDS = 2
 
 _default: Cluster | None = None
 _default_lock = threading.Lock()
-
-
-class NotRunning(Error):
-    """No cluster was named, and none was started on this computer."""
 
 
 def local(
@@ -87,11 +88,16 @@ def _stop(keeper: subprocess.Popen[bytes]) -> None:
 
 
 def connect(url: str | None = None) -> Cluster:
-    """The running cluster: at `url`, or else at ADD_PACKAGE_URL. Its shutdown leaves it running."""
-    url = url or os.environ.get("ADD_PACKAGE_URL")
-    if not url:
-        raise NotRunning("No cluster is running. Start workers on this computer with ap.local().")
-    return Cluster(Address.of_cluster(url))
+    """The running cluster: at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py
+    started on this computer. Its shutdown leaves the workers running."""
+    address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
+    while True:
+        try:
+            return Cluster(address)
+        except RedisUnavailable:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
 def running_or_local() -> Cluster:

@@ -75,7 +75,7 @@ class Pending:
             self.graph.append(node._replace(args=tuple(values[arg] for arg in node.args)))
             self.devices[value], self.names[value] = device, name
             if node.is_leaf:
-                self.leaves[value] = Leaf(torch.randint(2**62, (), device="cpu"))
+                self.leaves[value] = Leaf(_draw(node, device))
             elif node.grad:
                 saved = (node.args[place] for place in RULES[node.op].saves)
                 plain = [
@@ -156,3 +156,9 @@ class Pending:
         self.devices[value] = tensor.device
         self._entered[key] = Guard(tensor, version), value
         return value
+
+
+def _draw(node: Node, device: torch.device) -> torch.Tensor:
+    if node.dtype.is_floating_point:
+        return torch.rand(node.shape, dtype=node.dtype, device=device)
+    return torch.randint(2**62, node.shape, device="cpu")

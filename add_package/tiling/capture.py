@@ -101,7 +101,7 @@ class RunningStats(NamedTuple):
 
 @dataclass
 class Template:
-    # The call's tensor arguments, then what is computed from them. Any further input is a seed.
+    # The call's tensor arguments, then what is computed from them. Any further input is random.
     nodes: list[Node]
     outputs: list[Output] = field(default_factory=list)
     # The type of the result, when it is several tensors.
@@ -206,6 +206,10 @@ class Call:
     def seed(self) -> Operand:
         """A number that the master draws from PyTorch's generator on each call."""
         return self.add(INPUT, [], shape=(), dtype=torch.int64)
+
+    def uniform(self, shape: Sequence[int]) -> Operand:
+        """A tensor that the master draws with `torch.rand` on each call."""
+        return self.add(INPUT, [], shape=shape)
 
     def build(self) -> Template:
         signature, template = self.signature, self.template

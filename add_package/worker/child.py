@@ -1,9 +1,12 @@
 """One life of a worker process, as its supervisor sees it."""
 
 import contextlib
+import io
 import json
+import logging
 import subprocess
 import tempfile
+import threading
 from typing import Any
 
 import psutil
@@ -13,6 +16,8 @@ from add_package.broker.roster import Worker
 from add_package.broker.worker_queue import Claim
 from add_package.wire.signing import new_id
 from add_package.worker.pulse import PAGE_BYTES, Pulse
+
+log = logging.getLogger(__name__)
 
 # A process hangs when, for this long, it should be doing something and uses no CPU.
 _STALL_SECONDS = 15.0
@@ -32,8 +37,10 @@ class Child:
                 env=system.compute_environment(),
                 stdin=subprocess.PIPE,
                 stdout=page,
+                stderr=subprocess.PIPE,
                 bufsize=0,
             )
+        threading.Thread(target=self._relay_output, daemon=True).start()
         assert self._process.stdin
         self._stdin = self._process.stdin
         with contextlib.suppress(OSError):  # If it is dead already, `examine` will say so.
@@ -45,15 +52,27 @@ class Child:
         self._beats = 0
         self._cpu_seconds = self._stalled = self._on_job = 0.0
 
+    def _relay_output(self) -> None:
+        assert self._process.stderr
+        with io.TextIOWrapper(io.BufferedReader(self._process.stderr), errors="replace") as output:  # type: ignore[type-var]
+            for line in iter(lambda: output.readline(2000), ""):
+                log.warning("%s: %s", self.name, line.rstrip())
+
     @property
     def is_ready(self) -> bool:
         return "pid" in self.facts
 
     def describe(self) -> Worker:
         facts = self.facts
-        pid, device = facts.get("pid", self._process.pid), facts.get("device", "")
         return Worker(
-            self.name, self._host, pid, device, self.id, self.is_ready, facts.get("threads", 1)
+            name=self.name,
+            host=self._host,
+            pid=facts.get("pid", self._process.pid),
+            device=facts.get("device", ""),
+            id=self.id,
+            ready=self.is_ready,
+            threads=facts.get("threads", 1),
+            jobs_done=self._pulse.jobs_done,
         )
 
     def examine(self, elapsed: float) -> str | None:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from typing import Any, NoReturn
 
 from add_package.broker.address import Address
@@ -17,6 +18,8 @@ from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
 from add_package.worker.assignment import assign
 from add_package.worker.pulse import Pulse
+
+_OLDEST_TORCH = "2.9"
 
 
 def main() -> NoReturn:
@@ -40,33 +43,46 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
 
     from add_package.worker.devices import find_hardware, open_device
     from add_package.worker.loop import JobLoop
+    from add_package.worker.probe import check_convolution, prepare_probe
     from add_package.worker.tiles import TileJobs
 
     # Only now: on Windows, a pending read of standard input blocks the loading of libraries.
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     threading.Thread(target=_beat, args=[pulse], daemon=True).start()
 
-    assignments = assign(find_hardware(), settings["workers"], settings["devices"])
+    if torch.__version__ < _OLDEST_TORCH:
+        raise Error(f"it has torch {torch.__version__}, and needs {_OLDEST_TORCH} or later.")
+    hardware = find_hardware()
+    assignments = assign(hardware, settings["workers"], settings["devices"])
     mine = assignments[settings["index"]]
     torch.set_num_threads(mine.threads)
     device = open_device(mine.device)
-    # The first convolution loads kernels for a while. Better now than in a job.
-    image = torch.zeros(2, 8, 8, 8, device=device.torch)
-    torch.nn.functional.conv2d(image, image)
-    device.finish()
+    check_convolution(device)
 
     sharers = sum(other.device == mine.device for other in assignments)
     tiles = TileJobs(device, device.memory() // sharers)
     address = Address.of_cluster(settings["url"])
     loop = JobLoop(
         lambda: WorkerQueue(address, settings["name"], settings["id"]),
-        {"tile": tiles.prepare_tile, "collect": tiles.prepare_collect},
+        {
+            "tile": tiles.prepare_tile,
+            "collect": tiles.prepare_collect,
+            "probe": partial(prepare_probe, device),
+        },
         tiles.caches,
         pulse,
         # A failed assertion on a CUDA device poisons its process.
         check_health=device.finish,
     )
-    pulse.greet(pid=os.getpid(), device=mine.device, threads=mine.threads, count=len(assignments))
+    pulse.greet(
+        pid=os.getpid(),
+        device=mine.device,
+        threads=mine.threads,
+        count=len(assignments),
+        torch=str(torch.__version__),
+        built_for_cuda=torch.backends.cuda.is_built(),
+        gpus=list(hardware.gpus),
+    )
     loop.run()
 
 

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from add_package.broker import roster
 from add_package.broker.address import Address
@@ -48,11 +49,17 @@ class Supervisor:
         self._last_tick = self._next_heartbeat = time.monotonic()
         # Why a worker could not start, the last time that one could not.
         self.failure: str | None = None
+        # What the latest worker to start found out about torch and the GPUs.
+        self.facts: dict[str, Any] = {}
 
     @property
     def is_ready(self) -> bool:
         """Whether all workers are ready, and the cluster knows."""
         return sum(worker.ready for worker in self._announced) == len(self._posts)
+
+    @property
+    def workers(self) -> list[roster.Worker]:
+        return self._announced
 
     @property
     def pause(self) -> float:
@@ -67,7 +74,7 @@ class Supervisor:
             if post.child is None and now >= post.restart_at:
                 post.child = Child(self._host, post.name, {**self._settings, "index": index})
             if post.child and post.child.is_ready:
-                post.failed_starts = 0
+                post.failed_starts, self.facts = 0, post.child.facts
                 wanted = range(len(self._posts), post.child.facts["count"])
                 self._posts += [_Post(f"{self._host}-{index}") for index in wanted]
         # A restarting worker is listed, so that masters wait for it; one that cannot start is not.

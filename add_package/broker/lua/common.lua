@@ -6,7 +6,7 @@ local function renew(...)
   for _, key in ipairs({...}) do redis.call('PEXPIRE', key, EXPIRY_MS) end
 end
 
--- `set` is workers_key() or masters_key().
+-- `set` is workers_key(), hosts_key() or masters_key().
 local function is_alive(set, id)
   return tonumber(redis.call('ZSCORE', set, id) or 0) > now
 end
@@ -48,11 +48,11 @@ local function holds_lease(master, job, token)
   return lease_token(redis.call('HGET', leases_key(master), job) or '') == token
 end
 
--- The signed descriptions of the live workers.
-local function list_workers()
+-- The signed descriptions of the live workers, or of the live hosts.
+local function describe_alive(set, roster)
   local listed = {}
-  for _, worker in ipairs(alive(workers_key())) do
-    local description = redis.call('HGET', roster_key(), worker)
+  for _, id in ipairs(alive(set)) do
+    local description = redis.call('HGET', roster, id)
     if description then table.insert(listed, description) end
   end
   return listed

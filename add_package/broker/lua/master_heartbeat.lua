@@ -53,4 +53,4 @@ redis.call('HSET', budget_key(), master, math.max(granted, stored, math.min(want
 redis.call('RPUSH', inbox_key(master), mark)
 renew(masters_key(), budget_key(), queue, leases_key(master), blobs_key(master), inbox_key(master))
 local has_live = redis.call('PEXPIRE', live_key(master), EXPIRY_MS)
-return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, list_workers()}
+return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, describe_alive(workers_key(), roster_key())}

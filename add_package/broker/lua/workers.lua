@@ -1,1 +1,1 @@
-return list_workers()
+return describe_alive(workers_key(), roster_key())

@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     outcome = denoising.denoise(photo, say=lambda text: print(text, file=sys.stderr))
     pictures.save(options.out, outcome.noisy, outcome.denoised, outcome.tiles)
 
-    figures = {**outcome.figures, "picture": str(options.out.absolute())}
+    figures = {"version": 1, **outcome.figures, "picture": str(options.out.absolute())}
     if options.json:
         print(json.dumps(figures))
     else:

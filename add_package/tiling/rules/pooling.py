@@ -100,6 +100,21 @@ def adaptive_max_pool(
     return _values_and_indices(call, "adaptive_pool", input, spatial_rank(call))
 
 
+@captures(_in_every_rank("fractional_max_pool{}", "fractional_max_pool{}_with_indices"))
+def fractional_max_pool(
+    call: Call, input: Operand, kernel_size: Any, *, _random_samples: Any = None, **sizes: Any
+) -> list[Operand]:
+    rank = spatial_rank(call)
+    if call.result.dim() != rank + 2:
+        raise NoRule("its operand is not a batch")
+    samples = _random_samples or call.uniform((*input.shape[:2], rank))
+    kinds = enumerate(call.results)
+    return [
+        call.add("fractional_pool", [input, samples], kernel_size, i, dtype=r.dtype)
+        for i, r in kinds
+    ]
+
+
 @captures(_in_every_rank("max_unpool{}"))
 def max_unpool(call: Call, input: Operand, indices: Operand, *args: Any, **kwargs: Any) -> Operand:
     return call.add("unpool", [input, indices], spatial_rank(call))
@@ -189,6 +204,18 @@ class AdaptivePool(Rule, op="adaptive_pool"):
 
     def roles(self, node: Node) -> Roles:
         return _roles(node, node.attrs[1])
+
+
+class FractionalPool(Rule, op="fractional_pool"):
+    """Its windows lie at random, so space is not cut. Attributes: the kernel, and which result."""
+
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        return {dim: Axis([Link(dim)] * 2) for dim in (0, 1)}
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        (kernel, result), (x, samples) = node.attrs, parts
+        function = _function("fractional_max_pool{}_with_indices", len(out) - 2)
+        return function(x.tensor, kernel, node.shape[2:], _random_samples=samples.tensor)[result]
 
 
 class Unpool(Rule, op="unpool"):

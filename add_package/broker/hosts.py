@@ -1,0 +1,90 @@
+"""What each host's supervisor tells the cluster, and the one thing it is told: to stop."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from add_package.broker.keys import EXPIRY_MS, PROTOCOL
+from add_package.broker.link import Link
+from add_package.broker.roster import descriptions
+from add_package.errors import Malformed
+from add_package.wire.signing import seal, unseal
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    # New with each start of its supervisor.
+    id: str
+    # How it reaches Redis: "local" on the center, else "direct" or "tunnel".
+    link: str
+    ready: bool = False
+    # Why its workers cannot start.
+    failure: str | None = None
+    warnings: Sequence[str] = ()
+    system: str = ""
+    python: str = ""
+    torch: str = ""
+    add_package: str = ""
+    protocol: int = PROTOCOL
+    cpu_percent: float = 0
+    memory_percent: float = 0
+
+
+class News(NamedTuple):
+    must_stop: bool
+    center_lives: bool
+
+
+def heartbeat(link: Link, host: Host, log: Sequence[str], *, leaving: bool = False) -> News:
+    key = link.address.key
+    description = "" if leaving else seal(key, "host", host.id, asdict(host))
+    is_center = int(host.link == "local" and not leaving)
+    order, center = link.run("host_heartbeat", host.id, host.name, description, is_center, *log)
+    with contextlib.suppress(Malformed):
+        return News(bool(order) and unseal(key, "stop", order)[0] == host.id, bool(center))
+    return News(False, bool(center))
+
+
+def read(link: Link) -> list[Host]:
+    """The center first."""
+    hosts = descriptions(Host, link.address.key, "host", link.run("hosts"))
+    return sorted(hosts, key=lambda host: (host.link != "local", host.name))
+
+
+def order_stop(link: Link, ids: Iterable[str]) -> None:
+    for host in ids:
+        order = seal(link.address.key, "stop", host, {})
+        link.call("SET", link.keys("stop", host=host), order, "PX", EXPIRY_MS)
+
+
+def has_obeyed(link: Link, host_id: str) -> bool:
+    """A host that leaves takes its order with it. One whose lease merely ran out does not."""
+    return not link.call("EXISTS", link.keys("stop", host=host_id))
+
+
+def read_log(link: Link, name: str) -> list[str]:
+    """Logs are not signed, so nothing in them may reach a terminal as a control character."""
+    lines = (
+        line.decode(errors="replace")
+        for line in link.call("LRANGE", link.keys("log", name=name), 0, -1)
+    )
+    return ["".join(char if char.isprintable() else " " for char in line) for line in lines]
+
+
+def offer_package(link: Link, archive: bytes) -> None:
+    key = link.keys("package")
+    if not link.call("EXISTS", key):
+        link.call("SET", key, archive, "PX", EXPIRY_MS)
+
+
+def erase_cluster(link: Link) -> None:
+    """Deletes this cluster's keys, and no others, from a server that will go on running."""
+    cursor = None
+    while cursor != b"0":
+        cursor, keys = link.call(
+            "SCAN", cursor or 0, "MATCH", f"{link.keys.prefix}*", "COUNT", 1000
+        )
+        if keys:
+            link.call("UNLINK", *keys)

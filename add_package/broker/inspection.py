@@ -1,0 +1,53 @@
+"""Looks at servers that are not ours. It only reads."""
+
+import contextlib
+import socket
+
+from add_package.broker.address import Address
+from add_package.broker.link import Link
+from add_package.errors import RedisUnavailable
+
+USUAL_PORT = 6379
+
+
+def answers_on_loopback(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 0.2) as probe:
+        probe.sendall(b"PING\r\n")
+        return probe.recv(16).startswith((b"+PONG", b"-NOAUTH", b"-DENIED"))
+    return False
+
+
+def concerns(address: Address) -> list[str]:
+    """What the user should know about their own server. Raises if it cannot serve at all."""
+    found = []
+    with contextlib.closing(Link(address, timeout=4)) as link:
+        link.run("hosts")
+        memory = link.info("memory")
+        policy = memory.get("maxmemory_policy", "noeviction")
+        if policy != "noeviction" and int(memory.get("maxmemory", 0)):
+            found.append(
+                f"Redis at {address} evicts keys when it is full ({policy}). Evicted jobs are sent "
+                "again, which costs time. maxmemory-policy noeviction avoids that."
+            )
+        if address.password is None and _listens_to_network(link):
+            found.append(
+                f"Redis at {address} is open to the network without a password: anyone can read "
+                "your data in it. Set requirepass, or bind it to 127.0.0.1."
+            )
+    if not (address.tls or address.is_loopback):
+        found.append(f"The link to Redis at {address} is not encrypted. Use a rediss:// URL.")
+    return found
+
+
+def _listens_to_network(link: Link) -> bool:
+    if not link.address.is_loopback:
+        return True
+    with contextlib.suppress(RedisUnavailable):  # CONFIG may be forbidden.
+        bind, mode = (
+            link.call("CONFIG", "GET", name)[1].decode() for name in ("bind", "protected-mode")
+        )
+        # Before version 7, naming an address switched protected mode off.
+        protected = mode == "yes" and (not bind or link.info("server")["redis_version"] >= "7")
+        local = bind and all(name.lstrip("-").startswith(("127.", "::1")) for name in bind.split())
+        return not (protected or local)
+    return False

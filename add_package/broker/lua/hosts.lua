@@ -1,0 +1,1 @@
+return describe_alive(hosts_key(), host_roster_key())

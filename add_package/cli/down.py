@@ -1,0 +1,28 @@
+"""Stop the cluster: every process on every host."""
+
+import argparse
+import json
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    from add_package.cli.terminal import Terminal
+    from add_package.cluster.teardown import tear_down
+
+    with Terminal() as terminal:
+        outcome = tear_down(terminal)
+    stopped = sorted(outcome.stopped)
+    if options.json:
+        print(json.dumps({"version": 1, "stopped": stopped, "failed": outcome.failures}))
+    else:
+        print(f"Stopped {', '.join(stopped)}." if stopped else "No cluster was running here.")
+    for name, failure in outcome.failures.items():
+        print(
+            f"{name}: {failure} Its workers will stop by themselves within ten minutes.",
+            file=sys.stderr,
+        )
+    return 1 if outcome.failures else 0

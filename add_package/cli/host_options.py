@@ -1,0 +1,80 @@
+"""The arguments that `up` and `doctor` share: which hosts, and how to start them."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from add_package.errors import BadOption
+
+if TYPE_CHECKING:
+    from add_package.cluster.startup import Wishes
+
+
+def bounded(largest: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= largest):
+            raise argparse.ArgumentTypeError(f"give a whole number from 1 to {largest}")
+        return int(text)
+
+    return number
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("host", nargs="*", metavar="HOST", help="[user@]host[:port], or an ssh_config alias")
+    add("--hosts", type=Path, metavar="FILE", help="a host list, or an MPI hostfile")
+    add("-i", dest="key", type=Path, metavar="KEY", help="a private SSH key")
+    add("--known-hosts", type=Path, metavar="FILE", help="instead of ~/.ssh/known_hosts")
+    add(
+        "--accept-new-host-keys",
+        action="store_true",
+        help="trust hosts that are seen for the first time",
+    )
+    add("--python", metavar="PATH", help="the interpreter on the other hosts")
+    add(
+        "--install", action="store_true", help="install what a host lacks, in a private environment"
+    )
+    add(
+        "--workers-per-host",
+        type=bounded(256),
+        metavar="N",
+        help="default: one per GPU, else by cores",
+    )
+    add("--no-center-worker", action="store_true", help="compute only on the other hosts")
+    add("--link", choices=["auto", "direct", "tunnel"], default="auto", help="TLS, or through SSH")
+    add("--redis-url", metavar="URL", help="use a server that you started")
+    add(
+        "--port",
+        type=bounded(65535),
+        metavar="N",
+        help="for Redis; default: the first free from 6390",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def read_wishes(options: argparse.Namespace) -> "Wishes":
+    from add_package.cluster.host_list import read_hosts
+    from add_package.cluster.startup import Wishes
+
+    def absolute(path: Path | None) -> str | None:
+        return str(path.expanduser().absolute()) if path else None
+
+    hosts = [
+        host.with_defaults(key=absolute(options.key), python=options.python)
+        for host in read_hosts(options.host, options.hosts)
+    ]
+    for key in filter(None, {absolute(options.key), *(host.key for host in hosts)}):
+        if not Path(key).is_file():
+            raise BadOption(f"There is no key file {key}. Check the path.")
+    return Wishes(
+        hosts,
+        center_works=not options.no_center_worker,
+        workers=options.workers_per_host,
+        link=options.link,
+        install=options.install,
+        known_hosts=absolute(options.known_hosts),
+        accept_new_keys=options.accept_new_host_keys,
+        redis_url=options.redis_url,
+        port=options.port,
+    )

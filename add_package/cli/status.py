@@ -1,0 +1,47 @@
+"""Show each host with its devices, versions, link, load and jobs done."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+
+from add_package.cli.tables import describe_cluster
+from add_package.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="print JSON, a line for each refresh")
+
+
+def _report(as_json: bool) -> str:
+    from add_package.cluster.survey import current, survey
+
+    report = survey(*current())
+    return json.dumps(report) if as_json else describe_cluster(report)
+
+
+def run(options: argparse.Namespace) -> int:
+    if not options.watch:
+        print(_report(options.json))
+        return 0
+    from rich.live import Live
+    from rich.text import Text
+
+    redraws = sys.stdout.isatty() and not options.json
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError), contextlib.ExitStack() as stack:
+        live = stack.enter_context(Live(auto_refresh=False)) if redraws else None
+        while True:
+            try:
+                text = _report(options.json)
+            except Error as error:
+                text = (
+                    json.dumps({"version": 1, "error": str(error)}) if options.json else str(error)
+                )
+            if live:
+                live.update(Text(text), refresh=True)
+            else:
+                print(text, flush=True)
+            time.sleep(1)
+    return 0

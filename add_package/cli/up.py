@@ -1,0 +1,58 @@
+"""Start Redis, and workers here and on other hosts over SSH. Again, it adds what is missing."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from add_package.cli.host_options import add_host_options, read_wishes
+from add_package.cli.tables import describe_cluster, indented
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_host_options(parser)
+    parser.add_argument(
+        "--write-scripts",
+        type=Path,
+        metavar="FOLDER",
+        help="only write the scripts that prepare a computer, with this one's public key",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from add_package.cli.terminal import Terminal
+    from add_package.cluster.setup_scripts import write_scripts
+    from add_package.cluster.startup import Startup
+    from add_package.cluster.survey import survey
+
+    if options.write_scripts:
+        files = [str(file) for file in write_scripts(options.write_scripts)]
+        advice = "Copy the folder to each computer, and follow README.md in it."
+        print(
+            json.dumps({"version": 1, "files": files})
+            if options.json
+            else "\n".join([*files, advice])
+        )
+        return 0
+
+    wishes = read_wishes(options)
+    with Terminal() as terminal, Startup(wishes, terminal) as startup:
+        outcome = startup.outcome
+        report = survey(outcome.state.address, {})
+        # A cluster in which everything failed is not left behind.
+        is_kept = bool(report["workers"]) or not outcome.failures
+        if is_kept:
+            startup.keep()
+    for note in outcome.notes:
+        print(note, file=sys.stderr)
+    if options.json:
+        print(json.dumps({**report, "failed": outcome.failures, "notes": outcome.notes}))
+    elif is_kept:
+        count = len(report["workers"])
+        print(describe_cluster(report))
+        ready = "1 worker is ready" if count == 1 else f"{count} workers are ready"
+        print(f"{ready} for ap.connect(). To stop: add-package down")
+    sys.stdout.flush()
+    for name, failure in outcome.failures.items():
+        print(f"{name}: {indented(failure)}", file=sys.stderr)
+    return 1 if outcome.failures else 0

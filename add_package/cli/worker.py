@@ -1,0 +1,45 @@
+"""Join a cluster from this computer, until Ctrl-C or the cluster's end."""
+
+import argparse
+import contextlib
+import os
+from itertools import count
+
+from add_package.cli.host_options import bounded
+from add_package.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "url",
+        nargs="?",
+        metavar="URL",
+        help="default: ADD_PACKAGE_URL, which no process list shows",
+    )
+    add("--workers", type=bounded(256), metavar="N", help="default: one per GPU, else by cores")
+    add("--device", action="append", default=[], help="cpu, cuda, cuda:N or mps; may be repeated")
+    add("--name", help="default: this computer's name")
+
+
+def run(options: argparse.Namespace) -> int:
+    from add_package import system
+    from add_package.broker import hosts
+    from add_package.broker.link import Link
+    from add_package.cluster.state import find_address
+    from add_package.wire.signing import new_id
+    from add_package.worker.agent import Agent, configured_linger, serve
+    from add_package.worker.assignment import check_devices
+
+    check_devices(options.device)
+    address, linger = find_address(options.url), configured_linger()
+    os.environ.pop("ADD_PACKAGE_URL", None)  # Its workers are told on standard input.
+    with contextlib.closing(Link(address, timeout=8)) as link:
+        taken = {host.name for host in hosts.read(link)}
+    wanted = (options.name or system.host_name()).lower()
+    names = (wanted if number == 1 else f"{wanted}.{number}" for number in count(1))
+    agent = Agent(address, next(name for name in names if name not in taken), new_id(), "direct")
+    agent.start_workers(options.workers, options.device)
+    if not serve(agent, linger, give_up_on_failure=True):
+        raise Error("This computer has left the cluster. To join again, use a new invitation.")
+    return 0

@@ -1,0 +1,179 @@
+"""Hosts, as the user types them on the command line or in a file.
+
+    [user@]host[:port]  [workers=N] [devices=cuda:0,cuda:1] [python=PATH] [key=FILE] [user=] [port=]
+
+MPI's `slots=` means `workers=`. Backslashes are ordinary characters, as Windows paths need.
+"""
+
+import codecs
+import ipaddress
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from add_package.errors import BadOption
+from add_package.worker.assignment import check_devices
+
+_FORMAT_VERSION = "1"
+_SYNONYMS = {
+    "slots": "workers",
+    "slot": "workers",
+    "cpu": "workers",
+    "worker": "workers",
+    "device": "devices",
+}
+_IGNORED = ("max_slots", "max-slots")
+_SETTINGS = ("user", "port", "key", "python", "devices", "workers")
+# MPICH writes host:4 for four processes, and nobody runs sshd on so low a port but 22.
+_SUSPICIOUS_PORTS = set(range(1, 65)) - {22}
+_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    # A name, an address or an ssh_config alias.
+    host: str
+    user: str | None = None
+    port: int | None = None
+    key: str | None = None
+    python: str | None = None
+    devices: str | None = None
+    workers: int | None = None
+
+    @property
+    def identity(self) -> tuple[str, int | None]:
+        return self.host.lower(), None if self.port == 22 else self.port
+
+    @property
+    def device_list(self) -> list[str]:
+        return self.devices.split(",") if self.devices else []
+
+    def with_defaults(self, **defaults: Any) -> "HostSpec":
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
+    """A host that is given twice is one host, unless its settings contradict each other."""
+    lines = [
+        (f"Host {word!r}", word, Path()) for text in arguments for word in _split_argument(text)
+    ]
+    if file:
+        numbered = enumerate(re.split(r"\r\n?|\n", _read_text(file)), 1)
+        lines += [(f"{file}, line {number}", line, file.parent) for number, line in numbered]
+    hosts: dict[tuple[str, int | None], tuple[HostSpec, str]] = {}
+    for place, line, folder in lines:
+        try:
+            if spec := _parse_line(line, folder):
+                earlier, where = hosts.get(spec.identity, (spec, place))
+                hosts[spec.identity] = _merge(earlier, spec, where), where
+        except BadOption as error:
+            raise BadOption(f"{place}: {error}") from None
+    return [spec for spec, _ in hosts.values()]
+
+
+def _split_argument(text: str) -> list[str]:
+    return [text] if "=" in text else [word for word in text.split(",") if word.strip()]
+
+
+def _read_text(file: Path) -> str:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        notepad = file.with_name(file.name + ".txt")
+        hint = f" Did you mean {notepad}?" if notepad.is_file() else " Check the path."
+        raise BadOption(f"Cannot read the host list {file}: {error.strerror}.{hint}") from None
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")  # Notepad's "ANSI".
+
+
+def _parse_line(line: str, folder: Path) -> HostSpec | None:
+    # Byte-order marks, zero-width and no-break spaces come with pasted text; Ctrl-Z, from DOS.
+    line = "".join(char for char in line if unicodedata.category(char) != "Cf" and char != "\x1a")
+    line = re.sub(r"\s", " ", unicodedata.normalize("NFC", line))
+    line = re.sub(r"""(=\s*(?:"[^"]*"|'[^']*'))|(?:^|\s)#.*""", lambda m: m[1] or "", line).strip(
+        " ,;"
+    )
+    if not line:
+        return None
+    if not line.isprintable():
+        raise BadOption("it is not text. Save the list as plain text, with one host on each line.")
+    if version := re.fullmatch(r"version\s*=\s*(\S+)", line, re.IGNORECASE):
+        if version[1] != _FORMAT_VERSION:
+            raise BadOption(f"version {version[1]} is not known here. Upgrade add_package.")
+        return None
+    address, _, rest = line.partition(" ")
+    spec = _parse_address(_unquote(address.rstrip(",;")).partition("#")[0])
+    # A value runs up to the next setting, so a path with spaces needs no quotes.
+    stray, *pairs = re.split(r"(?:^|\s)([A-Za-z_-]+)\s*=", rest)
+    if stray := stray.strip():
+        meant = f"workers={stray} or port={stray}" if stray.isdigit() else "one host on each line"
+        raise BadOption(f"it is not clear what {stray!r} means. Write {meant}.")
+    for name, text in zip(pairs[::2], pairs[1::2], strict=True):
+        name = _SYNONYMS.get(name.lower(), name.lower())
+        if name not in _IGNORED:
+            value = _parse_setting(name, _unquote(text.strip(" ,;")), folder)
+            spec = _merge(spec, HostSpec(spec.host, **{name: value}), "this line")
+    return spec
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and _QUOTES.get(text[0]) == text[-1] else text
+
+
+def _parse_address(text: str) -> HostSpec:
+    user, _, place = text.removeprefix("ssh://").rpartition("@")
+    if ":" in user:
+        raise BadOption("a password does not belong here. Leave it out, and you will be asked.")
+    try:
+        return HostSpec(str(ipaddress.IPv6Address(place)), user or None)
+    except ValueError:
+        parts = re.fullmatch(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|(\w[\w.-]*))(?::(\w*))?", place)
+    if not parts:
+        raise BadOption(f"{text!r} is not a host. Write [user@]host[:port], one host on each line.")
+    port = None if parts[3] is None else _number("port", parts[3], 65535)
+    if port in _SUSPICIOUS_PORTS:
+        raise BadOption(
+            f"':{port}' may be a port or a number of workers. Write port={port} or workers={port}."
+        )
+    return HostSpec(parts[1] or parts[2], user or None, port)
+
+
+def _parse_setting(name: str, text: str, folder: Path) -> Any:
+    if name not in _SETTINGS:
+        raise BadOption(f"there is no setting {name!r}. There are: {', '.join(_SETTINGS)}.")
+    if not text:
+        raise BadOption(f"{name}= has no value. Give one, or leave it out.")
+    if name in ("port", "workers"):
+        return _number(name, text, 65535 if name == "port" else 256)
+    if name == "devices":
+        devices = [f"cuda:{d}" if d.isdigit() else d for d in re.split(r"[,; ]+", text.lower())]
+        check_devices(devices)
+        return ",".join(devices)
+    return str((folder / Path(text).expanduser()).absolute()) if name == "key" else text
+
+
+def _number(name: str, text: str, largest: int) -> int:
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= largest):
+        raise BadOption(f"{name} is {text!r}. Give a whole number from 1 to {largest}.")
+    return int(text)
+
+
+def _merge(earlier: HostSpec, later: HostSpec, where: str) -> HostSpec:
+    for name in _SETTINGS:
+        first, second = getattr(earlier, name), getattr(later, name)
+        if None not in (first, second) and first != second:
+            raise BadOption(f"{later.host} has {name} {second}, but {first} in {where}. Keep one.")
+    return earlier.with_defaults(**asdict(later))

@@ -1,0 +1,1 @@
+"""Logging in with paramiko, as `ssh` would: its configuration, host keys, and credentials."""

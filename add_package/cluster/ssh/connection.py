@@ -1,0 +1,120 @@
+"""An SSH connection, or the reason why there is none and what to do about it."""
+
+import contextlib
+import logging
+import socket
+from typing import Any
+
+import paramiko
+
+from add_package.cluster.ssh import credentials, host_keys
+from add_package.cluster.ssh.config import Login
+from add_package.cluster.ssh.prompts import Prompts
+from add_package.errors import HostError
+
+SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
+_CONNECT_SECONDS, _HANDSHAKE_SECONDS = 6, 10
+_WINDOW_BYTES = 16 << 20
+
+# paramiko logs a traceback for every failure that we explain ourselves.
+logging.getLogger("paramiko").setLevel(logging.CRITICAL + 1)
+
+
+class Connection:
+    def __init__(self, login: Login, prompts: Prompts) -> None:
+        self.login = login
+        self._closing = contextlib.ExitStack()
+        # The two ends of the first hop. A host name often resolves to 127.0.1.1; this does not.
+        self.own_address = self.peer_address = ""
+        try:
+            self.transport = self._log_in(login, prompts)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with contextlib.suppress(*SSH_ERRORS):
+            self._closing.close()
+
+    def is_alive(self) -> bool:
+        """Asks for an answer. paramiko's keepalive does not, so never notices a dead peer."""
+        try:
+            self.transport.open_session(timeout=30).close()
+        except paramiko.ChannelException:
+            return True
+        except SSH_ERRORS:
+            return False
+        return True
+
+    def _log_in(self, login: Login, prompts: Prompts) -> paramiko.Transport:
+        transport = paramiko.Transport(
+            self._reach(login, prompts), default_window_size=_WINDOW_BYTES
+        )
+        self._closing.callback(transport.close)
+        transport.banner_timeout = _HANDSHAKE_SECONDS
+        security = transport.get_security_options()
+        security.key_types = host_keys.preferred_kinds(login, tuple(security.key_types))
+        # Twice as fast as the default, where both sides have it.
+        security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)
+        try:
+            transport.start_client(timeout=_HANDSHAKE_SECONDS)
+            key = transport.get_remote_server_key()
+        except SSH_ERRORS as error:
+            raise HostError(
+                f"port {login.port} is open, but does not answer as an SSH server ({error}).\n"
+                "Check the port number, and try again."
+            ) from error
+        host_keys.check(login, key, prompts)
+        try:
+            credentials.authenticate(transport, login, prompts)
+        except SSH_ERRORS as error:
+            raise HostError(
+                f"it hung up during the login of user {login.user} ({error}).\n"
+                "It may have had too many wrong keys or passwords. Name the right key with -i."
+            ) from error
+        return transport
+
+    def _reach(self, login: Login, prompts: Prompts) -> Any:
+        if login.jump:
+            try:
+                via = self._log_in(login.jump, prompts)
+                target = login.hostname, login.port
+                return via.open_channel("direct-tcpip", target, ("127.0.0.1", 0), timeout=15)
+            except HostError as error:
+                raise HostError(f"its jump host {login.jump.hostname}: {error}") from error
+            except SSH_ERRORS as error:
+                raise HostError(
+                    f"its jump host {login.jump.hostname} cannot reach {login.hostname} on port "
+                    f"{login.port} ({error}). Check the name, and that it allows forwarding."
+                ) from error
+        try:
+            if login.proxy_command:
+                return paramiko.ProxyCommand(login.proxy_command)
+            plain = socket.create_connection((login.hostname, login.port), _CONNECT_SECONDS)
+        except (OSError, UnicodeError) as error:
+            raise HostError(_explain(error, login)) from error
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.own_address, self.peer_address = plain.getsockname()[0], plain.getpeername()[0]
+        return plain
+
+
+def _explain(error: Exception, login: Login) -> str:
+    if login.proxy_command:
+        return f"its ProxyCommand cannot be run ({error}). Correct it in ~/.ssh/config."
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return (
+            f"the name {login.hostname} is unknown on this network.\n"
+            f"Check the spelling, try {login.hostname}.local, or use the address that `ipconfig` "
+            "(Windows) or `ip address` shows there."
+        )
+    if isinstance(error, ConnectionRefusedError):
+        return (
+            f"port {login.port} is closed: no SSH server runs there.\n"
+            "Run setup-worker.ps1 or setup-worker.sh on it (see `up --write-scripts`), or join it "
+            "without SSH by `add-package invite`."
+        )
+    return (
+        f"no answer on port {login.port} ({error}). Is it awake, and does its firewall allow SSH?\n"
+        "Campus and guest Wi-Fi often keep their clients apart: use a phone's hotspot, your own "
+        "router or a cable."
+    )

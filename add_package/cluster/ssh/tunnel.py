@@ -1,0 +1,46 @@
+"""A port on a host's loopback that leads, through SSH, to Redis."""
+
+import contextlib
+import socket
+import threading
+from typing import Any
+
+import paramiko
+
+from add_package.cluster.ssh.connection import SSH_ERRORS, Connection
+from add_package.errors import HostError
+
+# What SSH puts in one packet. `Channel.sendall` copies anything larger over and over.
+_PACKET_BYTES = 32_000
+
+
+def forward(connection: Connection, remote_port: int, target: tuple[str, int]) -> int:
+    """Returns the port on the host, which is any free one if `remote_port` is 0."""
+
+    def accept(channel: paramiko.Channel, *_: object) -> None:
+        threading.Thread(target=_relay, args=[channel, target], daemon=True).start()
+
+    try:
+        return connection.transport.request_port_forward("127.0.0.1", remote_port, accept)
+    except SSH_ERRORS as error:
+        raise HostError(
+            "its SSH server refuses tunnels. Set AllowTcpForwarding yes in its sshd_config."
+        ) from error
+
+
+def _relay(channel: paramiko.Channel, target: tuple[str, int]) -> None:
+    with contextlib.suppress(*SSH_ERRORS), channel, socket.create_connection(target, 5) as server:
+        server.settimeout(None)
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        back = threading.Thread(target=_copy, args=[server, channel, _PACKET_BYTES], daemon=True)
+        back.start()
+        _copy(channel, server, 1 << 20)
+
+
+def _copy(source: Any, sink: Any, size: int) -> None:
+    with contextlib.suppress(*SSH_ERRORS):
+        while data := source.recv(size):
+            sink.sendall(data)
+    with contextlib.suppress(*SSH_ERRORS):
+        sink.shutdown(socket.SHUT_RDWR)
+        sink.close()

@@ -1,0 +1,136 @@
+"""What `up` leaves on the center, so that programs and the other commands find the cluster."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from add_package import system
+from add_package.broker.address import Address
+from add_package.cluster.host_list import HostSpec
+from add_package.errors import Error, NotRunning
+
+_FORMAT_VERSION = 1
+
+
+class Damaged(Error):
+    """The state file cannot be read."""
+
+
+@dataclass
+class Member:
+    """A host that was started over SSH."""
+
+    spec: HostSpec
+    known_hosts: str | None
+    # The center's address as this host knew it, and the host's own.
+    center_address: str
+    address: str
+
+
+@dataclass
+class State:
+    url: str
+    # The center's supervisor: see `system.identify`, and `center.control`.
+    process: list[Any]
+    control_port: int
+    control_token: str
+    # The server that the user named, without secrets; None if we started it.
+    users_redis: str | None = None
+    members: dict[str, Member] = field(default_factory=dict)
+
+    @property
+    def address(self) -> Address:
+        return Address.of_cluster(self.url)
+
+    @property
+    def is_running(self) -> bool:
+        return system.find_process(self.process) is not None
+
+
+def path() -> Path:
+    return system.home() / "cluster.json"
+
+
+def save(state: State) -> None:
+    with writing():
+        system.write_private(
+            path(), json.dumps({"version": _FORMAT_VERSION, **asdict(state)}, indent=1).encode()
+        )
+
+
+def load() -> State | None:
+    try:
+        data = json.loads(path().read_bytes())
+        version = data.pop("version")
+        if version > _FORMAT_VERSION:
+            raise Error(f"{path()} was written by a newer add_package. Upgrade this one.")
+        members = {
+            name: Member(**{**member, "spec": HostSpec(**member["spec"])})
+            for name, member in data.pop("members").items()
+        }
+        state = State(**data, members=members)
+        if not isinstance(state.control_port, int) or not state.address:
+            raise ValueError
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        problem = (
+            f"cannot be read ({error.strerror})" if isinstance(error, OSError) else "is damaged"
+        )
+        raise Damaged(
+            f"The cluster's state in {path()} {problem}. "
+            "Run `add-package down`, and then init_compute.py again."
+        ) from error
+    return state
+
+
+def running() -> State:
+    state = load()
+    if state is None:
+        raise NotRunning(
+            "No cluster is running. Start one with init_compute.py, or use ap.local()."
+        )
+    if not state.is_running:
+        raise NotRunning(
+            f"No cluster is running: the one in {path()} has ended, perhaps with a restart of this "
+            "computer. Run init_compute.py again."
+        )
+    return state
+
+
+def find_address(url: str | None = None) -> Address:
+    url = url or os.environ.get("ADD_PACKAGE_URL")
+    return Address.of_cluster(url) if url else running().address
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Cannot write to {system.home()}: {error.strerror or error}. "
+            "Make room there, or set ADD_PACKAGE_HOME to another folder."
+        ) from error
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """For commands that start or stop things."""
+    import filelock  # It takes a while, and programs that only connect do not need it.
+
+    lock = filelock.FileLock(system.home() / "cluster.lock")
+    with writing():
+        system.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=5)
+        except filelock.Timeout:
+            raise Error("Another up, down or doctor is at work here. Wait for it to end.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,177 @@
+"""A host as a member of a cluster: its workers, its description and log, and its end.
+
+As a program it is what `up` leaves running on a host, with its settings on standard input.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import platform
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from add_package import __version__, system
+from add_package.broker import hosts
+from add_package.broker.address import Address
+from add_package.broker.link import Link
+from add_package.errors import BadOption, RedisUnavailable
+from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
+from add_package.worker.supervisor import Supervisor
+
+log = logging.getLogger("add_package.worker.agent")
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+def configured_linger() -> float:
+    """The seconds for which a host waits for a cluster that is gone."""
+    text = os.environ.get("ADD_PACKAGE_LINGER") or "600"
+    try:
+        return float(text)
+    except ValueError:
+        raise BadOption(f"ADD_PACKAGE_LINGER is {text!r}. Set it to a number of seconds.") from None
+
+
+class _Backlog(logging.Handler):
+    """The log lines that Redis does not have yet."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: deque[str] = deque(maxlen=500)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.extend(self.format(record).splitlines())
+
+
+class Agent:
+    """Its owner calls `tick` every `pause` seconds, and it logs for the whole process."""
+
+    def __init__(self, address: Address, name: str, host_id: str, link: str) -> None:
+        self._address, self._link = address, Link(address, timeout=8)
+        self.host = hosts.Host(
+            name,
+            host_id,
+            link,
+            ready=True,
+            system=platform.system(),
+            python=platform.python_version(),
+            add_package=__version__,
+        )
+        self.supervisor: Supervisor | None = None
+        self._nvidia_gpus = 0
+        self._backlog = _Backlog()
+        handlers = [logging.StreamHandler(), self._backlog]
+        logging.basicConfig(
+            format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=handlers, force=True
+        )
+        logging.getLogger("add_package").setLevel(logging.INFO)
+        self._announced: hosts.Host | None = None
+        self._last_tick = self._next_heartbeat = time.monotonic()
+        self._is_connected = True
+        self.must_stop = False
+        # Since the center was last heard of. Time that this host slept does not count.
+        self.seconds_alone = 0.0
+        system.stay_awake()
+
+    def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
+        self.supervisor = Supervisor(self._address, self.host.name, count, devices)
+        self.host = replace(self.host, ready=False)
+        self.supervisor.tick()
+        self._nvidia_gpus = count_nvidia_gpus()
+
+    def stop_workers(self) -> None:
+        if self.supervisor:
+            self.supervisor.stop()
+        self.supervisor, self.host = None, replace(self.host, ready=True, failure=None, warnings=())
+
+    @property
+    def pause(self) -> float:
+        return self.supervisor.pause if self.supervisor else 0.2
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        # A failing heartbeat takes a few seconds; more than that was sleep.
+        self.seconds_alone += min(now - self._last_tick, 20)
+        self._last_tick = now
+        if self.supervisor:
+            self.supervisor.tick()
+            self._describe_workers(self.supervisor)
+        if now >= self._next_heartbeat or self.host != self._announced:
+            self._heartbeat()
+
+    def close(self) -> None:
+        self.stop_workers()
+        with contextlib.suppress(RedisUnavailable):
+            hosts.heartbeat(self._link, self.host, list(self._backlog.lines), leaving=True)
+
+    def _describe_workers(self, supervisor: Supervisor) -> None:
+        if supervisor.is_ready and not self.host.ready:
+            devices = [worker.device for worker in supervisor.workers]
+            warnings = gpu_warnings(self._nvidia_gpus, supervisor.facts, devices)
+            self.host = replace(self.host, torch=supervisor.facts["torch"], warnings=warnings)
+            log.info("%s is ready, with workers on %s.", self.host.name, ", ".join(devices))
+            for warning in warnings:
+                log.warning("%s", warning)
+        failure = None if supervisor.is_ready else supervisor.failure
+        self.host = replace(self.host, ready=supervisor.is_ready, failure=failure)
+
+    def _heartbeat(self) -> None:
+        lines = list(self._backlog.lines)
+        load = {
+            "cpu_percent": psutil.cpu_percent(),
+            "memory_percent": psutil.virtual_memory().percent,
+        }
+        self._announced, self._next_heartbeat = self.host, time.monotonic() + _HEARTBEAT_SECONDS
+        try:
+            news = hosts.heartbeat(self._link, replace(self.host, **load), lines)  # type: ignore[arg-type]
+        except RedisUnavailable as error:
+            if self._is_connected:
+                log.warning(
+                    "%s If the center has a new address, run init_compute.py there again.", error
+                )
+            self._is_connected = False
+            return
+        for _ in lines:
+            self._backlog.lines.popleft()
+        if not self._is_connected:
+            log.info("Connected again.")
+        self._is_connected, self.must_stop = True, news.must_stop
+        if news.center_lives:
+            self.seconds_alone = 0
+
+
+def serve(agent: Agent, linger: float, *, give_up_on_failure: bool = False) -> bool:
+    """Until it is told to stop (True), or cannot go on (False)."""
+    stop = threading.Event()
+    system.on_termination(stop.set)
+    with contextlib.closing(agent):
+        while not (stop.is_set() or agent.must_stop):
+            agent.tick()
+            if agent.seconds_alone > linger:
+                log.warning("The cluster has been gone for %g seconds. Stopping.", linger)
+                return False
+            if give_up_on_failure and agent.host.failure and not agent.host.torch:
+                return False
+            stop.wait(agent.pause)
+        log.info("Stopping.")
+    return True
+
+
+def main() -> None:
+    settings = json.loads(sys.stdin.readline())
+    agent = Agent(
+        Address.of_cluster(settings["url"]), settings["name"], settings["id"], settings["link"]
+    )
+    agent.start_workers(settings["workers"], settings["devices"])
+    serve(agent, settings["linger"])
+
+
+if __name__ == "__main__":
+    main()

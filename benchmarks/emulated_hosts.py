@@ -1,0 +1,213 @@
+"""Three hosts on one Linux machine: a network namespace, a shaped link, a CPU quota and sshd each.
+
+    sudo python benchmarks/emulated_hosts.py --rate 100mbit -- python my_script.py
+
+starts a cluster on them with init_compute.py, runs the command on the center, and removes it all.
+The links meet at a bridge in a fourth namespace, so nothing routes out. The hosts share this
+machine's file system and name.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from sshd import Sshd, make_key
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
+_PERIOD_US = 10_000
+_CALIBRATION = """
+import time, torch
+from add_package.bench.models import resnet18
+model, x = resnet18(), torch.randn(96, 3, 128, 128)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(2):
+    started = time.perf_counter()
+    model(x).square().mean().backward()
+    optimizer.step()
+print(time.perf_counter() - started)
+"""
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+class EmulatedHosts:
+    """Host 0 is the center. `quota` is in cores; None leaves the CPU unlimited."""
+
+    def __init__(self, rate: str = "1gbit", quota: float | None = None) -> None:
+        self._rate, self._quota = rate, quota
+        self._name = f"ap{secrets.token_hex(3)}"
+        self.namespaces = [f"{self._name}-{index}" for index in range(3)]
+        self._cleanup = contextlib.ExitStack()
+        self._groups: list[Path] = []
+
+    def __enter__(self) -> Self:
+        with self._cleanup as cleanup:
+            self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            self._connect(cleanup)
+            if self._quota:
+                self._limit(cleanup)
+            cleanup.callback(self._end_processes)
+            self.key, self.known_hosts = make_key(self.folder / "key"), self.folder / "known_hosts"
+            self.env = {"OMP_NUM_THREADS": "1"}
+            self.sshds = [
+                Sshd(
+                    self.folder / str(i),
+                    self.key,
+                    address=a,
+                    port=22,
+                    prefix=self.prefix(i),
+                    env=self.env,
+                )
+                for i, a in enumerate(ADDRESSES)
+            ]
+            for sshd in self.sshds:
+                cleanup.callback(sshd.stop)
+            self.known_hosts.write_text("".join(sshd.known_hosts_line for sshd in self.sshds))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def prefix(self, host: int) -> list[str]:
+        """Put before a command, it runs that on the host."""
+        enter = ["ip", "netns", "exec", self.namespaces[host]]
+        if not self._groups:
+            return enter
+        return [
+            "sh",
+            "-c",
+            f'echo $$ > {self._groups[host]}/cgroup.procs && exec "$@"',
+            "sh",
+            *enter,
+        ]
+
+    def start(self, host: int, command: Sequence[Any], **options: Any) -> subprocess.Popen[str]:
+        home = self.sshds[host].home
+        env = {**os.environ, **self.env, "HOME": str(home), "ADD_PACKAGE_HOME": str(home / "state")}
+        return subprocess.Popen([*self.prefix(host), *command], env=env, text=True, **options)
+
+    def output(self, host: int, *command: Any) -> str:
+        process = self.start(host, command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL)
+        text = process.communicate()[0]
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command, text)
+        return text
+
+    def up(self, *options: str) -> str:
+        login = ["-i", self.key, "--known-hosts", self.known_hosts, "--python", sys.executable]
+        return self.output(
+            0, sys.executable, "-m", "init_compute", *ADDRESSES[1:], *login, *options
+        )
+
+    def down(self) -> None:
+        self.output(0, sys.executable, "-m", "add_package", "down")
+
+    def pids(self) -> set[int]:
+        """Of all that runs on the hosts, their sshds apart."""
+        listings = (
+            subprocess.check_output(["ip", "netns", "pids", name]) for name in self.namespaces
+        )
+        own = {sshd.process.pid for sshd in getattr(self, "sshds", ())}
+        return {int(pid) for listing in listings for pid in listing.split()} - own
+
+    def set_quota(self, host: int, cores: float) -> None:
+        group, microseconds = self._groups[host], round(cores * _PERIOD_US)
+        if (group / "cpu.max").exists():
+            (group / "cpu.max").write_text(f"{microseconds} {_PERIOD_US}")
+        else:
+            (group / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
+            (group / "cpu.cfs_quota_us").write_text(str(microseconds))
+
+    def calibrate(self) -> tuple[float, float]:
+        """Finds the quota, at most 0.6, at which a plain ResNet-18 step takes 10 to 13 seconds.
+
+        Machines differ twofold in speed; after this, their hosts do not. Returns it and the time.
+        """
+        assert self._quota
+        for _ in range(4):
+            quota, seconds = self._quota, float(self.output(0, sys.executable, "-c", _CALIBRATION))
+            self._quota = min(0.6, max(0.1, quota * seconds / 11.5))
+            if 10 <= seconds <= 13 or self._quota == quota:
+                break
+            for host in range(3):
+                self.set_quota(host, self._quota)
+        return quota, seconds
+
+    def _connect(self, cleanup: contextlib.ExitStack) -> None:
+        switch = f"{self._name}-switch"
+        for name in (switch, *self.namespaces):
+            _run(f"ip netns add {name}")
+            cleanup.callback(_run, f"ip netns delete {name}")
+        _run(f"ip -n {switch} link add bridge0 up type bridge")
+        number, unit = re.fullmatch(r"([\d.]+)([kmg])bit", self._rate.lower()).groups()
+        bytes_per_second = float(number) * {"k": 1e3, "m": 1e6, "g": 1e9}[unit] / 8
+        burst = int(min(max(bytes_per_second / 50, 4 << 10), 256 << 10))
+        shaping = f"tbf rate {self._rate} burst {burst} latency 50ms"
+        for index, (name, address) in enumerate(zip(self.namespaces, ADDRESSES, strict=True)):
+            _run(f"ip -n {switch} link add port{index} type veth peer name eth0 netns {name}")
+            _run(f"ip -n {switch} link set port{index} up master bridge0")
+            _run(f"ip -n {name} address add {address}/24 dev eth0")
+            _run(f"ip -n {name} link set eth0 up")
+            _run(f"ip -n {name} link set lo up")
+            for side, device in ((switch, f"port{index}"), (name, "eth0")):
+                _run(f"tc -n {side} qdisc add dev {device} root {shaping}")
+
+    def _limit(self, cleanup: contextlib.ExitStack) -> None:
+        assert self._quota
+        root = next(
+            path for path in map(Path, ("/sys/fs/cgroup/cpu", "/sys/fs/cgroup")) if path.exists()
+        )
+        for host, name in enumerate(self.namespaces):
+            self._groups.append(root / name)
+            self._groups[host].mkdir()
+            cleanup.callback(self._groups[host].rmdir)
+            self.set_quota(host, self._quota)
+
+    def _end_processes(self) -> None:
+        """Only we start anything in these namespaces."""
+        deadline = time.monotonic() + 10
+        while (pids := self.pids()) and time.monotonic() < deadline:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, 9)
+            time.sleep(0.05)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rate", default="1gbit", help="of each link, such as 10mbit or 1gbit")
+    parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
+    parser.add_argument("--link", choices=["direct", "tunnel"], default="direct")
+    parser.add_argument("command", nargs="+")
+    options = parser.parse_args()
+    if sys.platform != "linux" or os.geteuid() != 0:
+        sys.exit("The emulated hosts need Linux and root.")
+    with EmulatedHosts(options.rate, options.quota or 0.35) as hosts:
+        if not options.quota:
+            print(
+                "Quota {:.2f} core: a plain ResNet-18 step takes {:.1f} s".format(
+                    *hosts.calibrate()
+                )
+            )
+        print(hosts.up("--link", options.link), end="", flush=True)
+        code = hosts.start(0, options.command).wait()
+        hosts.down()
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Prepares a Linux or macOS center: a Redis server with TLS, and its ports in the firewall.
+set -eu
+. "$(dirname "$0")/common.sh"
+
+if [ "$(uname)" = Darwin ]; then
+    has redis-server || has valkey-server || run brew install redis
+    echo "When macOS asks whether redis-server may accept connections, allow it."
+else
+    # Not just any on PATH: the one that comes with the Python package has no TLS.
+    [ -x /usr/bin/redis-server ] || [ -x /usr/bin/valkey-server ] || install redis-server valkey valkey
+    open_ports 6390 6399
+fi
+
+echo "Now run: python init_compute.py laptop2 laptop3"
