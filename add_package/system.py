@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -39,6 +40,11 @@ def own_addresses() -> list[str]:
         item for name, items in psutil.net_if_addrs().items() if name not in down for item in items
     )
     return [item.address for item in found if item.family in (socket.AF_INET, socket.AF_INET6)]
+
+
+def may_have_gpu() -> bool:
+    """Without asking torch."""
+    return sys.platform == "darwin" or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
 
 
 def usable_cores() -> int:

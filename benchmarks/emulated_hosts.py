@@ -82,7 +82,8 @@ class EmulatedHosts:
 
     def prefix(self, host: int) -> list[str]:
         """Put before a command, it runs that on the host."""
-        enter = ["ip", "netns", "exec", self.namespaces[host]]
+        # Not `ip netns exec`, which hides the cgroups, and so the quota, from the workers.
+        enter = ["nsenter", f"--net=/run/netns/{self.namespaces[host]}"]
         if not self._groups:
             return enter
         return [

@@ -70,16 +70,16 @@ def wait_until_ready(
 ) -> None:
     """`check` is called once a second, and raises if there is no point in waiting."""
     with contextlib.closing(Link(campaign.address, timeout=8)) as link:
-        for tick in range(_READY_SECONDS * 10):
+        for tick in range(_READY_SECONDS * 4):
             with contextlib.suppress(RedisUnavailable):
                 for host in filter(is_it, hosts.read(link)):
                     if host.failure:
                         raise HostError(host.failure)
                     if host.ready:
                         return
-            if tick % 10 == 9:
+            if tick % 4 == 3:
                 check()
-            if campaign.cancelled.wait(0.1):
+            if campaign.cancelled.wait(0.25):
                 raise HostError("interrupted.")
     raise HostError(
         f"its workers were not ready in {_READY_SECONDS} s. Does `import torch` work there?"

@@ -4,6 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import psutil
+
+from add_package import system
 from add_package.errors import BadOption
 
 # Beyond this, more threads per worker serve a host better than more processes.
@@ -21,6 +24,10 @@ class Hardware(NamedTuple):
 class Assignment(NamedTuple):
     device: str
     threads: int
+
+
+def hardware_without_gpus() -> Hardware:
+    return Hardware([], system.usable_cores(), psutil.virtual_memory().total)
 
 
 def check_devices(names: Sequence[str]) -> None:

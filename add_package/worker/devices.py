@@ -3,15 +3,14 @@
 import psutil
 import torch
 
-from add_package import system
-from add_package.worker.assignment import Hardware
+from add_package.worker.assignment import Hardware, hardware_without_gpus
 
 
 def find_hardware() -> Hardware:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if not (gpus and torch.cuda.is_available()):
         gpus = ["mps"] if torch.backends.mps.is_available() else []
-    return Hardware(gpus, system.usable_cores(), psutil.virtual_memory().total)
+    return hardware_without_gpus()._replace(gpus=gpus)
 
 
 class Device:

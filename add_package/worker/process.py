@@ -54,7 +54,7 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
         raise Error(f"it has torch {torch.__version__}, and needs {_OLDEST_TORCH} or later.")
     hardware = find_hardware()
     assignments = assign(hardware, settings["workers"], settings["devices"])
-    mine = assignments[settings["index"]]
+    mine = assignments[settings["index"] % len(assignments)]  # The supervisor ends a surplus one.
     torch.set_num_threads(mine.threads)
     device = open_device(mine.device)
     check_convolution(device)

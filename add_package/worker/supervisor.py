@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from add_package import system
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.link import Link
 from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import RedisUnavailable
+from add_package.worker.assignment import assign, hardware_without_gpus
 from add_package.worker.child import Child
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,13 @@ class _Post:
     restart_at: float = 0.0
 
 
+def _likely_count(devices: Sequence[str]) -> int:
+    """Only a worker can count the GPUs. A good guess lets all import torch at the same time."""
+    if list(devices) != ["cpu"] and (devices or system.may_have_gpu()):
+        return 1
+    return len(assign(hardware_without_gpus(), None, []))
+
+
 class Supervisor:
     """Its owner calls `tick` every `pause` seconds."""
 
@@ -43,8 +52,8 @@ class Supervisor:
         self._address, self._host = address, host
         self._settings = {"url": address.url(), "workers": workers, "devices": list(devices)}
         self._link = Link(address, timeout=8)
-        # Only a worker can count the GPUs, so without `workers` the first one says how many follow.
-        self._posts = [_Post(f"{host}-{index}") for index in range(workers or 1)]
+        count = workers or _likely_count(devices)
+        self._posts = [_Post(f"{host}-{index}") for index in range(count)]
         self._announced: list[roster.Worker] = []
         self._last_tick = self._next_heartbeat = time.monotonic()
         # Why a worker could not start, the last time that one could not.
@@ -63,7 +72,7 @@ class Supervisor:
 
     @property
     def pause(self) -> float:
-        return 0.2 if self.is_ready else 0.05
+        return 0.2 if self.is_ready else 0.1
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -75,8 +84,7 @@ class Supervisor:
                 post.child = Child(self._host, post.name, {**self._settings, "index": index})
             if post.child and post.child.is_ready:
                 post.failed_starts, self.facts = 0, post.child.facts
-                wanted = range(len(self._posts), post.child.facts["count"])
-                self._posts += [_Post(f"{self._host}-{index}") for index in wanted]
+        self._resize(self.facts.get("count", len(self._posts)))
         # A restarting worker is listed, so that masters wait for it; one that cannot start is not.
         workers = [p.child.describe() for p in self._posts if p.child and not p.failed_starts]
         if workers != self._announced or now >= self._next_heartbeat:
@@ -89,6 +97,13 @@ class Supervisor:
                 post.child = None
         self._announce([])
         self._link.close()
+
+    def _resize(self, count: int) -> None:
+        for surplus in self._posts[count:]:
+            if surplus.child:
+                surplus.child.end()
+        missing = range(len(self._posts), count)
+        self._posts[count:] = [_Post(f"{self._host}-{index}") for index in missing]
 
     def _announce(self, workers: list[roster.Worker]) -> None:
         retired = {worker.id for worker in self._announced} - {worker.id for worker in workers}
