@@ -1,9 +1,11 @@
 """Workers, Redis and the master fail at named points, and no number changes."""
 
 import copy
+import os
 import signal
 import sys
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -16,7 +18,18 @@ from add_package.master.passes import Passes
 from add_package.master.sums import WeightGradients
 from add_package.wire.packing import pack
 from add_package.wire.signing import new_id, seal
-from support import EXACT, check, client, conv, kill, master_key, randn, small_cnn, wait_until
+from support import (
+    EXACT,
+    check,
+    client,
+    conv,
+    kill,
+    master_key,
+    python,
+    randn,
+    small_cnn,
+    wait_until,
+)
 
 
 def before(monkeypatch, owner, name, fault, when=lambda *args: True):
@@ -121,6 +134,60 @@ def test_a_worker_that_hangs_is_replaced(cluster):
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
     assert not stopped[0].is_running()
+
+
+def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypatch):
+    env = {"ADD_PACKAGE_URL": cluster._address.url()}
+    laptop = center.start("worker", "--workers", 1, "--device", "cpu", "--name", "laptop", env=env)
+    sleeper = wait_until(lambda: next((w for w in cluster.workers() if w.host == "laptop"), None))
+    processes, server = center.processes(), client(cluster._address)
+
+    def close_the_lid():
+        leases = partial(server.hvals, master_key(cluster, "leases"))
+        wait_until(lambda: any(lease.startswith(sleeper.id.encode()) for lease in leases()))
+        for process in processes:
+            process.suspend()
+
+    lid = threading.Thread(target=close_the_lid)
+    at_step(monkeypatch, 0, lid.start)
+    model, x = slow_work()
+    assert check(model, cluster, x, split="batch", tile=1).retries > 0
+    assert sleeper not in cluster.workers()
+    for process in processes:
+        process.resume()
+    wait_until(lambda: sleeper in cluster.workers())
+    model.zero_grad()
+    assert "laptop-0" in check(model, cluster, x, split="batch", tile=1).jobs_by_worker
+    laptop.terminate()
+    laptop.communicate()
+    wait_until(lambda: len(cluster._queue.workers) == 2)
+
+
+def test_a_master_that_sleeps_goes_on_and_one_that_dies_leaves_only_expiring_keys(cluster):
+    script = """
+        import torch, add_package as ap
+        cluster = ap.connect()
+        print(cluster._queue.id, flush=True)
+        layer, x = torch.nn.Conv2d(16, 16, 7).double(), torch.randn(64, 16, 96, 96).double()
+        while True:
+            print(ap.verify(ap.distribute(layer, cluster, split="batch", tile=1), x).ok, flush=True)
+    """
+    server = client(cluster._address)
+    with python(script, env={**os.environ, "ADD_PACKAGE_URL": cluster._address.url()}) as master:
+        try:
+            pattern = f"*:master:{master.stdout.readline().strip()}:*"
+            wait_until(lambda: server.keys(pattern + "queue"))
+            psutil.Process(master.pid).suspend()
+            server.delete(*server.keys(pattern))  # As their expiry would.
+            psutil.Process(master.pid).resume()
+            assert master.stdout.readline() == "True\n"
+            wait_until(lambda: server.keys(pattern + "queue"))
+        finally:
+            master.kill()
+    lives = [server.pttl(key) for key in server.keys(pattern)]
+    assert lives
+    assert all(life != -1 and life <= 60_000 for life in lives)
+    check(conv(), cluster, randn(2, 3, 4, 4), split="batch")
 
 
 def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkeypatch):

@@ -88,6 +88,11 @@ def test_an_ambiguous_line_is_named_by_its_number(read, line, message):
     assert "secret" not in str(raised.value)
 
 
+def test_a_list_without_hosts_is_not_taken_for_the_center_alone(read):
+    with pytest.raises(BadOption, match="names no host"):
+        read("# laptop2\n")
+
+
 def test_a_missing_file_names_the_one_that_notepad_saved(tmp_path):
     (tmp_path / "hosts.txt").touch()
     with pytest.raises(BadOption, match=r"Did you mean .*hosts\.txt"):

@@ -35,7 +35,8 @@ class _Connection(redis.Connection):
             retry=Retry(NoBackoff(), 0),
             socket_timeout=timeout,
             socket_connect_timeout=min(timeout, _CONNECT_SECONDS),
-            socket_keepalive=True,
+            # Timeouts notice a dead peer, and not every Windows has the options that this sets.
+            socket_keepalive=False,
             socket_read_size=1 << 20,
         )
 

@@ -41,5 +41,7 @@ def run(options: argparse.Namespace) -> int:
     agent = Agent(address, next(name for name in names if name not in taken), new_id(), "direct")
     agent.start_workers(options.workers, options.device)
     if not serve(agent, linger, give_up_on_failure=True):
-        raise Error("This computer has left the cluster. To join again, use a new invitation.")
+        raise Error(
+            agent.host.failure or "The cluster is gone. To join the next one, use a new invitation."
+        )
     return 0

@@ -55,6 +55,8 @@ def check_up(wishes: Wishes, audience: Audience) -> list[Finding]:
                 if host.protocol == PROTOCOL:
                     findings += _measure(master, host, own)
                 audience.progress(host.name, "checked")
+    if not workers and not outcome.failures:
+        findings.append(Finding("cluster", "workers", "failed", "There are none. Name some hosts."))
     return findings + [Finding("cluster", "note", "warning", note) for note in outcome.notes]
 
 

@@ -71,6 +71,8 @@ def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
                 hosts[spec.identity] = _merge(earlier, spec, where), where
         except BadOption as error:
             raise BadOption(f"{place}: {error}") from None
+    if file and not hosts:
+        raise BadOption(f"{file} names no host. Write one on each line, or leave out --hosts.")
     return [spec for spec, _ in hosts.values()]
 
 

@@ -107,7 +107,8 @@ class Agent:
             self._heartbeat()
 
     def close(self) -> None:
-        self.stop_workers()
+        if self.supervisor:
+            self.supervisor.stop()
         with contextlib.suppress(RedisUnavailable):
             hosts.heartbeat(self._link, self.host, list(self._backlog.lines), leaving=True)
 

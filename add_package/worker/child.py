@@ -7,6 +7,7 @@ import logging
 import subprocess
 import tempfile
 import threading
+from collections import deque
 from typing import Any
 
 import psutil
@@ -40,7 +41,9 @@ class Child:
                 stderr=subprocess.PIPE,
                 bufsize=0,
             )
-        threading.Thread(target=self._relay_output, daemon=True).start()
+        self._last_words: deque[str] = deque(maxlen=2)
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
         assert self._process.stdin
         self._stdin = self._process.stdin
         with contextlib.suppress(OSError):  # If it is dead already, `examine` will say so.
@@ -57,6 +60,7 @@ class Child:
         with io.TextIOWrapper(io.BufferedReader(self._process.stderr), errors="replace") as output:  # type: ignore[type-var]
             for line in iter(lambda: output.readline(2000), ""):
                 log.warning("%s: %s", self.name, line.rstrip())
+                self._last_words.append(line.strip())
 
     @property
     def is_ready(self) -> bool:
@@ -80,8 +84,7 @@ class Child:
         code = self._process.poll()
         self.facts = self.facts or self._pulse.greeting() or {}
         if code is not None:
-            error = self.facts.get("error")
-            return f"could not start: {error}" if error else system.describe_exit(code)
+            return system.describe_exit(code) if self.is_ready else self._why_not_started(code)
         job = self._pulse.claim("running")
         self._on_job = self._on_job + elapsed if job == self._job else 0
         self._job = job
@@ -93,6 +96,13 @@ class Child:
         if self._stalled > _STALL_SECONDS or (job and self._on_job > _TILE_SECONDS):
             return "stopped making progress"
         return None
+
+    def _why_not_started(self, code: int) -> str:
+        if error := self.facts.get("error"):
+            return f"could not start: {error}"
+        self._relay.join(1)
+        said = f" ({' '.join(self._last_words)})" if self._last_words else ""
+        return f"{system.describe_exit(code)} at its start{said}. Does `import torch` work there?"
 
     def _used_cpu(self) -> bool:
         """More than a process does that only beats."""
