@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -111,6 +112,15 @@ def in_another_thread(self, x):
     return self.b(results[0])
 
 
+def frozen_for_a_while(self, x):
+    y = self.b(self.a(x))
+    self.b.weight.requires_grad = False
+    self.b.bias.requires_grad_(False)
+    z = self.b(y) * y.mean().item()
+    self.b.requires_grad_(True)
+    return y + z
+
+
 def checkpointed_and_returned(self, x):
     y = self.a(x)
     return self.a(checkpoint(self.b, y, use_reentrant=False)), y
@@ -131,6 +141,9 @@ FORWARDS = {
     ),
     "checkpoint's input is returned": checkpointed_and_returned,
     "TorchScript": lambda self, x: self.b(scripted(self.a(x))),
+    "frozen for a while": frozen_for_a_while,
+    "vmap inside": lambda self, x: self.b(torch.vmap(torch.sin)(self.a(x))),
+    "grad inside": lambda self, x: self.b(torch.func.grad(lambda y: y.sin().sum())(self.a(x))),
     "no_grad block": no_grad_block,
     "in place under no_grad": in_place_under_no_grad,
     "in place on a view": in_place_on_view,
@@ -324,3 +337,29 @@ def test_layers_fuse_without_the_help_of_the_garbage_collector(cluster):
         assert check(model, cluster, randn(4, 3, 7, 13), split="batch", tile=2).jobs == 2 + 2
     finally:
         gc.enable()
+
+
+def test_threads_that_race_with_the_recording_get_the_right_answer(cluster):
+    def forward(self, x):
+        y = self.a(x)
+        futures = [pool.submit(branch, y) for branch in (self.a, reverse, self.b)]
+        return self.a(self.b(y).relu()) + sum(future.result() for future in futures)
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(30):
+            check(two_layers(forward), cluster, randn(2, 3, 6, 6), split="batch", remote=0.5)
+
+
+def test_compiled_code_that_reads_a_deferred_tensors_memory_gets_an_error(cluster):
+    model = two_layers(lambda self, x: torch.utils.dlpack.to_dlpack(self.a(x).detach()))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        ap.distribute(model, cluster, split="batch")(randn(2, 3, 4, 4))
+
+
+def test_workers_follow_the_default_dtype(cluster):
+    model = two_layers(lambda self, x: ((y := self.a(x)) > 0) * 1000.1 - 1000 + y)
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(model, cluster, randn(2, 3, 6, 6), split="batch")
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,6 +1,7 @@
 """What training scripts do."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import add_package as ap
-from support import EXACT, SPLITS, check, conv, randn, small_cnn
+from support import EXACT, SPLITS, Net, check, conv, randn, small_cnn
 
 
 def both_ways(cluster, model, script, **options):
@@ -142,3 +143,11 @@ def test_the_output_and_the_input_may_be_changed_in_place_before_backward(cluste
 
     both_ways(cluster, small_cnn(), script)
     check(nn.Sequential(conv(), nn.ReLU(inplace=True)), cluster, randn(2, 3, 6, 6), split="batch")
+
+
+def test_backward_frees_a_run_even_if_one_of_its_outputs_is_unused(cluster):
+    model = Net(lambda self, x: (self.b(y := self.a(x)), self.b(y * 2)), a=conv(), b=conv())
+    main, _ = ap.distribute(model, cluster, split="batch")(randn(2, 3, 6, 6))
+    passes = weakref.ref(main.grad_fn.segment._passes)
+    main.sum().backward()
+    assert passes() is None

@@ -2,11 +2,14 @@
 
 import copy
 import io
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import add_package as ap
 from support import EXACT, Net, conv, randn, small_cnn
@@ -25,6 +28,18 @@ class Classifier(nn.Module):
 
     def predict(self, x):
         return self(x).softmax(1).gt(self.threshold).tolist()
+
+    def stream(self, x):
+        yield from map(self, x.split(2))
+
+    def fit(self, x):
+        def blur(samples):
+            return F.conv2d(torch.stack(samples), torch.ones(3, 3, 1, 1).double())
+
+        loader = DataLoader(
+            x, 2, num_workers=1, collate_fn=blur, timeout=60, multiprocessing_context="fork"
+        )
+        return [self(batch) for batch in loader]
 
     def features(self, x):
         return self.body(x)
@@ -193,3 +208,35 @@ def test_verify_notices_a_difference(cluster):
     assert report.output_difference > 1e-3
     assert report.gradient_difference > 1e-3
     assert "DIFFERS" in str(report)
+
+
+@pytest.mark.parametrize("method", ["stream", "fit"])
+def test_generators_and_forked_loaders_work_in_the_models_methods(cluster, method):
+    if method == "fit" and sys.platform != "linux":
+        pytest.skip("no fork")
+    model, x = Classifier().eval(), randn(4, 3, 8, 8)
+    fast = ap.distribute(model, cluster, split="batch")
+    actual, expected = (list(getattr(net, method)(x)) for net in (fast, model))
+    torch.testing.assert_close(actual, expected, **EXACT)
+    assert fast.last_run.jobs == 2
+
+
+def test_the_wrapper_hides_no_name_of_the_model(cluster):
+    fast = ap.distribute(Net(None, _model=(inner := conv()), _options=5), cluster)
+    assert (fast._model, fast._options) == (inner, 5)
+
+
+def test_verify_is_not_fooled_and_steps_no_optimizer(cluster):
+    model = Net(
+        lambda self, x: SimpleNamespace(y=self.a(x).detach(), n=torch.tensor(1e9)), a=conv()
+    )
+    assert not ap.verify(
+        ap.distribute(model, cluster, split="batch", wire=torch.bfloat16), randn(2, 3, 4, 4)
+    )
+    with pytest.raises(ap.Error, match="returns no tensor"):
+        ap.verify(ap.distribute(Net(lambda self, x: object()), cluster), randn(1))
+    layer, steps = conv(), []
+    layer.weight.register_post_accumulate_grad_hook(steps.append)
+    assert ap.verify(ap.distribute(layer, cluster, split="batch"), randn(2, 3, 4, 4))
+    layer(randn(1, 3, 4, 4)).sum().backward()
+    assert len(steps) == 1

@@ -10,7 +10,7 @@ from typing import Any
 from add_package.broker.address import Address
 from add_package.broker.jobs import MARK, PART, PART_HEADER, to_master
 from add_package.broker.link import Link
-from add_package.errors import Malformed, RedisUnavailable
+from add_package.errors import Error, Malformed, RedisUnavailable
 from add_package.wire.blob import Ref
 from add_package.wire.signing import unseal
 
@@ -41,10 +41,11 @@ class Inbox:
         master: str,
         on_message: Callable[[Message], None],
         on_mark: Callable[[bytes], None],
+        on_failure: Callable[[Error], None],
     ) -> None:
         self._link = Link(address, timeout=15)
         self._master = master
-        self._on_message, self._on_mark = on_message, on_mark
+        self._on_message, self._on_mark, self._on_failure = on_message, on_mark, on_failure
         self._parts: dict[bytes, _Parts] = {}
         self._closed = threading.Event()
         threading.Thread(target=self._drain, name="add_package inbox", daemon=True).start()
@@ -64,6 +65,9 @@ class Inbox:
                 self._closed.wait(0.2)  # What was lost on the way, the next audit finds missing.
             except Malformed as error:
                 log.warning("Dropped a message to the master: %s.", error)
+            except Exception as error:  # Out of memory, most likely. Nobody may wait for ever.
+                self._parts.clear()
+                self._on_failure(Error(f"The master could not receive a result: {error!r}."))
         self._link.close()
 
     def _receive(self, item: bytes) -> None:

@@ -73,6 +73,7 @@ class MasterQueue:
             self.id,
             on_message=lambda message: self._calls.put(partial(self._receive, message)),
             on_mark=lambda mark: self._calls.put(partial(self._audit, mark)),
+            on_failure=lambda error: self._calls.put(partial(self._fail_all, error)),
         )
         self._thread = threading.Thread(target=self._serve, name="add_package queue", daemon=True)
         self._thread.start()

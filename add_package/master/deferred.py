@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from add_package.errors import Error
-from add_package.master.internals import is_held_by_torch
+from add_package.master.internals import forbid_raw_access, is_held_by_torch, swap_contents
 from add_package.tiling.graph import Node, Shape
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf itemsize nbytes
@@ -87,15 +87,17 @@ with torch.inference_mode(False):
 
 def defer(node: Node, strides: Shape, device: torch.device) -> Deferred:
     def make() -> Deferred:
-        return torch.Tensor._make_wrapper_subclass(
+        deferred = torch.Tensor._make_wrapper_subclass(
             Deferred, node.shape, strides, dtype=node.dtype, device=device
         )
+        forbid_raw_access(deferred)
+        return deferred
 
     return _Tripwire.apply(_ANCHOR, make) if node.grad else make()
 
 
 def is_pending(tensor: object) -> bool:
-    return type(tensor) is Deferred and tensor._real is None
+    return type(tensor) is Deferred and "_real" not in vars(tensor)
 
 
 def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
@@ -104,19 +106,20 @@ def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
     The two objects trade places, so whoever kept the deferred one, in whatever container, holds an
     ordinary tensor. PyTorch allows that only while its own code holds neither.
     """
-    del deferred._graph, deferred._value, deferred._compute
     if any(is_held_by_torch(x) or weakref.getweakrefcount(x) for x in (deferred, real)):
-        deferred._real = real
+        deferred._real, deferred._graph = real, []
         return real
-    users_attributes = deferred.__dict__
-    torch.utils.swap_tensors(deferred, real)
-    deferred.__dict__.update(users_attributes)
+    # In this order, another thread sees either a deferred tensor or a whole plain one.
+    swap_contents(deferred, real)
+    deferred.__class__ = torch.Tensor  # type: ignore[assignment]
+    del deferred._graph, deferred._value, deferred._compute
     return deferred
 
 
 def _value_of(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, Deferred) and tensor._real is None:
-        tensor._compute()
+    attributes = dict(vars(tensor))
+    if "_compute" in attributes and "_real" not in attributes:
+        attributes["_compute"]()
     if not isinstance(tensor, Deferred):
         return tensor
     if tensor._real is None:

@@ -87,7 +87,8 @@ class RemoteSegment:
             found = {value: g.to(self._leaves[value].tensor.device) for value, g in found.items()}
         if not internals.graph_is_retained():
             self._spent |= reached
-            if all(value in self._spent for value in self.program.outputs if graph[value].grad):
+            ends = (value for value in self.program.outputs if graph[value].grad)
+            if all(ancestors(graph, [end], by_gradient=True) & self._spent for end in ends):
                 self._passes, self._leaves, self._guards = None, {}, {}
         return [found.get(value) for value in self._trained]
 

@@ -3,14 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms, vmap
 from torch.autograd.function import _SingleLevelFunction
 
-_SCRIPT_CALLS: dict[Any, Any] = {
-    kind: vars(kind)["__call__"] for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)
+_SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+# Where torch.func begins a transform, and is about to wrap its arguments.
+_TRANSFORM_ENTRIES = {
+    vmap: ["_vmap_increment_nesting"],
+    eager_transforms: ["_grad_increment_nesting", "_jvp_increment_nesting"],
 }
+_originals: dict[tuple[Any, str], Any] = {}
 _patch_lock = threading.Lock()
 _patch_users = 0
 
@@ -27,6 +33,16 @@ def graph_is_retained() -> bool:
 
 def is_held_by_torch(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """The core of `torch.utils.swap_tensors`, in one step that no thread can come between."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def forbid_raw_access(tensor: torch.Tensor) -> None:
+    """Compiled code that asks for its memory gets an error, instead of a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -50,11 +66,14 @@ def unobserved() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercepting_opaque_calls(interceptor: Callable[..., Any]) -> Iterator[None]:
+def intercepting_opaque_calls(
+    interceptor: Callable[..., Any], before_transform: Callable[[], None]
+) -> Iterator[None]:
     """Routes custom autograd Functions and TorchScript to `interceptor(name, call, args, kwargs)`.
 
-    Both bypass `__torch_function__`, and link their arguments into autograd's graph at once. The
-    patch of `apply` lies below `Function`, so it also catches one that was bound at import time.
+    They and torch.func bypass `__torch_function__`, and link their arguments into autograd's graph
+    at once. The patch of `apply` lies below `Function`, so it also catches one that was bound at
+    import time.
     """
     global _patch_users
 
@@ -62,15 +81,25 @@ def intercepting_opaque_calls(interceptor: Callable[..., Any]) -> Iterator[None]
         return interceptor(cls.__name__, super(_SingleLevelFunction, cls).apply, args, kwargs)
 
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        original = _SCRIPT_CALLS[type(script)].__get__(script)
+        original = _originals[type(script), "__call__"].__get__(script)
         return interceptor(f"TorchScript {script.name}", original, args, kwargs)
+
+    def enter(original: Callable[..., Any], *args: Any) -> Any:
+        before_transform()
+        return original(*args)
 
     with _patch_lock:
         _patch_users += 1
         if _patch_users == 1:
+            patches: dict[tuple[Any, str], Any] = {(kind, "__call__"): call for kind in _SCRIPTS}
+            for module, names in _TRANSFORM_ENTRIES.items():
+                patches |= {
+                    (module, n): partial(enter, vars(module)[n]) for n in names if n in vars(module)
+                }
+            for (owner, name), patch in patches.items():
+                _originals[owner, name] = vars(owner)[name]
+                setattr(owner, name, patch)
             _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-            for kind in _SCRIPT_CALLS:
-                kind.__call__ = call
     try:
         yield
     finally:
@@ -78,8 +107,8 @@ def intercepting_opaque_calls(interceptor: Callable[..., Any]) -> Iterator[None]
             _patch_users -= 1
             if _patch_users == 0:
                 del _SingleLevelFunction.apply  # type: ignore[attr-defined]
-                for kind, original in _SCRIPT_CALLS.items():
-                    kind.__call__ = original
+                for (owner, name), original in _originals.items():
+                    setattr(owner, name, original)
 
 
 def is_batched(tensor: torch.Tensor | None) -> bool:

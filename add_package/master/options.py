@@ -1,6 +1,6 @@
 """The arguments of `distribute`, checked."""
 
-import operator
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,9 +44,9 @@ def check_options(split: Any, tile: Any, norm: Any, wire: Any) -> Options:
 
 def _check_tile(tile: Any) -> tuple[int, ...]:
     listed = tile if isinstance(tile, list | tuple) else [tile]
-    if any(isinstance(size, bool) or not hasattr(size, "__index__") for size in listed):
+    if any(isinstance(size, bool) or not isinstance(size, numbers.Integral) for size in listed):
         raise BadType(f"tile is {tile!r}. Give a whole number, or one per axis.")
-    sizes = tuple(map(operator.index, listed))
+    sizes = tuple(map(int, listed))
     if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
         raise BadOption(f"tile is {tile!r}. Give a size of at least 1, or one per axis.")
     return sizes

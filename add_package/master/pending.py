@@ -109,6 +109,9 @@ class Pending:
         dense = (x for x in tensors if type(x) is not Deferred and x.layout == torch.strided)
         return any(memory(tensor) in self._updated_memory for tensor in dense)
 
+    def reads(self, tensor: torch.Tensor) -> bool:
+        return (id(tensor), True) in self._entered
+
     def owns(self, deferred: Deferred) -> bool:
         """False for one that is settled, or of another call, or of a graph whose run failed."""
         return deferred._real is None and deferred._graph is self.graph

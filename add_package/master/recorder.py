@@ -6,11 +6,14 @@ as it always would. Calls after it are recorded again.
 
 import contextlib
 import dataclasses
+import inspect
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +32,12 @@ from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose
 
 _active = threading.local()
+# These change where a tensor stands in autograd's graph, which is joined only at the flush.
+_REGRAFTING = {
+    torch.Tensor.requires_grad_,
+    torch.Tensor.detach_,
+    inspect.getattr_static(torch.Tensor, "requires_grad").__set__,
+}
 
 
 @contextlib.contextmanager
@@ -42,7 +51,7 @@ def recording(context: Context, arguments: Any) -> Iterator["Recorder"]:
         recorder = _active.recorder = Recorder(context)
         stack.callback(setattr, _active, "recorder", outer)
         recorder.mark(tensors_in(arguments, deep=True))
-        with internals.intercepting_opaque_calls(_opaque_call), recorder:
+        with internals.intercepting_opaque_calls(_opaque_call, _flush_active), recorder:
             yield recorder
         recorder.flush()
 
@@ -59,19 +68,28 @@ def run_recorded(context: Context, function: Callable[..., Any], args: Any, kwar
 
 def _opaque_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     recorder: Recorder | None = getattr(_active, "recorder", None)
-    if recorder is None or recorder.is_standing_by:
+    if recorder is None:  # A thread that the model started, or one that has nothing to do with it.
+        return call(*settled(args), **settled(kwargs))
+    if recorder.is_standing_by:
         return call(*args, **kwargs)
     return recorder.run_opaque(name, call, args, kwargs)
 
 
+def _flush_active() -> None:
+    if (recorder := getattr(_active, "recorder", None)) and not recorder.is_standing_by:
+        recorder.flush()
+
+
 def tensors_in(value: Any, *, deep: bool = False) -> list[torch.Tensor]:
-    """`deep` also looks into dataclasses, which a model takes and PyTorch's functions do not."""
+    """`deep` also looks into the records that a model takes and PyTorch's functions do not."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, dict) or (deep and isinstance(value, Mapping)):
         value = list(value.values())
     elif deep and dataclasses.is_dataclass(value):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif deep and isinstance(value, SimpleNamespace):
+        value = list(vars(value).values())
     if not isinstance(value, list | tuple):
         return []
     return [tensor for item in value for tensor in tensors_in(item, deep=deep)]
@@ -88,28 +106,33 @@ class Recorder(TorchFunctionMode):
         self._hooks_at_start = internals.saved_tensor_hooks()
         self._opaque_reason: str | None = None
         self._tile_is_checked = False
+        # A thread that the model starts may need a deferred tensor, and so flush, at any moment.
         self._lock = threading.RLock()
-        self.is_standing_by = False
+        self._busy_threads: set[int] = set()
+        self._pid = os.getpid()
         self.left_stand_ins = False
         context.weights.begin_call()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_standing_by or func in METADATA:
+        if func in METADATA or self.is_standing_by:
             return func(*args, **kwargs)
-        self.is_standing_by = True
-        try:
+        with self.standing_by():
             return self._call(func, args, kwargs)
-        finally:
-            self.is_standing_by = False
+
+    @property
+    def is_standing_by(self) -> bool:
+        """During our own work; and in a forked process, such as a DataLoader's."""
+        return threading.get_ident() in self._busy_threads or os.getpid() != self._pid
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
-        before, self.is_standing_by = self.is_standing_by, True
+        thread = {threading.get_ident()} - self._busy_threads
+        self._busy_threads.update(thread)
         try:
             yield
         finally:
-            self.is_standing_by = before
+            self._busy_threads.difference_update(thread)
 
     def mark(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -162,12 +185,10 @@ class Recorder(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
-        if self._pending.will_update(tensors):
+        if self._pending.will_update(tensors) or (
+            func in _REGRAFTING and self._pending.reads(args[0])
+        ):
             self.flush()
-        if foreign := [tensor for tensor in tensors if self._is_foreign(tensor)]:
-            args, kwargs = settled((args, kwargs), only={id(tensor) for tensor in foreign})
-            self.mark(settled(foreign))
-            tensors = tensors_in((args, kwargs))
         capture = CAPTURES.get(func)
         if capture in (conv, conv_transpose):
             self.mark(tensors[:1])
@@ -183,7 +204,8 @@ class Recorder(TorchFunctionMode):
             args = (blank, *args[1:])
         elif func not in FACTORIES:
             try:
-                return self._record(name, func, args, kwargs)
+                with self._lock:
+                    return self._record(name, func, *self._own(tensors, args, kwargs))
             except NoRule as refusal:
                 reason = str(refusal)
         was_waiting = any(map(is_pending, tensors))
@@ -197,9 +219,13 @@ class Recorder(TorchFunctionMode):
             self._context.report._flops[False] += 2 * positions * math.prod(tensors[1].shape[1:])
         return result
 
-    def _is_foreign(self, tensor: torch.Tensor) -> bool:
-        """A deferred tensor that is not a value of the pending graph."""
-        return type(tensor) is Deferred and not self._pending.owns(tensor)
+    def _own(self, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The arguments, with the values of deferred tensors that are not of the pending graph."""
+        foreign = [x for x in tensors if type(x) is Deferred and not self._pending.owns(x)]
+        if not foreign:
+            return args, kwargs
+        self.mark(settled(foreign))
+        return settled((args, kwargs), only=set(map(id, foreign)))
 
     def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._opaque_reason:

@@ -4,13 +4,14 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from add_package.errors import BadType
+from add_package.errors import BadType, Error
 from add_package.master.recorder import tensors_in
 from add_package.master.wrapper import Distributed
 from add_package.tiling.capture import CAPTURES
@@ -21,6 +22,7 @@ from add_package.tiling.rules.dropout import dropout
 class Verification:
     """The largest absolute differences from plain PyTorch. True if they are only rounding."""
 
+    # Of the outputs, and of buffers such as running statistics.
     output_difference: float
     # None if nothing has a gradient.
     gradient_difference: float | None
@@ -43,6 +45,7 @@ class Verification:
 class _Outcome(NamedTuple):
     outputs: list[torch.Tensor]
     gradients: list[torch.Tensor]
+    buffers: list[torch.Tensor]
 
 
 def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
@@ -53,15 +56,22 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     """
     if not isinstance(fast, Distributed):
         raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
-    model = fast._model
+    model = fast._add_package.model
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise Error("The model's lazy layers have no weights yet. Call it once, and then verify.")
 
     def without_dropout(*args: Any, **kwargs: Any) -> Any:
         with _NoDropout():
             return model(*args, **kwargs)
 
     plain = _trial(model, without_dropout, args, kwargs)
-    spread = _trial(model, lambda *a, **k: fast._run(without_dropout, *a, **k), args, kwargs)
-    outputs, outputs_ok = _compare(plain.outputs, spread.outputs)
+    if not plain.outputs:
+        raise Error("The model returns no tensor that verify can find. Return a tuple or a dict.")
+    spread = _trial(model, partial(fast._add_package.forward, without_dropout), args, kwargs)
+    # Each output has its own scale. A gradient may be zero but for rounding, so they share one.
+    expected, actual = ([*outcome.outputs, *outcome.buffers] for outcome in (plain, spread))
+    each = [_compare(expected[i : i + 1], actual[i : i + 1]) for i in range(len(expected) + 1)]
+    outputs, outputs_ok = max(gap for gap, _ in each), all(close for _, close in each)
     gradients, gradients_ok = _compare(plain.gradients, spread.gradients)
     ok = outputs_ok and gradients_ok
     return Verification(
@@ -81,13 +91,21 @@ def _state_restored(model: torch.nn.Module) -> Iterator[None]:
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     for parameter, _ in gradients:
         parameter.grad = None
+    # An optimizer may be stepped from these.
+    hooks = [
+        (table, dict(table)) for p in model.parameters() if (table := p._post_accumulate_grad_hooks)
+    ]
+    for table, _ in hooks:
+        table.clear()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        for module, table in buffers:
-            for name, buffer in table:
+        for table, saved in hooks:
+            table.update(saved)
+        for module, named in buffers:
+            for name, buffer in named:
                 module._buffers[name] = buffer
         for tensor, value in values:
             tensor.data.copy_(value)
@@ -113,7 +131,8 @@ def _trial(model: torch.nn.Module, call: Any, args: Any, kwargs: Any) -> _Outcom
             seeds = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in ends]
             torch.autograd.backward(ends, seeds)
         gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in sources if ends]
-        return _Outcome([output.detach().clone() for output in outputs], gradients)
+        buffers = [buffer.detach().clone() for buffer in model.buffers()]
+        return _Outcome([output.detach().clone() for output in outputs], gradients, buffers)
 
 
 def _compare(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> tuple[float, bool]:

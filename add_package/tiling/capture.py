@@ -25,8 +25,9 @@ CAPTURES: dict[Callable[..., Any], Capture] = {}
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.linalg}
 
-# Without data these get other strides than with it, so they are tried on zeros.
-_STRIDES_MISPREDICTED = ("log_sigmoid", "max_unpool", "channel_shuffle", "roll")
+# For a channels-last operand, these get other strides without data than with it in some versions
+# of torch. They are tried on zeros.
+_STRIDES_MISPREDICTED = ("log_sigmoid", "max_unpool", "channel_shuffle", "roll", "pad")
 
 _C = TypeVar("_C", bound=Capture)
 
@@ -228,7 +229,8 @@ class Call:
             return Template(template.nodes[: len(signature.operands)], returns_self=True)
         if not isinstance(trial.result, torch.Tensor):
             template.container = type(trial.result)
-        if signature.function.__name__.startswith(_STRIDES_MISPREDICTED):
+        is_doubtful = signature.function.__name__.startswith(_STRIDES_MISPREDICTED)
+        if is_doubtful and not trial.first.is_contiguous():
             results = [signature.call_with([operand.zeros() for operand in signature.operands])]
         for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
             is_view = not template.returns_self and memory(result) == memory(trial.first)

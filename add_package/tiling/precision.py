@@ -24,11 +24,12 @@ _read_switches = attrgetter(*_SWITCHES)
 
 
 def read() -> tuple[Any, ...]:
-    return _read_switches(torch.backends)
+    return str(torch.get_default_dtype()).removeprefix("torch."), *_read_switches(torch.backends)
 
 
 def apply(values: tuple[Any, ...]) -> None:
     if values != read():
-        for path, value in zip(_SWITCHES, values, strict=True):
+        torch.set_default_dtype(getattr(torch, values[0]))
+        for path, value in zip(_SWITCHES, values[1:], strict=True):
             owner, _, name = f"backends.{path}".rpartition(".")
             setattr(attrgetter(owner)(torch), name, value)
