@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -170,6 +170,24 @@ def end_process(process: psutil.Process, patience: float = 5.0) -> None:
         for member in family:
             with contextlib.suppress(psutil.Error):
                 member.kill()
+
+
+@contextlib.contextmanager
+def restoring_terminal() -> Iterator[None]:
+    """A password prompt on another thread cannot switch echo back on after Ctrl-C."""
+    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
+        import termios
+
+        settings = termios.tcgetattr(sys.stdin)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(termios.error):
+                # Only a prompt's change: in the background, setting anything would stop us.
+                if settings[3] & ~termios.tcgetattr(sys.stdin)[3] == termios.ECHO:
+                    termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
+    else:
+        yield
 
 
 def stay_awake() -> None:

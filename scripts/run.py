@@ -49,7 +49,8 @@ def create_environment() -> None:
         # Behind the environment's own packages. Unlike --system-site-packages, this also reaches
         # a torch that is in another venv.
         site = Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
-        (site / "installed-torch.pth").write_text(f"{Path(torch.origin).parents[1]}\n", "utf-8")
+        folder = str(Path(torch.origin).parents[1])
+        (site / "installed-torch.pth").write_text(f"import sys; sys.path.append({folder!a})\n")
     else:
         pip_install(TESTED_TORCH)  # Where it has no wheel, the next step takes the newest.
 

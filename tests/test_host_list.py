@@ -108,3 +108,16 @@ def test_a_missing_file_names_the_one_that_notepad_saved(tmp_path):
 def test_any_text_is_read_or_refused(words):
     with contextlib.suppress(BadOption):
         assert all(host.host for host in read_hosts(["".join(words)], None))
+
+
+def test_a_windows_user_name_may_have_spaces(read):
+    meant = [HostSpec("pc", "Ada Lovelace", workers=2)]
+    assert read_hosts(["Ada Lovelace@pc slots=2"], None) == meant
+    for line in (
+        '"Ada Lovelace"@pc slots=2',
+        '"Ada Lovelace@pc" slots=2',
+        "pc user=Ada Lovelace slots=2",
+    ):
+        assert read(line) == meant
+    with pytest.raises(BadOption, match=r"^Host 'ada:\.\.\.@pc': a password"):
+        read_hosts(["ada:secret@pc"], None)

@@ -5,6 +5,7 @@ import getpass
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -228,6 +229,7 @@ def patched(tmp_path, code):
 
 def test_where_a_process_may_not_outlive_the_session_the_center_holds_it_open(center, tmp_path):
     refusal = """
+import signal
 import subprocess
 start = subprocess.Popen.__init__
 def refuse_once(self, command, *args, refused=[], **options):
@@ -257,3 +259,19 @@ if "add_package.worker.process" in sys.orig_argv:
     report = center.up(newer, older, "--python", sys.executable, code=1)
     assert report["hosts"][1]["torch"] == "2.99.0"
     assert "it has torch 2.4.1, and needs 2.9" in report["failed"][str(older)]
+
+
+def test_ctrl_c_at_a_prompt_leaves_the_terminal_echoing(center, tmp_path):
+    pexpect = pytest.importorskip("pexpect")
+    key = make_key(tmp_path / "key", "open sesame")
+    words = [*COMMAND[1:], "up", "--no-center-worker", "-i", str(key), str(center.host(key=key))]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    terminal = pexpect.spawn(
+        COMMAND[0], words, env={**os.environ, **center.env}, preexec_fn=restore
+    )
+    terminal.expect_exact("Passphrase")
+    assert not terminal.getecho()
+    terminal.sendintr()
+    terminal.expect_exact("Interrupted.")
+    assert terminal.getecho()
+    center.assert_nothing_is_left(5)

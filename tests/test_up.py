@@ -167,7 +167,9 @@ def test_an_interrupted_up_leaves_no_process(center, interruption):
 @pytest.mark.parametrize("then", ["wait", "down", "up"])
 def test_when_the_center_is_killed_no_process_stays(center, then):
     host = center.host()
-    center.up(host, env={"ADD_PACKAGE_LINGER": "2" if then == "wait" else "600"})
+    center.up(
+        host, "--link", "tunnel", env={"ADD_PACKAGE_LINGER": "2" if then == "wait" else "600"}
+    )
     earlier = center.processes()
     for process in control.processes():
         process.kill()
@@ -175,7 +177,9 @@ def test_when_the_center_is_killed_no_process_stays(center, then):
     with pytest.raises(ap.Error, match=r"has ended.*Run init_compute\.py again"):
         ap.connect()
     if then == "up":
-        assert "stale" in " ".join(center.up(host)["notes"])
+        report = center.up()
+        assert "stale" in " ".join(report["notes"])
+        assert [worker["link"] for worker in report["workers"]] == ["tunnel"]
         assert not set(earlier) & set(center.processes())
     if then != "wait":
         center.run("down")
@@ -323,3 +327,30 @@ def test_the_set_up_scripts_are_written_with_a_key_that_up_then_uses(center, tmp
             )
     if not needs_sshd.args[0]:
         assert center.up(center.host(key=folder / "center"))["workers"]
+
+
+@needs_sshd
+def test_a_sleeping_host_survives_doctor_and_a_failed_down_can_be_repeated(center):
+    center.up(center.host())
+    (agent,) = [p for p in center.processes() if "add_package.worker.agent" in p.cmdline()]
+    agent.suspend()
+    wait_until(lambda: center.json("status")["lost"])
+    assert "asleep" in center.run("doctor", "--no-center-worker", code=1)[0]
+    assert agent.is_running()
+    key = center.ssh / "id_ed25519"
+    key.rename(center.ssh / "away")
+    assert "Run down again" in center.run("down", code=1)[1]
+    (center.ssh / "away").rename(key)
+    center.run("down")
+    center.assert_nothing_is_left()
+    assert not state.path().exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+def test_a_port_that_cannot_be_opened_leaves_the_cluster_running(center):
+    if not redis_has_tls():
+        pytest.skip("this Redis has no TLS")
+    center.up()
+    with socket.create_server(("127.0.0.2", center.address.port)):
+        assert "cannot listen" in center.run("invite", "--address", "127.0.0.1", code=1)[1]
+        ap.connect().shutdown()

@@ -27,7 +27,7 @@ jobs:
         run: |
           python init_compute.py --write-scripts setup
           powershell -ExecutionPolicy Bypass -File setup/setup-worker.ps1
-          python init_compute.py --accept-new-host-keys "$env:USERNAME@localhost"
+          python init_compute.py --no-center-worker --accept-new-host-keys "$env:USERNAME@localhost"
           if ($LASTEXITCODE) { exit 1 }
           python scripts/run.py doctor
           if ($LASTEXITCODE) { exit 1 }

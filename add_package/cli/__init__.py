@@ -9,7 +9,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from add_package import __version__
+from add_package import __version__, system
 from add_package.cli import demo, doctor, down, invite, logs, status, up, worker
 from add_package.errors import BadOption, Error
 
@@ -29,10 +29,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, module in _VERBS.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(verbs.add_parser(name, help=summary, description=summary))
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    if isinstance(vars(options).get("host"), list) and not any(
+        word.startswith("-") for word in rest
+    ):
+        options.host += rest  # Hosts may stand on both sides of an option.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     logging.basicConfig(format="%(message)s")
     try:
-        return _VERBS[options.verb].run(options)
+        with system.restoring_terminal():
+            return _VERBS[options.verb].run(options)
     except Error as error:
         print(error, file=sys.stderr)
         if getattr(options, "json", False):

@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"Stopped {', '.join(stopped)}." if stopped else "No cluster was running here.")
     for name, failure in outcome.failures.items():
         print(
-            f"{name}: {failure} Its workers will stop by themselves within ten minutes.",
+            f"{name}: {failure} Run down again, or its workers stop by themselves in ten minutes.",
             file=sys.stderr,
         )
     return 1 if outcome.failures else 0

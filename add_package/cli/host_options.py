@@ -42,7 +42,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
         help="default: one per GPU, else by cores",
     )
     add("--no-center-worker", action="store_true", help="compute only on the other hosts")
-    add("--link", choices=["auto", "direct", "tunnel"], default="auto", help="TLS, or through SSH")
+    add("--link", choices=["auto", "direct", "tunnel"], help="TLS, or through SSH (default: auto)")
     add("--redis-url", metavar="URL", help="use a server that you started")
     add(
         "--port",
@@ -72,6 +72,8 @@ def read_wishes(options: argparse.Namespace) -> "Wishes":
         center_works=not options.no_center_worker,
         workers=options.workers_per_host,
         link=options.link,
+        key=absolute(options.key),
+        python=options.python,
         install=options.install,
         known_hosts=absolute(options.known_hosts),
         accept_new_keys=options.accept_new_host_keys,

@@ -46,12 +46,14 @@ def run(options: argparse.Namespace) -> int:
     for note in outcome.notes:
         print(note, file=sys.stderr)
     if options.json:
+        report["hosts"] = report["hosts"] if is_kept else []
         print(json.dumps({**report, "failed": outcome.failures, "notes": outcome.notes}))
     elif is_kept:
         count = len(report["workers"])
         print(describe_cluster(report))
         ready = "1 worker is ready" if count == 1 else f"{count} workers are ready"
-        print(f"{ready} for ap.connect(). To stop: add-package down")
+        ready = f"{ready} for ap.connect()" if count else "No workers yet: name hosts, or invite"
+        print(f"{ready}. To stop: add-package down")
     sys.stdout.flush()
     for name, failure in outcome.failures.items():
         print(f"{name}: {indented(failure)}", file=sys.stderr)

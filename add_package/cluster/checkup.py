@@ -6,6 +6,7 @@ A host that is not running is started for the occasion, exactly as `up` would st
 import contextlib
 import os
 import queue
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from add_package.broker.master_queue import MasterQueue
 from add_package.cluster.launch import Audience
 from add_package.cluster.parallel import in_parallel
 from add_package.cluster.remote.session import centers_torch
-from add_package.cluster.startup import Outcome, Startup, Wishes
+from add_package.cluster.startup import Startup, Wishes
+from add_package.cluster.survey import survey
 from add_package.cluster.visit import visit
 from add_package.errors import Error
 from add_package.wire.blob import Blob
@@ -36,7 +38,8 @@ class Finding(NamedTuple):
 
 
 def check_up(wishes: Wishes, audience: Audience) -> list[Finding]:
-    with Startup(wishes, audience) as startup:
+    # Starting a lost host would end workers that may only be asleep.
+    with Startup(replace(wishes, revive=False), audience) as startup:
         outcome = startup.outcome
         with contextlib.closing(Link(outcome.state.address, timeout=8)) as link:
             live, workers = hosts.read(link), [w for w in roster.read(link) if w.ready]
@@ -44,9 +47,10 @@ def check_up(wishes: Wishes, audience: Audience) -> list[Finding]:
             Finding(name, "start", "failed", text) for name, text in outcome.failures.items()
         ]
         live = [host for host in live if host.name not in outcome.failures]
-        in_parallel(
-            partial(_check_ssh, host, outcome, startup, audience, findings) for host in live
-        )
+        lost = survey(outcome.state.address, outcome.state.members)["lost"]
+        findings += [Finding(name, "workers", "failed", why) for name, why in lost.items()]
+        names = {*outcome.state.members, *startup.joined} - outcome.failures.keys()
+        in_parallel(partial(_check_ssh, name, startup, audience, findings) for name in names)
         with contextlib.closing(MasterQueue(outcome.state.address)) as master:
             for host in live:
                 audience.progress(host.name, "measuring")
@@ -55,26 +59,18 @@ def check_up(wishes: Wishes, audience: Audience) -> list[Finding]:
                 if host.protocol == PROTOCOL:
                     findings += _measure(master, host, own)
                 audience.progress(host.name, "checked")
-    if not workers and not outcome.failures:
+    if not (workers or outcome.failures or lost):
         findings.append(Finding("cluster", "workers", "failed", "There are none. Name some hosts."))
     return findings + [Finding("cluster", "note", "warning", note) for note in outcome.notes]
 
 
-def _check_ssh(
-    host: hosts.Host,
-    outcome: Outcome,
-    startup: Startup,
-    audience: Audience,
-    findings: list[Finding],
-) -> None:
-    if host.name in startup.joined:
-        findings.append(Finding(host.name, "SSH", "ok", "logged in"))
-    elif member := outcome.state.members.get(host.name):
-        try:
-            visit(host.name, member, audience, "look")
-            findings.append(Finding(host.name, "SSH", "ok", "logged in"))
-        except Error as error:
-            findings.append(Finding(host.name, "SSH", "failed", str(error)))
+def _check_ssh(name: str, startup: Startup, audience: Audience, findings: list[Finding]) -> None:
+    try:
+        if name not in startup.joined:
+            visit(name, startup.outcome.state.members[name], audience, "look")
+        findings.append(Finding(name, "SSH", "ok", "logged in"))
+    except Error as error:
+        findings.append(Finding(name, "SSH", "failed", str(error)))
 
 
 def _describe(host: hosts.Host, workers: list[roster.Worker]) -> list[Finding]:

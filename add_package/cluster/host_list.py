@@ -58,7 +58,9 @@ class HostSpec:
 def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
     """A host that is given twice is one host, unless its settings contradict each other."""
     lines = [
-        (f"Host {word!r}", word, Path()) for text in arguments for word in _split_argument(text)
+        (f"Host {re.sub(r':.*@', ':...@', word)!r}", _quote_user(word), Path())
+        for text in arguments
+        for word in _split_argument(text)
     ]
     if file:
         numbered = enumerate(re.split(r"\r\n?|\n", _read_text(file)), 1)
@@ -78,6 +80,11 @@ def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
 
 def _split_argument(text: str) -> list[str]:
     return [text] if "=" in text else [word for word in text.split(",") if word.strip()]
+
+
+def _quote_user(argument: str) -> str:
+    """The shell has taken the quotes from "Ada Lovelace@laptop2"."""
+    return re.sub(r'^([^=@"]* [^=@"]*)@', r'"\1"@', argument.strip())
 
 
 def _read_text(file: Path) -> str:
@@ -116,7 +123,8 @@ def _parse_line(line: str, folder: Path) -> HostSpec | None:
         if version[1] != _FORMAT_VERSION:
             raise BadOption(f"version {version[1]} is not known here. Upgrade add_package.")
         return None
-    address, _, rest = line.partition(" ")
+    end = line.find(" ", line.find('"', 1) if line.startswith('"') else 0)
+    address, rest = (line, "") if end < 0 else (line[:end], line[end:])
     spec = _parse_address(_unquote(address.rstrip(",;")).partition("#")[0])
     # A value runs up to the next setting, so a path with spaces needs no quotes.
     stray, *pairs = re.split(r"(?:^|\s)([A-Za-z_-]+)\s*=", rest)
@@ -137,6 +145,7 @@ def _unquote(text: str) -> str:
 
 def _parse_address(text: str) -> HostSpec:
     user, _, place = text.removeprefix("ssh://").rpartition("@")
+    user = _unquote(user)
     if ":" in user:
         raise BadOption("a password does not belong here. Leave it out, and you will be asked.")
     try:
@@ -144,7 +153,12 @@ def _parse_address(text: str) -> HostSpec:
     except ValueError:
         parts = re.fullmatch(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|(\w[\w.-]*))(?::(\w*))?", place)
     if not parts:
-        raise BadOption(f"{text!r} is not a host. Write [user@]host[:port], one host on each line.")
+        advice = "Write [user@]host[:port], one host on each line."
+        if "=" in text:
+            advice = "A setting follows its host, on the same line or within the same quotes."
+        elif re.search(r"[/\\]", text):
+            advice = "A file of hosts is named with --hosts."
+        raise BadOption(f"{text!r} is not a host. {advice}")
     port = None if parts[3] is None else _number("port", parts[3], 65535)
     if port in _SUSPICIOUS_PORTS:
         raise BadOption(

@@ -55,7 +55,7 @@ class SameHost(Exception):
 
 def is_center(spec: HostSpec) -> bool:
     """An MPI hostfile lists the computer that it is used on."""
-    if spec.port or spec.user:
+    if spec.port:
         return False
     try:
         login = resolve(spec)
@@ -118,7 +118,7 @@ class Launch:
         }
         self._say("starting workers")
         self._start_agent(session, login, settings)
-        return Member(spec, campaign.known_hosts, connection.own_address, place)
+        return Member(spec, campaign.known_hosts, connection.own_address, place, campaign.link)
 
     def keep(self) -> None:
         if self._session:

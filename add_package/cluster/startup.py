@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from add_package import system
 from add_package.broker import hosts, inspection, roster
@@ -36,7 +37,12 @@ class Wishes:
     center_works: bool = True
     # For the center, and for hosts that do not say.
     workers: int | None = None
-    link: str = "auto"
+    # These three also replace what is remembered of a host that is started again.
+    link: str | None = None
+    key: str | None = None
+    python: str | None = None
+    # Whether, with no hosts named, those that the cluster has lost are started again.
+    revive: bool = True
     install: bool = False
     known_hosts: str | None = None
     accept_new_keys: bool = False
@@ -88,7 +94,7 @@ class Startup:
         wishes, notes = self._wishes, list[str]()
         linger = configured_linger()
         users_redis = Address.of_server(wishes.redis_url) if wishes.redis_url else None
-        state = _running_state(notes)
+        state, members = _earlier_state(notes)
         if state and users_redis and state.users_redis != str(users_redis):
             raise BadOption("A cluster is running on another Redis. Run `add-package down` first.")
         if users_redis:
@@ -97,6 +103,7 @@ class Startup:
         if state is None:
             public = wishes.link != "tunnel" and not all(map(is_center, wishes.hosts))
             state, detached = control.found_center(wishes.redis_url, wishes.port, public)
+            state.members = members
             state.users_redis = str(users_redis) if users_redis else None
             self._cleanup.callback(self._end_unkept_center, state)
             notes += _notes_on_new_center(state, wishes, detached)
@@ -108,7 +115,7 @@ class Startup:
             state.address,
             connection,
             self._audience,
-            wishes.link,
+            wishes.link or "auto",
             wishes.install,
             wishes.known_hosts,
             wishes.accept_new_keys,
@@ -126,27 +133,39 @@ class Startup:
         )
 
         work: dict[str, Callable[[], None]] = {}
-        center = next(filter(is_center, wishes.hosts), HostSpec(system.host_name()))
+        # With a user name and --no-center-worker, the center is wanted as an SSH host.
+        own = [s for s in wishes.hosts if is_center(s) and (wishes.center_works or not s.user)]
         if wishes.center_works:
-            work[system.host_name()] = partial(
-                self._start_center, center.with_defaults(workers=wishes.workers)
+            center = next(iter(own), HostSpec(system.host_name())).with_defaults(
+                workers=wishes.workers
             )
+            work[system.host_name()] = partial(self._start_center, center)
         names = {member.spec.identity: name for name, member in members.items()}
-        for spec in wishes.hosts or [member.spec for member in members.values()]:
-            if is_center(spec):
-                continue
+        for spec in (
+            [s for s in wishes.hosts if s not in own] if wishes.hosts else self._remembered()
+        ):
             name = names.get(spec.identity) or _new_name(spec, {*live, *members, *work})
             if name in live and name in working:
                 self._audience.progress(name, "already running")
                 continue
             campaign = self._campaign
-            if not wishes.known_hosts and name in members:
-                campaign = replace(campaign, known_hosts=members[name].known_hosts)
+            if member := members.get(name):
+                known_hosts = wishes.known_hosts or member.known_hosts
+                campaign = replace(
+                    campaign, known_hosts=known_hosts, link=wishes.link or member.link
+                )
             self._launches[name] = Launch(
                 campaign, name, spec.with_defaults(workers=wishes.workers)
             )
             work[name] = partial(self._start_host, self._launches[name])
         in_parallel([partial(self._attempt, name, start) for name, start in work.items()])
+
+    def _remembered(self) -> list[HostSpec]:
+        wishes = self._wishes
+        newer = {"key": wishes.key, "python": wishes.python, "workers": wishes.workers}
+        changes: dict[str, Any] = {name: value for name, value in newer.items() if value}
+        members = self.outcome.state.members.values() if wishes.revive else ()
+        return [replace(member.spec, **changes) for member in members]
 
     def _attempt(self, name: str, start: Callable[[], None]) -> None:
         with self._blaming(name):
@@ -196,22 +215,21 @@ class Startup:
         in_parallel([launch.close for launch in self._launches.values()])
 
 
-def _running_state(notes: list[str]) -> State | None:
+def _earlier_state(notes: list[str]) -> tuple[State | None, dict[str, Member]]:
+    """The running cluster; or else the hosts of one that was killed, where workers may linger."""
     try:
         state = states.load()
     except Damaged:
         if control.processes():
             raise
         notes.append(f"The state in {states.path()} was damaged. This is a new cluster.")
-        return None
+        return None, {}
     if state and state.is_running:
-        return state
+        return state, {}
     if state:
-        notes.append(
-            "The last cluster ended without `down`, and left stale state. This is a new one."
-        )
+        notes.append("The last cluster left stale state. This is a new one, with the same hosts.")
     teardown.end_center()
-    return None
+    return None, state.members if state else {}
 
 
 def _notes_on_new_center(state: State, wishes: Wishes, detached: bool) -> Iterator[str]:
@@ -227,7 +245,11 @@ def _notes_on_new_center(state: State, wishes: Wishes, detached: bool) -> Iterat
             f"A Redis server answers on port {inspection.USUAL_PORT}, and is unused: the cluster "
             f"has its own. To use it: --redis-url redis://localhost:{inspection.USUAL_PORT}"
         )
-    if wishes.link == "auto" and not state.address.tls and not all(map(is_center, wishes.hosts)):
+    if (
+        wishes.link in (None, "auto")
+        and not state.address.tls
+        and not all(map(is_center, wishes.hosts))
+    ):
         yield (
             "This Redis has no TLS, so hosts use the slower SSH tunnel. For a direct link, install "
             f"one that has ({system.redis_install_line()}), or use --link direct."

@@ -29,6 +29,8 @@ class Member:
     # The center's address as this host knew it, and the host's own.
     center_address: str
     address: str
+    # The --link that was asked for.
+    link: str = "auto"
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from add_package import system
@@ -39,10 +39,13 @@ def tear_down(prompts: Prompts) -> Outcome:
             for name in silent - members.keys():
                 outcome.failures[name] = "it does not answer."
             in_parallel(partial(_stop_over_ssh, n, m, prompts, outcome) for n, m in members.items())
-        if control.processes():
+        if was_running := bool(control.processes()):
             outcome.stopped.append(system.host_name())
         end_center(state)
         states.path().unlink(missing_ok=True)
+        # Kept for one more try, and no more: a host may be gone for good.
+        if state and was_running and (missed := outcome.failures.keys() & state.members.keys()):
+            states.save(replace(state, members={name: state.members[name] for name in missed}))
     return outcome
 
 

@@ -134,9 +134,7 @@ class Agent:
             news = hosts.heartbeat(self._link, replace(self.host, **load), lines)  # type: ignore[arg-type]
         except RedisUnavailable as error:
             if self._is_connected:
-                log.warning(
-                    "%s If the center has a new address, run init_compute.py there again.", error
-                )
+                log.warning("%s Trying again.", error)
             self._is_connected = False
             return
         for _ in lines:

@@ -52,6 +52,8 @@ class Center:
                 future.set_result(function())
             except Error as error:
                 future.set_exception(error)
+            except OSError as error:
+                future.set_exception(Error(f"On the center: {error}. Is its disk full?"))
 
         self._calls.put(call)
         return future.result()

@@ -50,8 +50,7 @@ class Hub:
         """The address for other computers. Where its host is loopback, they need the center's."""
         if self.address.tls and not (self.server is None and self.address.is_loopback):
             if self.server and not self.server.is_public:
-                self.server.stop()
-                self._start(self.address, True)
+                self._go_public(self.server)
             return self.address
         if self.address.tls:
             raise Error(f"Other computers cannot reach {self.address}. Name it as they know it.")
@@ -66,6 +65,18 @@ class Hub:
                 "127.0.0.1", port, password, tls=True, pin=self._pin, key=self.address.key
             )
         return self._public
+
+    def _go_public(self, server: Server) -> None:
+        server.stop()
+        server.is_public = True
+        try:
+            server.start()
+        except (RedisUnavailable, OSError) as error:
+            server.is_public = False  # `tick` starts it as it was.
+            raise Error(
+                f"Redis cannot listen to the network on port {self.address.port} "
+                f"({str(error).splitlines()[0]}). Run down, then up with another --port."
+            ) from error
 
     def tick(self) -> None:
         if self.server and not self.server.is_running() and time.monotonic() >= self._next_start:

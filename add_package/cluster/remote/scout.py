@@ -9,10 +9,12 @@ import glob
 import hashlib
 import io
 import json
+import locale
 import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -75,7 +77,7 @@ def output_of(command: List[str], seconds: int = 30) -> str:
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return done.stdout.decode(errors="replace")
+    return done.stdout.decode(locale.getpreferredencoding(False), "replace")
 
 
 def numbers(version: str) -> List[int]:
@@ -212,11 +214,12 @@ def install(base: Facts, cuda: Optional[List[int]], centers_torch: str, say: Say
                     f"{base['path']} cannot make an environment: {lock.last_words}\n"
                     "On Debian or Ubuntu, run there: sudo apt-get install python3-venv"
                 )
-            site = output_of(
-                [python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
-            )
-            with open(os.path.join(site.strip(), "borrowed.pth"), "w", encoding="utf-8") as file:
-                file.write(base.get("site", "") + "\n")
+            layout = "Lib/site-packages" if WINDOWS else "lib/python*/site-packages"
+            site = glob.glob(os.path.join(glob.escape(folder), layout))[0]
+            if "site" in base:
+                # As code in ASCII, because the encoding of such a file depends on the Python.
+                with open(os.path.join(site, "borrowed.pth"), "w", encoding="ascii") as file:
+                    file.write(f"import sys; sys.path.append({base['site']!a})\n")
             with open(os.path.join(folder, "made-from"), "w", encoding="utf-8") as file:
                 file.write(base["path"])
         facts = probe(python) or base
@@ -317,7 +320,9 @@ def prepare(archive: bytes, request: Dict[str, Any], say: Say) -> str:
 
 def become(command: List[str]) -> None:
     if WINDOWS:
-        sys.exit(subprocess.call(command))
+        child = subprocess.Popen(command)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the child, which cleans up.
+        sys.exit(child.wait())
     os.execv(command[0], command)
 
 
@@ -338,12 +343,15 @@ def over_ssh() -> None:
 def invited(archive: bytes, url: str, centers_torch: str) -> None:
     def say(text: str) -> None:
         if text:
-            print(text.capitalize(), file=sys.stderr)
+            print(text[0].upper() + text[1:], file=sys.stderr)
 
+    sys.excepthook = sys.__excepthook__  # The line's own blames the network.
     request = {"python": None, "hint": "", "install": True, "torch": centers_torch}
     try:
         python = prepare(archive, request, say)
     except Failure as failure:
         sys.exit(f"Cannot join: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)
     os.environ["ADD_PACKAGE_URL"] = url
     become([python, "-P", "-m", "add_package", "worker", *sys.argv[1:]])

@@ -114,7 +114,9 @@ def _explain(error: Exception, login: Login) -> str:
             "without SSH by `add-package invite`."
         )
     return (
-        f"no answer on port {login.port} ({error}). Is it awake, and does its firewall allow SSH?\n"
+        f"no answer on port {login.port} ({error}). Is it awake?\n"
+        "Until setup-worker.ps1 or setup-worker.sh has run there, its firewall may block SSH. "
+        "`add-package invite` needs none.\n"
         "Campus and guest Wi-Fi often keep their clients apart: use a phone's hotspot, your own "
         "router or a cable."
     )

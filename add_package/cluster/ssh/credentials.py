@@ -87,7 +87,9 @@ def _keys(login: Login, prompts: Prompts, problems: list[str]) -> Iterator[param
             yield _load(file, login.secrets.get(file))
         except paramiko.PasswordRequiredException:
             locked.append(file)
-        except (OSError, ValueError):
+        except OSError as error:
+            problems.append(f"{file} cannot be read: {error.strerror}.")
+        except ValueError:
             problems.append(f"{file} is not a private key in OpenSSH's format.")
     with (
         contextlib.suppress(paramiko.SSHException, OSError),
