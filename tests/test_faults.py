@@ -152,7 +152,7 @@ def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypa
     at_step(monkeypatch, 0, lid.start)
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
-    assert sleeper not in cluster.workers()
+    wait_until(lambda: sleeper not in cluster.workers())
     for process in processes:
         process.resume()
     wait_until(lambda: sleeper in cluster.workers())

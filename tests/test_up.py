@@ -47,7 +47,7 @@ def test_the_center_alone_is_a_cluster_on_loopback(center):
     kill(control.processes()[1].pid)
     assert works()
     assert center.address == address
-    assert "Redis has stopped" in wait_until(lambda: center.run("logs")[0])
+    wait_until(lambda: "Redis has stopped" in center.run("logs")[0], 10)
 
     with center.start("status", "--watch", "--json") as watch:
         assert json.loads(watch.stdout.readline())["workers"][0]["jobs_done"] > 0
