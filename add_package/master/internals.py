@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch._functorch import eager_transforms, vmap
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
 _SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 # Where torch.func begins a transform, and is about to wrap its arguments.
@@ -16,6 +16,11 @@ _TRANSFORM_ENTRIES = {
     vmap: ["_vmap_increment_nesting"],
     eager_transforms: ["_grad_increment_nesting", "_jvp_increment_nesting"],
 }
+# It is compiled from torch 2.14 on.
+_APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_FUNCTION_HOOK = (
+    (_SingleLevelFunction, "apply") if _APPLY_IS_PYTHON else (FunctionMeta, "__getattribute__")
+)
 _originals: dict[tuple[Any, str], Any] = {}
 _patch_lock = threading.Lock()
 _patch_users = 0
@@ -67,7 +72,7 @@ def unobserved() -> Iterator[None]:
 
 @contextlib.contextmanager
 def intercepting_opaque_calls(
-    interceptor: Callable[..., Any], before_transform: Callable[[], None]
+    interceptor: Callable[..., Any], flush: Callable[[], None]
 ) -> Iterator[None]:
     """Routes custom autograd Functions and TorchScript to `interceptor(name, call, args, kwargs)`.
 
@@ -84,8 +89,20 @@ def intercepting_opaque_calls(
         original = _originals[type(script), "__call__"].__get__(script)
         return interceptor(f"TorchScript {script.name}", original, args, kwargs)
 
+    def look_up(cls: Any, name: str) -> Any:
+        """Where `apply` is compiled, it asks for `setup_context` before it links anything."""
+        found = type.__getattribute__(cls, name)
+        if name not in ("apply", "setup_context", "forward") or cls.__module__.startswith(
+            "add_package."
+        ):
+            return found
+        if name == "setup_context":
+            flush()
+            return found
+        return wraps(found)(lambda *args, **kwargs: interceptor(cls.__name__, found, args, kwargs))
+
     def enter(original: Callable[..., Any], *args: Any) -> Any:
-        before_transform()
+        flush()
         return original(*args)
 
     with _patch_lock:
@@ -99,14 +116,15 @@ def intercepting_opaque_calls(
             for (owner, name), patch in patches.items():
                 _originals[owner, name] = vars(owner)[name]
                 setattr(owner, name, patch)
-            _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+            owner, name = _FUNCTION_HOOK
+            setattr(owner, name, classmethod(apply) if _APPLY_IS_PYTHON else look_up)
     try:
         yield
     finally:
         with _patch_lock:
             _patch_users -= 1
             if _patch_users == 0:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                delattr(*_FUNCTION_HOOK)
                 for (owner, name), original in _originals.items():
                     setattr(owner, name, original)
 

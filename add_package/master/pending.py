@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from add_package.errors import Error
 from add_package.master import internals
 from add_package.master.deferred import Deferred, defer, is_pending
 from add_package.master.templates import main_device
@@ -120,7 +121,18 @@ class Pending:
         """Those that somebody still holds."""
         held = self._held()
         self._deferred.clear()
+        for deferred in held:
+            self._value_of(deferred)
         return held
+
+    def _value_of(self, deferred: Deferred) -> int:
+        """A version of torch that slips past `internals` must not lose a gradient in silence."""
+        if deferred.requires_grad and not self.graph[deferred._value].grad:
+            raise Error(
+                f"In torch {torch.__version__}, an autograd.Function took a tensor that "
+                "the workers had yet to compute. Please report this; split='none' avoids it."
+            )
+        return deferred._value
 
     def _held(self) -> list[Deferred]:
         return [deferred for ref in self._deferred if (deferred := ref()) is not None]
@@ -139,7 +151,7 @@ class Pending:
 
     def _enter(self, tensor: torch.Tensor, node: Node) -> int:
         if isinstance(tensor, Deferred):
-            return tensor._value
+            return self._value_of(tensor)
         key, version = (id(tensor), node.grad), internals.version(tensor)
         if key in self._entered:
             guard, value = self._entered[key]

@@ -32,6 +32,7 @@ from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose
 
 _active = threading.local()
+_recorders: set["Recorder"] = set()
 # These change where a tensor stands in autograd's graph, which is joined only at the flush.
 _REGRAFTING = {
     torch.Tensor.requires_grad_,
@@ -49,6 +50,8 @@ def recording(context: Context, arguments: Any) -> Iterator["Recorder"]:
             outer.flush()
             stack.enter_context(outer.standing_by())
         recorder = _active.recorder = Recorder(context)
+        _recorders.add(recorder)
+        stack.callback(_recorders.discard, recorder)
         stack.callback(setattr, _active, "recorder", outer)
         recorder.mark(tensors_in(arguments, deep=True))
         with internals.intercepting_opaque_calls(_opaque_call, _flush_active), recorder:
@@ -76,8 +79,11 @@ def _opaque_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 def _flush_active() -> None:
-    if (recorder := getattr(_active, "recorder", None)) and not recorder.is_standing_by:
-        recorder.flush()
+    """A thread without a recorder may have been started by any model that is being recorded."""
+    own = getattr(_active, "recorder", None)
+    for recorder in [own] if own else list(_recorders):
+        if not recorder.is_standing_by:
+            recorder.flush()
 
 
 def tensors_in(value: Any, *, deep: bool = False) -> list[torch.Tensor]:

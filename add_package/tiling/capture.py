@@ -27,7 +27,14 @@ NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.li
 
 # For a channels-last operand, these get other strides without data than with it in some versions
 # of torch. They are tried on zeros.
-_STRIDES_MISPREDICTED = ("log_sigmoid", "max_unpool", "channel_shuffle", "roll", "pad")
+_STRIDES_MISPREDICTED = (
+    "log_sigmoid",
+    "max_unpool",
+    "channel_shuffle",
+    "roll",
+    "pad",
+    "group_norm",
+)
 
 _C = TypeVar("_C", bound=Capture)
 
