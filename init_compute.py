@@ -7,8 +7,8 @@ from pathlib import Path
 
 if __name__ == "__main__":
     set_up = Path(__file__).parent / "scripts" / "run.py"
-    needs = ("filelock", "msgpack", "paramiko", "platformdirs", "psutil", "redis", "rich", "torch")
-    if set_up.exists() and not all(map(importlib.util.find_spec, needs)):
+    needs = "cloudpickle filelock msgpack paramiko platformdirs psutil redis rich torch"
+    if set_up.exists() and not all(map(importlib.util.find_spec, needs.split())):
         # A fresh checkout: this makes its environment first.
         sys.exit(subprocess.call([sys.executable, str(set_up), "up", *sys.argv[1:]]))
 

@@ -7,6 +7,7 @@ with add_package.local() as cluster:
 import importlib
 from typing import TYPE_CHECKING
 
+from add_package import joblib_hook
 from add_package.errors import Error, NoWorkers, WorkerLost
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from add_package.cluster.open import connect, local
     from add_package.master.verification import verify
     from add_package.master.wrapper import distribute
+    from add_package.worker.context import device
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "NoWorkers",
     "WorkerLost",
     "connect",
+    "device",
     "distribute",
     "local",
     "verify",
@@ -32,9 +35,12 @@ _HOMES = {
     "Cluster": "cluster.client",
     "connect": "cluster.open",
     "local": "cluster.open",
+    "device": "worker.context",
     "distribute": "master.wrapper",
     "verify": "master.verification",
 }
+
+joblib_hook.install()
 
 
 def __getattr__(name: str) -> object:

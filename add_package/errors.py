@@ -1,5 +1,7 @@
 """Every error that the package raises. Each says what happened, where, and what to do next."""
 
+import pickle
+
 
 class Error(Exception):
     """The root of the package's errors."""
@@ -39,3 +41,15 @@ class WorkerLost(Error):
 
 class WorkerError(Error):
     """A job raised on a worker. The message holds the worker's name and its traceback."""
+
+
+class TimeLimit(Error, TimeoutError):
+    """A task ran for longer than its `time_limit`, and was stopped."""
+
+
+class CannotTravel(Error, pickle.PicklingError, TypeError):
+    """A task's function, argument or result cannot be pickled, or unpickled at the other end."""
+
+
+class ShutDown(Error, RuntimeError):
+    """An executor takes no more work. The standard library raises RuntimeError for that."""

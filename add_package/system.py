@@ -208,6 +208,19 @@ def kill_tree(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
+def kill_group(leader: int) -> None:
+    """Ends a process from `start_module` and whatever it started, even after its own death."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def be_first_to_lose_memory() -> None:
+    """When memory runs out, Linux should kill this process rather than Redis or the script."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def is_running(process: psutil.Process) -> bool:
     """False once the process has ended, also while its parent has yet to collect it."""
     try:

@@ -70,3 +70,10 @@ def pytest_runtest_setup(item):
 def center(tmp_path, monkeypatch):
     with contextlib.closing(Center(tmp_path, monkeypatch)) as center:
         yield center
+
+
+@pytest.fixture
+def master(cluster):
+    """Another program's connection to `cluster`, for a test to shut down."""
+    with ap.connect(cluster._address.url()) as master:
+        yield master

@@ -191,7 +191,7 @@ def test_a_master_that_sleeps_goes_on_and_one_that_dies_leaves_only_expiring_key
 
 
 def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkeypatch):
-    monkeypatch.setattr("add_package.broker.master_queue.MAX_CRASHES", 2)
+    monkeypatch.setattr("add_package.broker.jobs.MAX_CRASHES", 2)
     server, done = client(cluster._address), threading.Event()
 
     def kill_whoever_computes():

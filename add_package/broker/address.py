@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from add_package.errors import BadOption
+from add_package.wire.limits import URL_CHARACTERS
 
 _URL_VERSION = "1"
 
@@ -55,6 +56,8 @@ class Address:
     @classmethod
     def of_server(cls, url: str) -> "Address":
         """A new cluster, with a new key, on the server at an ordinary Redis URL."""
+        if isinstance(url, str) and len(url) > URL_CHARACTERS:
+            raise BadOption(f"The URL has over {URL_CHARACTERS} characters. Copy it again, alone.")
         try:
             parts = urlsplit(url.strip())
             port, db = parts.port or 6379, int(parts.path.strip("/") or 0)

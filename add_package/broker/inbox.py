@@ -1,37 +1,50 @@
 """Drains a master's inbox at all times, and turns what it finds into checked messages."""
 
+import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from add_package.broker.address import Address
 from add_package.broker.jobs import MARK, PART, PART_HEADER, to_master
 from add_package.broker.link import Link
 from add_package.errors import Error, Malformed, RedisUnavailable
-from add_package.wire.blob import Ref
+from add_package.wire.blob import CHUNK_BYTES, Ref, allocate
 from add_package.wire.signing import unseal
 
 log = logging.getLogger(__name__)
 
 # Parts whose record has not followed by then were sent by a worker that is gone.
 _STALE_PARTS_SECONDS = 120
+_MESSAGES_PER_READ = 256
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(NamedTuple):
     job_id: str
     body: dict[str, Any]
-    payload: bytearray | None
+    payload: memoryview | None
     size: int
 
 
-@dataclass
-class _Parts:
-    chunks: dict[int, memoryview] = field(default_factory=dict)
-    touched: float = 0.0
+class _Arrival:
+    """A large result on its way. Its parts come in order, and go straight to their place."""
+
+    def __init__(self, ref: Ref) -> None:
+        self._ref, self._payload = ref, allocate(ref.size)
+        self._hasher, self._filled = hashlib.sha256(), 0
+        self.touched = time.monotonic()
+
+    def add(self, index: int, chunk: memoryview) -> None:
+        if index * CHUNK_BYTES == self._filled <= self._ref.size - len(chunk):
+            self._payload[self._filled : self._filled + len(chunk)] = chunk
+            self._hasher.update(chunk)
+            self._filled += len(chunk)
+            self.touched = time.monotonic()
+
+    def payload(self, ref: Ref) -> memoryview | None:
+        return self._payload if ref == self._ref == (self._hasher.digest(), self._filled) else None
 
 
 class Inbox:
@@ -39,14 +52,15 @@ class Inbox:
         self,
         address: Address,
         master: str,
-        on_message: Callable[[Message], None],
-        on_mark: Callable[[bytes], None],
-        on_failure: Callable[[Error], None],
+        on_items: Callable[[list[Message | bytes]], None],
+        on_failure: Callable[[str | None, Error], None],
     ) -> None:
+        """The items are messages and audit marks. A failure names its job, if it is known."""
         self._link = Link(address, timeout=15)
-        self._master = master
-        self._on_message, self._on_mark, self._on_failure = on_message, on_mark, on_failure
-        self._parts: dict[bytes, _Parts] = {}
+        self._context = to_master(master)
+        self._key = self._link.keys("inbox", master=master)
+        self._on_items, self._on_failure = on_items, on_failure
+        self._arrivals: dict[bytes, _Arrival] = {}
         self._closed = threading.Event()
         threading.Thread(target=self._drain, name="add_package inbox", daemon=True).start()
 
@@ -55,49 +69,55 @@ class Inbox:
         self._closed.set()
 
     def _drain(self) -> None:
-        key = self._link.keys("inbox", master=self._master)
         while not self._closed.is_set():
             try:
-                popped = self._link.call("BLPOP", key, 1)
-                if popped:
-                    self._receive(popped[1])
+                self._read()
             except RedisUnavailable:
                 self._closed.wait(0.2)  # What was lost on the way, the next audit finds missing.
-            except Malformed as error:
-                log.warning("Dropped a message to the master: %s.", error)
             except Exception as error:  # Out of memory, most likely. Nobody may wait for ever.
-                self._parts.clear()
-                self._on_failure(Error(f"The master could not receive a result: {error!r}."))
+                self._arrivals.clear()
+                self._on_failure(None, Error(f"The master could not receive a result: {error!r}."))
         self._link.close()
 
-    def _receive(self, item: bytes) -> None:
-        if item.startswith(MARK):
-            self._forget_stale_parts()
-            self._on_mark(item)
-        elif item.startswith(PART) and len(item) > PART_HEADER.size:
-            _, token, index = PART_HEADER.unpack_from(item)
-            parts = self._parts.setdefault(token, _Parts())
-            parts.chunks[index] = memoryview(item)[PART_HEADER.size :]
-            parts.touched = time.monotonic()
-        else:
-            job_id, body = unseal(self._link.address.key, to_master(self._master), item)
-            payload, size = None, len(item)
-            if "inline" in body:
-                payload = bytearray(body["inline"])
-            elif "parts" in body:
-                payload = self._assemble(body["token"].encode(), Ref(*body["parts"]))
-                size += len(payload)
-            self._on_message(Message(job_id, body, payload, size))
+    def _read(self) -> None:
+        reads = [("BLPOP", self._key, 1), ("LPOP", self._key, _MESSAGES_PER_READ)]
+        first, rest = self._link.send(reads)
+        items = []
+        for raw in [*(first or ())[1:], *(rest or ())]:
+            try:
+                items.append(self._open(raw))
+            except Malformed as error:
+                log.warning("Dropped a message to the master: %s.", error)
+        if found := [item for item in items if item]:
+            self._on_items(found)
 
-    def _assemble(self, token: bytes, ref: Ref) -> bytearray:
-        chunks = self._parts.pop(token, _Parts()).chunks
-        payload = bytearray().join(chunks.get(index, b"") for index in range(ref.chunks))
-        if not ref.matches(payload):
+    def _open(self, raw: bytes) -> Message | bytes | None:
+        if raw.startswith(MARK):
+            oldest = time.monotonic() - _STALE_PARTS_SECONDS
+            self._arrivals = {t: a for t, a in self._arrivals.items() if a.touched > oldest}
+            return raw
+        if raw.startswith(PART) and len(raw) > PART_HEADER.size:
+            _, token, index = PART_HEADER.unpack_from(raw)
+            if token in self._arrivals:  # Only a signed record makes the master set memory aside.
+                self._arrivals[token].add(index, memoryview(raw)[PART_HEADER.size :])
+            return None
+        job_id, body = unseal(self._link.address.key, self._context, raw)
+        if "inline" in body:
+            return Message(job_id, body, memoryview(bytearray(body["inline"])), len(raw))
+        if "parts" not in body:
+            return Message(job_id, body, None, len(raw))
+        token, ref = body["token"].encode(), Ref(*body["parts"])
+        if body["type"] == "coming":
+            self._expect(job_id, token, ref)
+            return None
+        arrival = self._arrivals.pop(token, None)
+        if not (arrival and (payload := arrival.payload(ref))):
             raise Malformed("parts of a result are missing or damaged, so its job will run again")
-        return payload
+        return Message(job_id, body, payload, len(raw) + ref.size)
 
-    def _forget_stale_parts(self) -> None:
-        oldest = time.monotonic() - _STALE_PARTS_SECONDS
-        self._parts = {
-            token: parts for token, parts in self._parts.items() if parts.touched > oldest
-        }
+    def _expect(self, job_id: str, token: bytes, ref: Ref) -> None:
+        try:
+            self._arrivals[token] = _Arrival(ref)
+        except MemoryError:
+            text = f"The master has no memory for a result of {ref.size:,} bytes. Return less."
+            self._on_failure(job_id, Error(text))

@@ -4,20 +4,27 @@ import secrets
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
+from add_package.broker.lanes import TILES
 from add_package.errors import Error
 from add_package.wire.blob import Blob
-from add_package.wire.signing import new_id
 
 # A payload up to this size rides inside its record, and so through Lua, which copies it.
 INLINE_BYTES = 16 << 10
+# How often a job may take down its worker before it fails, unless it says otherwise.
+MAX_CRASHES = 5
+# The family of all jobs that are not tasks.
+TILE_FAMILY = "0000"
 
 # Besides signed records, an inbox holds audit marks and the parts of large results. Neither is
 # signed: a mark is a random number, and parts are checked against the digest in their record.
 MARK, PART = b"M", b"P"
 PART_HEADER = struct.Struct("<c16sI")  # PART, the claim's token, the chunk's number
 REPLY_HEADER = struct.Struct("<32sI")  # the blob's digest, the chunk's number
+
+_numbers = count()
 
 
 def to_worker(master: str) -> str:
@@ -37,12 +44,11 @@ class Hold:
         self.digest = secrets.token_bytes(32)
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     worker_name: str
     worker_id: str
     body: dict[str, Any]
-    payload: bytearray | None
+    payload: memoryview | None
     bytes_received: int
 
 
@@ -63,9 +69,23 @@ class Job:
     holds: Sequence[Hold] = ()
     # The id of the worker that should get the job, unless it is gone or too busy.
     pin: str | None = None
+    lane: str = TILES
+    # Four hexadecimal digits. Workers expect the jobs of one family to take about as long.
+    family: str = TILE_FAMILY
+    max_crashes: int = field(default_factory=lambda: MAX_CRASHES)
+    # How errors name it, and what they advise when it takes down its workers.
+    name: str = "A job"
+    advice: str = "If memory ran out, use a smaller tile."
 
-    id: str = field(default_factory=new_id, init=False)
+    id: str = field(init=False)
     retries: int = field(default=0, init=False)
     bytes_sent: int = field(default=0, init=False)
-    # What became of each worker that went down while running this job.
-    crashes: list[str] = field(default_factory=list, init=False)
+    # By the claim's token: what became of each worker that went down while running this job.
+    crashes: dict[str, str] = field(default_factory=dict, init=False)
+    # How often the host that held it fell silent.
+    hosts_lost: int = field(default=0, init=False)
+    is_admitted: bool = field(default=False, init=False)
+    is_withdrawn: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self.id = f"{self.family}{next(_numbers):012x}"

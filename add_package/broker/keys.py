@@ -1,7 +1,7 @@
 """Every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raised whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 1
+PROTOCOL = 2
 # A worker or a master that was silent for this long is gone: its leases or jobs no longer count.
 LEASE_MS = 10_000
 # Every key expires this long after its owner's last heartbeat.
@@ -33,15 +33,17 @@ KEYS = {
     "budget": "budget",
     # List: the heads of the last 100 job records that were malformed.
     "rejected": "rejected",
-    # List of job records for any worker.
-    "queue": "master:{master}:queue",
+    # String, which exists while some master's tiles find every worker busy.
+    "starving": "starving",
+    # List of job records for any worker that serves the lane (see lanes.py).
+    "lane": "master:{master}:{lane}",
     # List of job records for the worker that holds their state.
     "pinned": "master:{master}:pinned:{worker}",
-    # Hash: claimed job id -> worker id and token.
+    # Hash: claimed job id -> worker id and token, or nothing once they are revoked.
     "leases": "master:{master}:leases",
     # Hash: blob digest and chunk number -> chunk. One key, so that one command renews them all.
     "blobs": "master:{master}:blobs",
-    # String: the digests of the weights and runs that workers should keep cached.
+    # String: the digests of the weights, values and runs that workers should keep cached.
     "live": "master:{master}:live",
     # List: results and their parts, requests for chunks, and the master's own audit marks.
     "inbox": "master:{master}:inbox",

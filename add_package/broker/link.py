@@ -83,6 +83,8 @@ class Link:
 
     def send(self, commands: list[Command]) -> list[Any]:
         """One round trip. After `RedisUnavailable`, any of the commands may have run."""
+        if not commands:
+            return []
         try:
             if not self._scripts_loaded and any(command[0] == "EVALSHA" for command in commands):
                 self._exchange([("SCRIPT", "LOAD", script.source) for script in scripts().values()])

@@ -16,24 +16,31 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
 from add_package.broker import roster
 from add_package.broker.address import Address
+from add_package.broker.backlog import Backlog
 from add_package.broker.inbox import Inbox, Message
-from add_package.broker.jobs import INLINE_BYTES, MARK, Job, Result, to_worker
-from add_package.broker.keys import PROTOCOL
-from add_package.broker.link import Command, Link, expiring
+from add_package.broker.jobs import INLINE_BYTES, MARK, TILE_FAMILY, Job, Result, to_worker
+from add_package.broker.lanes import TILES
+from add_package.broker.link import Command, Link
 from add_package.broker.outage import Outage, configured_wait
 from add_package.broker.outbox import Outbox
+from add_package.broker.staffing import Staffing
 from add_package.broker.store import BlobStore, read_budget
-from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, WorkerLost
+from add_package.errors import Error, RedisUnavailable, ShutDown, TimeLimit, WorkerError, WorkerLost
 from add_package.wire.signing import new_id, seal
 
-MAX_CRASHES = 5
-_MAX_OPEN_JOBS = 1024
+# A closed lid is not a job's fault, so this limit is apart from the one on crashes, and higher.
+_MAX_HOSTS_LOST = 10
 _BUSY_HEARTBEAT_SECONDS, _IDLE_HEARTBEAT_SECONDS, _RETRY_SECONDS = 0.25, 2.0, 0.2
+# Tiles that no worker has touched for this long ask the hosts for relief workers.
+_STARVING_SECONDS = 2.0
+# For an answer from the queue's thread, which may be waiting for a Redis that is gone.
+_ANSWER_SECONDS = 2.0
 
 
 class _Audit(NamedTuple):
@@ -53,27 +60,28 @@ class MasterQueue:
         self._link = Link(address, timeout=8)
         self._outbox = Outbox(self._link)
         self._store = BlobStore(self._link, self._outbox, self.id)
-        self._no_redis, self._no_workers = Outage(configured_wait()), Outage(configured_wait())
+        self._no_redis, self._staffing = Outage(configured_wait()), Staffing(address)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._waiting: deque[Job] = deque()
+        self._waiting = Backlog()
         self._open: dict[str, Job] = {}
         self._sent: dict[str, int] = {}
         self._sendings = 0
+        self._lanes = {TILES: None}
         self._pins: set[str] = set()
         self._audits: deque[_Audit] = deque(maxlen=64)
         self._recall = self._reserved = False
-        self._last_busy = self._next_heartbeat = 0.0
+        self._last_busy = self._next_heartbeat = self._tiles_moved = 0.0
         self._closed: Error | None = None
-        self._closing = threading.Lock()
+        # Orders submitting with closing, and admitting with retracting.
+        self._lock = threading.RLock()
 
         self._budget = read_budget(self._link)
         self._heartbeat()
         self._inbox = Inbox(
             address,
             self.id,
-            on_message=lambda message: self._calls.put(partial(self._receive, message)),
-            on_mark=lambda mark: self._calls.put(partial(self._audit, mark)),
-            on_failure=lambda error: self._calls.put(partial(self._fail_all, error)),
+            on_items=lambda items: self._calls.put(partial(self._receive, items)),
+            on_failure=lambda *failure: self._calls.put(partial(self._fail_to_receive, *failure)),
         )
         self._thread = threading.Thread(target=self._serve, name="add_package queue", daemon=True)
         self._thread.start()
@@ -81,26 +89,56 @@ class MasterQueue:
     def submit(self, job: Job) -> None:
         if os.getpid() != self._pid:
             raise Error("A cluster does not survive a fork. Call ap.connect() in this process.")
-        with self._closing:
+        with self._lock:
             if self._closed:
-                raise Error(str(self._closed))
-            self._calls.put(partial(self._waiting.append, job))
+                raise type(self._closed)(str(self._closed))
+            self._calls.put(partial(self._waiting.add, job, threading.get_ident()))
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        """Their `on_done` may still be called for a moment."""
+        """Running or not. Their `on_done` may still be called for a moment."""
         self._calls.put(partial(self._withdraw, list(jobs)))
+
+    def retract(self, jobs: Iterable[Job]) -> list[Job]:
+        """Cancels those that no worker has taken, and returns them: they will never run."""
+        unsent, admitted = list[Job](), list[Job]()
+        with self._lock:
+            for job in jobs:
+                job.is_withdrawn |= not job.is_admitted
+                (admitted if job.is_admitted else unsent).append(job)
+        return unsent + self._ask(self._retract, admitted)
+
+    def is_running(self, job: Job) -> bool:
+        return job.is_admitted and bool(self._ask(self._leased, [job]))
+
+    def _ask(self, choose: Callable[[list[Job]], list[Job]], jobs: list[Job]) -> list[Job]:
+        """Has the queue's thread choose among the open ones. While Redis is away, none is."""
+        if not jobs or self._closed:
+            return []
+        answer: Future[list[Job]] = Future()
+
+        def call() -> None:
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(choose([job for job in jobs if job.id in self._open]))
+                except RedisUnavailable:
+                    answer.set_result([])
+
+        self._calls.put(call)
+        with contextlib.suppress(TimeoutError):
+            return answer.result(_ANSWER_SECONDS)
+        return [] if answer.cancel() else answer.result()
 
     def close(self) -> None:
         """Fails the unanswered jobs, and frees this master's keys."""
         self._refuse(
-            Error("The cluster was shut down. Open another with ap.local() or ap.connect().")
+            ShutDown("The cluster was shut down. Open another with ap.local() or ap.connect().")
         )
         self._calls.put(lambda: None)
         if threading.current_thread() is not self._thread:  # The garbage collector may call.
             self._thread.join()
 
     def _refuse(self, reason: Error) -> None:
-        with self._closing:
+        with self._lock:
             self._closed = self._closed or reason
 
     def _serve(self) -> None:
@@ -116,7 +154,7 @@ class MasterQueue:
             self._run_calls(0)
             self._fail_all(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                self._link.run("master_leave", self.id, *self._pins)
+                self._link.run("master_leave", self.id, *map(" ".join, (self._lanes, self._pins)))
             self._link.close()
 
     def _run_calls(self, wait: float) -> None:
@@ -132,12 +170,7 @@ class MasterQueue:
         try:
             if time.monotonic() >= self._next_heartbeat or (busy and not self._reserved):
                 self._heartbeat()
-            while self._waiting and len(self._open) < _MAX_OPEN_JOBS:
-                if not self._store.admit(self._waiting[0]):
-                    break
-                job = self._waiting.popleft()
-                self._open[job.id] = job
-                self._send(job)
+            self._waiting.admit(len(self.workers), self._try_to_open)
             if self._outbox:
                 self._outbox.send_some()
                 self._no_redis.end()
@@ -148,22 +181,43 @@ class MasterQueue:
                 self._fail_all(error)
             time.sleep(_RETRY_SECONDS)
 
+    def _try_to_open(self, job: Job) -> bool:
+        with self._lock:
+            # A lane with nothing open must not wait for room that long tasks in another hold.
+            may_wait = self._waiting.open[job.lane] > 0
+            if job.is_withdrawn or not self._store.admit(job, may_wait=may_wait):
+                return False
+            job.is_admitted = True
+        if job.lane not in self._lanes:
+            self._lanes[job.lane], self._next_heartbeat = None, 0  # Can any worker serve it?
+        if job.lane == TILES and not may_wait:
+            self._tiles_moved = time.monotonic()
+        self._open[job.id] = job
+        self._send(job)
+        return True
+
+    def _record(self, job: Job) -> bytes:
+        blobs = (blob for blob in job.inputs if blob.ref.size <= INLINE_BYTES)
+        inline = {blob.ref.digest: blob.chunk(0) for blob in blobs}
+        body = {"kind": job.kind, "body": job.body, "inline": inline}
+        return seal(self.address.key, to_worker(self.id), job.id, body)
+
+    def _list(self, job: Job) -> str:
+        if job.pin:
+            return self._link.keys("pinned", master=self.id, worker=job.pin)
+        return self._link.keys("lane", master=self.id, lane=job.lane)
+
     def _send(self, job: Job, *, first: bool = False) -> None:
-        def push() -> list[Command]:
-            if job.id not in self._open:
-                return []
-            small = [blob for blob in job.inputs if blob.ref.size <= INLINE_BYTES]
-            inline = {blob.ref.digest: blob.chunk(0) for blob in small}
-            body = {"kind": job.kind, "body": job.body, "inline": inline}
-            record = seal(self.address.key, to_worker(self.id), job.id, body)
+        def push() -> Command | None:
+            if job.id not in self._open or job.id in self._sent:
+                return None
+            record = self._record(job)
             job.bytes_sent += len(record)
             self._sendings += 1
             self._sent[job.id] = self._sendings
-            key = self._link.keys("queue", master=self.id)
             if job.pin:
                 self._pins.add(job.pin)
-                key = self._link.keys("pinned", master=self.id, worker=job.pin)
-            return expiring(("LPUSH" if first else "RPUSH", key, record))
+            return "LPUSH" if first else "RPUSH", self._list(job), record
 
         self._sent.pop(job.id, None)
         self._outbox.add(push, repeatable=False)
@@ -184,8 +238,11 @@ class MasterQueue:
             stored,
             self._budget if busy else stored,
         ]
-        reply = self._link.run("master_heartbeat", self.id, *arguments, *self._pins)
-        was_known, has_live, self._store.granted, queued, leased, revoked, workers = reply
+        reply = self._link.run(
+            "master_heartbeat", self.id, *arguments, *map(" ".join, (self._lanes, self._pins))
+        )
+        was_known, has_live, self._store.granted, queued, *job_ids, workers = reply
+        held, revoked, vanished = ({i.decode(errors="replace") for i in ids} for ids in job_ids)
         if self._recall or not self._open:
             self._pins.clear()
         self._recall, self._reserved = False, busy
@@ -198,14 +255,26 @@ class MasterQueue:
         if not was_known:
             for job_id in self._sent:
                 self._open[job_id].retries += 1
-        for job_id in map(bytes.decode, revoked):
-            if job_id in self._sent:
-                self._retry(self._open[job_id])
-        held = set(map(bytes.decode, leased))
+        for job_id in sorted((revoked | vanished) & self._sent.keys(), reverse=True):
+            job = self._open[job_id]
+            job.hosts_lost += job_id in vanished
+            if job.hosts_lost < _MAX_HOSTS_LOST:
+                self._retry(job)
+            else:
+                text = f"{job.name} was {job.hosts_lost} times on a host that then fell silent."
+                self._finish(job, WorkerLost(f"{text} {job.advice}"))
         unleased = {job_id: number for job_id, number in self._sent.items() if job_id not in held}
         self._audits.append(_Audit(mark, unleased, queued))
         self.workers = roster.parse(self.address.key, workers)
-        self._check_workers()
+        for lane, error in self._staffing.hopeless(self._waiting.lanes(), self.workers):
+            self._fail_all(error, lane)
+        self._watch_tiles(held)
+
+    def _watch_tiles(self, held: set[str]) -> None:
+        if not self._waiting.open[TILES] or any(i.startswith(TILE_FAMILY) for i in held):
+            self._tiles_moved = time.monotonic()
+        elif time.monotonic() - self._tiles_moved > _STARVING_SECONDS:
+            self._outbox.add(lambda: ("SET", self._link.keys("starving"), 1, "PX", 1500))
 
     def _audit(self, mark: bytes) -> None:
         audit = next((audit for audit in self._audits if audit.mark == mark), None)
@@ -221,21 +290,14 @@ class MasterQueue:
         elif len(unanswered) > audit.queued:
             self._recall, self._next_heartbeat = True, 0
 
-    def _check_workers(self) -> None:
-        if not (self._open or self._waiting) or any(w.protocol == PROTOCOL for w in self.workers):
-            self._no_workers.end()
-            return
-        others = "".join(
-            f" {worker.name} speaks protocol {worker.protocol}, and this program {PROTOCOL}: "
-            "install the same version of add_package on both."
-            for worker in self.workers
-        )
-        advice = others or " Start some with init_compute.py, or use ap.local()."
-        error = NoWorkers(f"The cluster at {self.address} has no live worker.{advice}")
-        if self._no_workers.is_hopeless(error):
-            self._fail_all(error)
+    def _receive(self, items: list[Message | bytes]) -> None:
+        for item in items:
+            if isinstance(item, bytes):
+                self._audit(item)
+            else:
+                self._heed(item)
 
-    def _receive(self, message: Message) -> None:
+    def _heed(self, message: Message) -> None:
         job, body = self._open.get(message.job_id), message.body
         if job is None:
             return  # A duplicate, or cancelled.
@@ -247,42 +309,67 @@ class MasterQueue:
                 result = Result(name, worker_id, body["body"], message.payload, message.size)
                 self._finish(job, result)
             case "failed":
-                text = f"A job failed on worker {body['worker'][0]}:\n\n{body['traceback']}"
+                text = f"{job.name} failed on worker {body['worker'][0]}:\n\n{body['traceback']}"
                 self._finish(job, WorkerError(text))
             case "returned":
                 job.pin = None
                 self._send(job, first=True)
-            case "crashed":
-                job.crashes.append(f"{body['worker'][0]} {body['cause']}")
-                if len(job.crashes) < MAX_CRASHES:
+            case "overran":
+                text = f"{job.name} was stopped on {body['worker'][0]}: it {body['cause']}."
+                self._finish(job, TimeLimit(text))
+            case "crashed" if body["token"] not in job.crashes:
+                job.crashes[body["token"]] = f"{body['worker'][0]} {body['cause']}"
+                if len(job.crashes) < job.max_crashes:
                     self._retry(job)
                 else:
-                    causes = "; ".join(dict.fromkeys(job.crashes))
-                    text = f"A job took down its worker {MAX_CRASHES} times: {causes}."
-                    self._finish(job, WorkerLost(f"{text} If memory ran out, use a smaller tile."))
+                    causes = "; ".join(dict.fromkeys(job.crashes.values()))
+                    times = "once" if job.max_crashes == 1 else f"{job.max_crashes} times"
+                    text = f"{job.name} took down its worker {times}: {causes}. {job.advice}"
+                    self._finish(job, WorkerLost(text))
 
     def _close_job(self, job: Job) -> None:
-        self._open.pop(job.id, None)
-        self._sent.pop(job.id, None)
-        self._store.release(job)
+        if self._open.pop(job.id, None):
+            self._sent.pop(job.id, None)
+            self._store.release(job)
+            self._waiting.note_closed(job)
 
     def _finish(self, job: Job, outcome: Result | Error) -> None:
+        if job.lane == TILES:
+            self._tiles_moved = time.monotonic()
         self._close_job(job)
         job.on_done(job, outcome)
 
+    def _leased(self, jobs: list[Job]) -> list[Job]:
+        key = self._link.keys("leases", master=self.id)
+        return [job for job in jobs if self._link.call("HGET", key, job.id)]
+
+    def _retract(self, jobs: list[Job]) -> list[Job]:
+        jobs = [job for job in jobs if not job.retries]
+        sent = [job for job in jobs if job.id in self._sent]
+        removed = self._link.send([("LREM", self._list(j), 0, self._record(j)) for j in sent])
+        taken = {job for job, count in zip(sent, removed, strict=True) if not count}
+        jobs = [job for job in jobs if job not in taken]
+        for job in jobs:
+            job.is_withdrawn = True
+            self._close_job(job)
+        return jobs
+
     def _withdraw(self, jobs: list[Job]) -> None:
-        gone = set(jobs)
-        kept = [job for job in self._waiting if job not in gone]
-        self._waiting.clear()
-        self._waiting.extend(kept)
         if sent := [job.id for job in jobs if job.id in self._sent]:
-            self._outbox.add(lambda: [("HDEL", self._link.keys("leases", master=self.id), *sent)])
+            self._outbox.add(lambda: ("HDEL", self._link.keys("leases", master=self.id), *sent))
             self._recall, self._next_heartbeat = True, 0
         for job in jobs:
+            job.is_withdrawn = True
             self._close_job(job)
 
-    def _fail_all(self, error: Error) -> None:
-        jobs = [*self._open.values(), *self._waiting]
+    def _fail_to_receive(self, job_id: str | None, error: Error) -> None:
+        self._fail([job for job in self._open.values() if job_id in (job.id, None)], error)
+
+    def _fail_all(self, error: Error, lane: str | None = None) -> None:
+        jobs = (*self._open.values(), *self._waiting)
+        self._fail([job for job in jobs if lane in (job.lane, None)], error)
+
+    def _fail(self, jobs: list[Job], error: Error) -> None:
         self._withdraw(jobs)
         for job in jobs:
-            job.on_done(job, error)
+            job.on_done(job, type(error)(str(error)))  # Raising one object twice mixes tracebacks.

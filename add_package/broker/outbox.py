@@ -4,14 +4,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from add_package.broker.link import Command, Link
+from add_package.broker.link import Command, Link, expiring
 
 _BATCH_BYTES = 2 << 20
+_PUSHES = ("RPUSH", "LPUSH")
 
 
 class _Write(NamedTuple):
     # Called when its turn has come, so that a large blob is never copied whole.
-    commands: Callable[[], list[Command]]
+    command: Callable[[], Command | None]
     size: int
     repeatable: bool
 
@@ -25,10 +26,10 @@ class Outbox:
         return bool(self._writes)
 
     def add(
-        self, commands: Callable[[], list[Command]], size: int = 0, *, repeatable: bool = True
+        self, command: Callable[[], Command | None], size: int = 0, *, repeatable: bool = True
     ) -> None:
         """A `repeatable` write is tried until it is known to have arrived; any other, once."""
-        self._writes.append(_Write(commands, size, repeatable))
+        self._writes.append(_Write(command, size, repeatable))
 
     def send_some(self) -> None:
         batch: list[_Write] = []
@@ -36,9 +37,19 @@ class Outbox:
         while self._writes and size < _BATCH_BYTES and len(batch) < 256:
             batch.append(self._writes.popleft())
             size += batch[-1].size
-        commands = [command for write in batch for command in write.commands()]
+        merged: list[list[object]] = []
+        for command in filter(None, (write.command() for write in batch)):
+            if merged and command[0] in _PUSHES and list(command[:2]) == merged[-1][:2]:
+                merged[-1] += command[2:]
+            else:
+                merged.append(list(command))
+        commands: list[Command] = []
+        for command in map(tuple, merged):
+            commands += expiring(command) if command[0] in (*_PUSHES, "HSET") else [command]
+        if any(command[0] in _PUSHES for command in merged):
+            commands.append(self._link.script("ring"))
         try:
-            self._link.send([*commands, self._link.script("ring")])
+            self._link.send(commands)
         except BaseException:
             self._writes.extendleft(write for write in reversed(batch) if write.repeatable)
             raise

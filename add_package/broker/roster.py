@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
 from add_package.broker.keys import PROTOCOL
+from add_package.broker.lanes import PYTHON
 from add_package.broker.link import Link
 from add_package.errors import Malformed
 from add_package.wire.signing import seal, unseal
@@ -25,23 +26,29 @@ class Worker:
     # False while the process is still importing torch.
     ready: bool = field(default=False, repr=False)
     threads: int = field(default=1, repr=False)
+    python: str = field(default=PYTHON, repr=False)
+    # Started for a while, to run tiles while the host's other workers are held by long tasks.
+    is_relief: bool = field(default=False, repr=False)
     # Left out of comparisons, so that only real changes are announced at once.
     jobs_done: int = field(default=0, repr=False, compare=False)
     protocol: int = field(default=PROTOCOL, repr=False)
 
 
-def heartbeat(link: Link, workers: Iterable[Worker], retired: Iterable[str] = ()) -> None:
-    """Renews the leases of `workers`, and ends those of the `retired` ids at once."""
+def heartbeat(link: Link, workers: Iterable[Worker], retired: Iterable[str] = ()) -> bool:
+    """Renews the leases of `workers`, and ends those of the `retired` ids at once.
+
+    Returns whether some master's tiles find no free worker.
+    """
     pairs: list[str | bytes] = []
     for worker_id in retired:
         pairs += [worker_id, ""]
     for worker in workers:
         pairs += [worker.id, seal(link.address.key, "roster", worker.id, asdict(worker))]
-    link.run("worker_heartbeat", *pairs)
+    return bool(link.run("worker_heartbeat", *pairs))
 
 
 def read(link: Link) -> list[Worker]:
-    return parse(link.address.key, link.run("workers"))
+    return [w for w in parse(link.address.key, link.run("workers")) if not w.is_relief]
 
 
 def parse(key: bytes, records: list[bytes]) -> list[Worker]:

@@ -10,7 +10,7 @@ from functools import partial
 
 from add_package.broker.jobs import INLINE_BYTES, REPLY_HEADER, Hold, Job
 from add_package.broker.keys import EXPIRY_MS, chunk_field
-from add_package.broker.link import Command, Link, expiring
+from add_package.broker.link import Command, Link
 from add_package.broker.outbox import Outbox
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
 
@@ -40,15 +40,16 @@ class BlobStore:
         self._kept: weakref.WeakSet[Blob | Hold] = weakref.WeakSet()
         self._live: set[bytes] = set()
 
-    def admit(self, job: Job) -> bool:
+    def admit(self, job: Job, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
         self._offer_shared(job)
         large = [blob for blob in job.inputs if blob.ref.size > INLINE_BYTES]
         size = sum(blob.ref.size for blob in large)
-        if size > self.granted - self._shared_bytes:
-            return True  # Waiting would not help: its worker will ask for the chunks.
-        if size > self.granted - self.stored and size:
-            return False
+        if not size:
+            return True
+        if size > self.granted - self.stored:
+            # Where waiting would not help, its worker will ask for the chunks.
+            return size > self.granted - self._shared_bytes or not may_wait
         self._inputs[job] = [blob.ref for blob in large]
         for blob in large:
             self._add(blob, job)
@@ -63,10 +64,10 @@ class BlobStore:
         blobs = {blob.ref.digest: blob for blob in (*job.inputs, *job.shared, *job.spare)}
         key = self._keys("reply", master=self._master, token=token)
 
-        def reply(digest: bytes, index: int) -> list[Command]:
+        def reply(digest: bytes, index: int) -> Command:
             chunk = blobs[digest].chunk(index, REPLY_HEADER.pack(digest, index))
             job.bytes_sent += len(chunk)
-            return expiring(("RPUSH", key, chunk))
+            return "RPUSH", key, chunk
 
         for digest, index in wanted:
             self._outbox.add(partial(reply, digest, index), CHUNK_BYTES, repeatable=False)
@@ -82,7 +83,7 @@ class BlobStore:
         if republish or live != self._live:
             self._live = live
             key = self._keys("live", master=self._master)
-            self._outbox.add(lambda: [("SET", key, b"".join(live), "PX", EXPIRY_MS)])
+            self._outbox.add(lambda: ("SET", key, b"".join(live), "PX", EXPIRY_MS))
 
     def _shared_limit(self) -> int:
         """Weights leave room for inputs, while there are any."""
@@ -104,11 +105,10 @@ class BlobStore:
                 self._add(blob, job)
 
     def _add(self, blob: Blob, job: Job) -> None:
-        def upload(index: int) -> list[Command]:
+        def upload(index: int) -> Command | None:
             if blob.ref not in self._users:
-                return []
-            field = chunk_field(blob.ref.digest, index)
-            return expiring(("HSET", self._key, field, blob.chunk(index)))
+                return None
+            return "HSET", self._key, chunk_field(blob.ref.digest, index), blob.chunk(index)
 
         self._users[blob.ref] += 1
         if self._users[blob.ref] == 1:
@@ -123,4 +123,4 @@ class BlobStore:
             del self._users[ref]
             self.stored -= ref.size
             fields = [chunk_field(ref.digest, index) for index in range(ref.chunks)]
-            self._outbox.add(lambda: [("HDEL", self._key, *fields)])
+            self._outbox.add(lambda: ("HDEL", self._key, *fields))

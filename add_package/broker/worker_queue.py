@@ -1,13 +1,12 @@
 """A worker's end of the queue: claim a job, fetch its blobs, and report how it went."""
 
+import hashlib
 import logging
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import count, groupby
+from typing import Any, NamedTuple
 
-from add_package.broker.address import Address
 from add_package.broker.jobs import (
     INLINE_BYTES,
     PART,
@@ -19,7 +18,7 @@ from add_package.broker.jobs import (
 from add_package.broker.keys import chunk_field
 from add_package.broker.link import Command, Link, expiring
 from add_package.errors import Error, Malformed
-from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
+from add_package.wire.blob import CHUNK_BYTES, Blob, Ref, allocate
 from add_package.wire.signing import new_id, seal, unseal
 
 log = logging.getLogger(__name__)
@@ -35,47 +34,67 @@ class ClaimLost(Error):
     """The job was cancelled or given to another worker, or its master is gone."""
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     master: str
     job_id: str
     token: str
     kind: str = ""
-    body: dict[str, Any] = field(default_factory=dict)
-    inline: dict[bytes, bytes] = field(default_factory=dict)
+    body: dict[str, Any] = {}  # noqa: RUF012
+    inline: dict[bytes, bytes] = {}  # noqa: RUF012
+
+    @property
+    def family(self) -> str:
+        return self.job_id[:4]
+
+
+class Wishes(NamedTuple):
+    """What a worker asks for."""
+
+    # False when it only fetches ahead of time.
+    idle: bool
+    # The masters that have lately had more than their share, the one with the most last.
+    debtors: Sequence[str]
+    # The families that it takes ahead of time, each with how many jobs make a batch.
+    batches: dict[str, int]
 
 
 class WorkerQueue:
     """For one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
 
-    def __init__(self, address: Address, name: str, worker_id: str, timeout: float = 30) -> None:
-        self._link = Link(address, timeout)
-        self._name, self._id = name, worker_id
+    def __init__(self, link: Link, name: str, worker_id: str, lanes: Sequence[str] = ()) -> None:
+        self._link = link
+        self._name, self._id, self._lanes = name, worker_id, " ".join(lanes)
         self._turns = count()
-        # Of a claim whose reply never came: it may hold a lease that we know nothing about.
+        # Of a claim whose reply never came: it may hold leases that we know nothing about.
         self._doubtful_token: str | None = None
+        self._last_inbox_length = 0
 
-    def claim(self, *, idle: bool) -> Claim | None:
-        """`idle` is False when the job is only fetched ahead of time."""
+    def claim(self, wishes: Wishes) -> tuple[list[Claim], bool]:
+        """Some jobs of one master, and whether more like them wait."""
+        batches = " ".join(f"{family}={size}" for family, size in wishes.batches.items())
         while True:
             if self._doubtful_token:
-                self._link.run("release", self._doubtful_token)
+                self._link.run("release", self._id, self._doubtful_token, "")
             token = self._doubtful_token = new_id()
-            claimed = self._link.run("claim", self._id, token, int(idle), next(self._turns))
-            try:
-                claim = claimed and self._open(claimed[0].decode(), token, claimed[2])
-            except Malformed as error:
-                log.warning("%s set a job record aside: %s.", self._name, error)
-                self._link.run("release", token, claimed[2])
-                continue
+            wanted = int(wishes.idle), next(self._turns), self._lanes, " ".join(wishes.debtors)
+            claimed = self._link.run("claim", self._id, token, *wanted, batches)
+            master, left, records = claimed or (b"", 0, [])
+            claims = [claim for r in records if (claim := self._open(master, token, r))]
             self._doubtful_token = None
-            return claim
+            if claims or not records:
+                return claims, left > 0
 
-    def _open(self, master: str, token: str, record: bytes) -> Claim:
-        match unseal(self._link.address.key, to_worker(master), record):
-            case job_id, {"kind": str(kind), "body": dict(body), "inline": dict(inline)}:
-                return Claim(master, job_id, token, kind, body, inline)
-        raise Malformed("it lacks the fields of a job")
+    def _open(self, master: bytes, token: str, record: bytes) -> Claim | None:
+        owner = master.decode(errors="replace")
+        try:
+            match unseal(self._link.address.key, to_worker(owner), record):
+                case job_id, {"kind": str(kind), "body": dict(body), "inline": dict(inline)}:
+                    return Claim(owner, job_id, token, kind, body, inline)
+            raise Malformed("it lacks the fields of a job")
+        except Malformed as error:
+            log.warning("%s set a job record aside: %s.", self._name, error)
+            self._link.run("reject", master, record[3:19], token, record[:1024])
+            return None
 
     def wait_for_bell(self) -> None:
         self._link.call("BLPOP", self._link.keys("bell", worker=self._id), _BELL_SECONDS)
@@ -91,24 +110,34 @@ class WorkerQueue:
         data = self._link.call("GET", self._link.keys("live", master=master))
         return None if data is None else {data[at : at + 32] for at in range(0, len(data), 32)}
 
-    def fetch(self, claim: Claim, refs: Iterable[Ref]) -> dict[Ref, bytearray]:
+    def fetch(self, claim: Claim, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
         """The blobs, checked against their digests: from the record, Redis, or the master."""
-        blobs = {ref: bytearray(claim.inline.get(ref.digest) or ref.size) for ref in refs}
-        outside = [ref for ref in blobs if ref.digest not in claim.inline]
+        blobs, outside = {}, {}
+        for ref in refs:
+            if ref.digest in claim.inline:
+                blobs[ref] = memoryview(bytearray(claim.inline[ref.digest]))
+            else:
+                outside[ref] = allocate(ref.size)
+        if outside:
+            self.fetch_into(claim, outside)
+        return blobs | outside
+
+    def fetch_into(self, claim: Claim, blobs: dict[Ref, memoryview]) -> None:
         key = self._link.keys("blobs", master=claim.master)
-        for batch in _batches(outside):
+        hashers = {ref: hashlib.sha256() for ref in blobs}
+        for batch in _batches(list(blobs)):
             chunks = self._link.call("HMGET", key, *(chunk_field(r.digest, i) for r, i in batch))
             for (ref, index), chunk in zip(batch, chunks, strict=True):
-                _place(blobs[ref], index, chunk or b"")
-        lacking = [ref for ref in outside if not ref.matches(blobs[ref])]
+                if chunk and _place(blobs[ref], index, chunk):
+                    hashers[ref].update(chunk)
+        lacking = [ref for ref in blobs if hashers[ref].digest() != ref.digest]
         for batch in _batches(lacking):
             self._ask_master(claim, batch, blobs)
         if not all(ref.matches(blobs[ref]) for ref in lacking):
             raise Malformed("a blob from the master does not match its digest")
-        return blobs
 
     def _ask_master(
-        self, claim: Claim, batch: list[tuple[Ref, int]], blobs: dict[Ref, bytearray]
+        self, claim: Claim, batch: list[tuple[Ref, int]], blobs: dict[Ref, memoryview]
     ) -> None:
         wanted = {REPLY_HEADER.pack(ref.digest, index): (ref, index) for ref, index in batch}
         replies = self._link.keys("reply", master=claim.master, token=claim.token)
@@ -121,47 +150,43 @@ class WorkerQueue:
                 if place := wanted.pop(popped[1][: REPLY_HEADER.size], None):
                     _place(blobs[place[0]], place[1], memoryview(popped[1])[REPLY_HEADER.size :])
 
-    def succeed(self, claim: Claim, body: dict[str, Any], payload: Blob | None) -> None:
-        """A large payload streams through the inbox, as fast as the master drains it."""
-        message: dict[str, Any] = {"type": "done", "body": body}
-        last_part: list[Command] = []
-        if payload and payload.ref.size <= INLINE_BYTES:
-            message["inline"] = payload.chunk(0)
-        elif payload:
-            message["parts"] = payload.ref
-            for index in range(payload.ref.chunks):
-                if last_part:
-                    self._send_part(claim, last_part)
-                part = payload.chunk(index, PART_HEADER.pack(PART, claim.token.encode(), index))
-                last_part = expiring(("RPUSH", self._inbox(claim), part))
-        self._commit(claim, message, last_part)
-
-    def _send_part(self, claim: Claim, commands: list[Command]) -> None:
+    def stream(self, claim: Claim, payload: Blob) -> dict[str, Any]:
+        """The fields that name `payload` in a message. Unless it is small, it is sent ahead
+        through the inbox, as fast as the master drains that."""
+        if payload.ref.size <= INLINE_BYTES:
+            return {"inline": payload.chunk(0)}
         check = self._link.script("wanted", claim.master, claim.job_id, claim.token)
-        length = self._link.send([*commands, check])[-1]
-        while not 0 <= length <= _INBOX_LIMIT:
-            time.sleep(0.002)
-            length = self._inbox_length(claim)
+        items = [self._seal(claim, {"type": "coming", "parts": payload.ref})]
+        for index in range(payload.ref.chunks):
+            self._wait_for_room(claim)
+            items.append(payload.chunk(index, PART_HEADER.pack(PART, claim.token.encode(), index)))
+            push = expiring(("RPUSH", self._inbox(claim), *items))
+            self._last_inbox_length, items = self._link.send([*push, check])[-1], []
+        return {"parts": payload.ref}
 
-    def fail(self, claim: Claim, traceback: str) -> None:
-        self._commit(claim, {"type": "failed", "traceback": traceback[-20_000:]})
+    def _wait_for_room(self, claim: Claim) -> None:
+        pause = 0.0
+        while not 0 <= self._last_inbox_length <= _INBOX_LIMIT:
+            time.sleep(pause)
+            pause = min(2 * pause + 0.001, 0.1)
+            self._last_inbox_length = self._inbox_length(claim)
 
-    def report_crash(self, claim: Claim, cause: str) -> None:
-        self._commit(claim, {"type": "crashed", "cause": cause})
+    def commit(self, outcomes: Sequence[tuple[Claim, dict[str, Any]]]) -> None:
+        """Each is a message whose "type" is one of those that `MasterQueue` heeds."""
+        commands: list[Command] = []
+        for master, group in groupby(outcomes, lambda outcome: outcome[0].master):
+            fields = (
+                x for c, message in group for x in (c.job_id, c.token, self._seal(c, message))
+            )
+            commands.append(self._link.script("commit", master, *fields))
+        if commands:
+            self._last_inbox_length = self._link.send(commands)[-1]
 
-    def give_back(self, claim: Claim) -> None:
-        """Returns a job that was not started, for any worker to take."""
-        self._commit(claim, {"type": "returned"})
+    def is_wanted(self, claim: Claim) -> bool:
+        return self._link.run("wanted", claim.master, claim.job_id, claim.token) >= 0
 
-    def close(self) -> None:
-        self._link.close()
-
-    def _commit(
-        self, claim: Claim, message: dict[str, Any], before: Iterable[Command] = ()
-    ) -> None:
-        record = self._seal(claim, message)
-        commit = self._link.script("commit", claim.master, claim.job_id, claim.token, record)
-        self._link.send([*before, commit])
+    def release_all_but(self, claim: Claim) -> None:
+        self._link.run("release", self._id, "", claim.job_id)
 
     def _seal(self, claim: Claim, message: dict[str, Any]) -> bytes:
         body = {**message, "token": claim.token, "worker": (self._name, self._id)}
@@ -192,7 +217,8 @@ def _batches(refs: list[Ref]) -> Iterable[list[tuple[Ref, int]]]:
         yield batch
 
 
-def _place(blob: bytearray, index: int, chunk: bytes | memoryview) -> None:
+def _place(blob: memoryview, index: int, chunk: bytes | memoryview) -> bool:
     start = index * CHUNK_BYTES
-    if len(chunk) == min(CHUNK_BYTES, len(blob) - start):
-        memoryview(blob)[start : start + len(chunk)] = chunk
+    if fits := len(chunk) == min(CHUNK_BYTES, len(blob) - start):
+        blob[start : start + len(chunk)] = chunk
+    return fits

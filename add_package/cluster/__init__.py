@@ -1,6 +1,7 @@
 """Starting a cluster, finding one, and the `Cluster` that a program holds.
 
 open, client, keeper   `local`, `connect`, and the process behind `local`
+tasks/                 the Executor's side of a `Cluster`
 host_list, state       what the user types, and what `up` leaves behind
 startup, launch        `up`: all hosts, and one host
 teardown, survey, checkup, invitation      `down`, `status`, `doctor` and `invite`

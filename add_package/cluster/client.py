@@ -1,27 +1,48 @@
 """The `Cluster` that a program holds."""
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Self
+from concurrent.futures import Executor
+from pathlib import Path
 
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.link import Link
 from add_package.broker.master_queue import MasterQueue
+from add_package.cluster.tasks.executor import DEFAULTS, TaskExecutor, check_settings
+from add_package.cluster.tasks.futures import Ledger
+from add_package.cluster.tasks.parcels import Parcels
 from add_package.errors import Error
+from add_package.wire.objects import Handle
+
+# Oldest first.
+_clusters: weakref.WeakKeyDictionary["Cluster", None] = weakref.WeakKeyDictionary()
 
 
-class Cluster:
-    """A connection to a set of workers. Get one from `local` or `connect`."""
+class Cluster(TaskExecutor):
+    """A `concurrent.futures.Executor` over a set of workers. Get one from `local` or `connect`."""
 
-    def __init__(self, address: Address, stop_processes: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        address: Address,
+        stop_processes: Callable[[], None] | None = None,
+        spool: Path | None = None,
+    ) -> None:
         self._address = address
         self._queue = MasterQueue(address)
-        self._closer = weakref.finalize(self, _close, self._queue, stop_processes, os.getpid())
-        self._shutting_down = threading.Lock()
+        super().__init__(Ledger(self._queue, Parcels(spool)), DEFAULTS, parent=None)
+        self._pid = os.getpid()
+        self._closer = weakref.finalize(self, _close, self._ledger, stop_processes, self._pid)
+        self._closing = threading.Lock()
+        _clusters[self] = None
+        # Registered after the finalizers' own hook, so that it runs before them.
+        atexit.unregister(_finish_tasks)
+        atexit.register(_finish_tasks)
 
     def workers(self) -> list[roster.Worker]:
         """The live workers, each with `name`, `host`, `pid` and `device`."""
@@ -30,31 +51,68 @@ class Cluster:
         with contextlib.closing(Link(self._address, timeout=8)) as link:
             return [worker for worker in roster.read(link) if worker.ready]
 
+    def put(self, value: object) -> Handle:
+        """Stores `value` as it is now. The handle arrives in a task as the value, from any depth
+        of its arguments. It crosses to each host once, and is freed with the handle."""
+        self._check()
+        return self._parcels.put(value)
+
+    def options(
+        self, *, retries: int | None = None, time_limit: float | None = None, gpu: bool = False
+    ) -> Executor:
+        """An Executor on the same workers, whose tasks have these settings.
+
+        Args:
+            retries: How often a task runs again after it took down its worker. By default, 4.
+            time_limit: The seconds that a task may run before it is stopped, and fails.
+            gpu: Only workers that have a GPU take the tasks.
+        """
+        self._check()
+        settings = check_settings(retries, time_limit, gpu)
+        return TaskExecutor(self._ledger, settings, parent=self)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Ends the processes that `local` started. A cluster that was connected to goes on."""
-        with self._shutting_down:
+        """After this object's tasks, ends the processes that `local` started. A cluster that was
+        connected to goes on."""
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        if self._unfinished():
+            threading.Thread(target=self.shutdown, name="add_package shutdown", daemon=True).start()
+            return
+        with self._closing:
             self._closer()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.shutdown()
-
     def __reduce__(self) -> tuple[object, ...]:
-        raise Error("A Cluster cannot be pickled. Call ap.connect() in the other process.")
+        raise Error(
+            "A Cluster cannot be pickled. A task must not wait for other tasks; any other "
+            "process can call ap.connect()."
+        )
 
     def __repr__(self) -> str:
-        count = sum(worker.ready for worker in self._queue.workers)
+        count = sum(worker.ready and not worker.is_relief for worker in self._queue.workers)
         state = f"{count} worker{'s' * (count != 1)}" if self._closer.alive else "shut down"
         return f"<Cluster at {self._address}, {state}>"
 
 
-def _close(queue: MasterQueue, stop_processes: Callable[[], None] | None, owner: int) -> None:
+def latest_cluster() -> Cluster | None:
+    """Of those that are open."""
+    return next((c for c in list(_clusters)[::-1] if not c._is_shut_down), None)
+
+
+def _finish_tasks() -> None:
+    """A script that ends waits for its tasks, as with the standard executors. One that ends with
+    an exception, or is interactive, does not."""
+    if not hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        for cluster in list(_clusters):
+            if cluster._pid == os.getpid():
+                cluster.shutdown()
+
+
+def _close(ledger: Ledger, stop_processes: Callable[[], None] | None, owner: int) -> None:
     if os.getpid() != owner:
         return  # A forked child is exiting.
     try:
-        queue.close()
+        ledger.queue.close()
+        ledger.close()
     finally:
         if stop_processes:
             stop_processes()

@@ -18,6 +18,7 @@ import psutil
 from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.server import Server, new_address
+from add_package.cluster import messages
 from add_package.errors import Error, RedisUnavailable
 from add_package.worker.supervisor import Supervisor
 
@@ -34,18 +35,19 @@ def main() -> None:
         with contextlib.ExitStack() as cleanup:
             _keep(settings, stop, cleanup)
     except Error as error:
-        _answer(error=str(error), kind=type(error).__name__)
+        messages.send(sys.stdout.buffer, error=str(error), kind=type(error).__name__)
 
 
 def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.ExitStack) -> None:
     # A forked child of the owner would hold standard input open, so the owner is watched as well.
     owner = psutil.Process(settings["owner"])
-    server = None
+    server = spool = None
     if settings["url"]:
         address = Address.of_cluster(settings["url"])
     else:
         folder = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
-        address, server = _start_redis(Path(cleanup.enter_context(folder)))
+        spool = cleanup.enter_context(folder)  # A private server has only local workers.
+        address, server = _start_redis(Path(spool))
         cleanup.callback(server.stop)
     host = system.host_name()
     supervisor = Supervisor(address, host, settings["workers"], settings["devices"])
@@ -61,7 +63,7 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
         if not answered and supervisor.failure:
             raise Error(supervisor.failure)
         if not answered and supervisor.is_ready:
-            _answer(url=address.url())
+            messages.send(sys.stdout.buffer, url=address.url(), spool=spool)
             answered = True
         stop.wait(supervisor.pause)
 
@@ -82,10 +84,6 @@ def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, Server]:
 def _wait_for_goodbye(stop: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
     stop.set()
-
-
-def _answer(**fields: str) -> None:
-    print(json.dumps(fields), flush=True)
 
 
 if __name__ == "__main__":

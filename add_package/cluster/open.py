@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from add_package import errors, system
@@ -14,10 +15,11 @@ from add_package.broker.address import Address
 from add_package.broker.link import Link
 from add_package.broker.outage import configured_wait
 from add_package.broker.server import find_program
-from add_package.cluster import state
+from add_package.cluster import messages, state
 from add_package.cluster.client import Cluster
 from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnavailable
 from add_package.worker.assignment import check_devices
+from add_package.worker.context import refuse_in_task
 
 # Enough for the center to restart a Redis that has just died.
 _RESTART_SECONDS = 2
@@ -42,6 +44,7 @@ def local(
     devices = [] if device is None else [str(device)]
     check_devices(devices)
     configured_wait()
+    refuse_in_task()
     url = None
     if redis_url is None:
         find_program()
@@ -60,25 +63,24 @@ def local(
         "devices": devices,
     }
     try:
-        return Cluster(_ask(keeper, settings), partial(_stop, keeper))
+        answer = _ask(keeper, settings)
+        spool = answer["spool"] and Path(answer["spool"])
+        return Cluster(Address.of_cluster(answer["url"]), partial(_stop, keeper), spool)
     except BaseException:
         _stop(keeper)
         raise
 
 
-def _ask(keeper: subprocess.Popen[bytes], settings: dict[str, Any]) -> Address:
+def _ask(keeper: subprocess.Popen[bytes], settings: dict[str, Any]) -> dict[str, Any]:
     assert keeper.stdin and keeper.stdout
     with contextlib.suppress(OSError):
         keeper.stdin.write(json.dumps(settings).encode() + b"\n")
-    # Anything else on its output comes from the user's sitecustomize.
-    line = next((line for line in keeper.stdout if line.startswith(b'{"')), None)
-    if line is None:
+    if (answer := messages.receive(keeper.stdout)) is None:
         ending = system.describe_exit(keeper.wait())
         raise Error(f"The process that starts local workers {ending}. Its messages are above.")
-    answer = json.loads(line)
     if "error" in answer:
         raise getattr(errors, answer["kind"], Error)(answer["error"])
-    return Address.of_cluster(answer["url"])
+    return answer
 
 
 def _stop(keeper: subprocess.Popen[bytes]) -> None:
@@ -90,6 +92,7 @@ def _stop(keeper: subprocess.Popen[bytes]) -> None:
 def connect(url: str | None = None) -> Cluster:
     """The running cluster: at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py
     started on this computer. Its shutdown leaves the workers running."""
+    refuse_in_task()
     address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
     while True:
         try:

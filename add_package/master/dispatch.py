@@ -20,6 +20,7 @@ def dispatch(
     report: LastRun,
     orders: Iterable[tuple[_T, dict[str, Any]]],
     accept: Callable[[_T, Result], None],
+    on_wait: Callable[[], None] = lambda: None,
 ) -> None:
     """An order is a label for `accept` and a job's fields. An error or Ctrl-C cancels the rest."""
     outcomes: queue.SimpleQueue[tuple[Job, Result | Error]] = queue.SimpleQueue()
@@ -28,6 +29,7 @@ def dispatch(
 
     def receive() -> None:
         nonlocal held_bytes
+        on_wait()
         try:
             # With a timeout, because on Windows Ctrl-C does not interrupt a wait.
             job, outcome = outcomes.get(timeout=0.2)

@@ -1,5 +1,6 @@
 """A segment's forward and backward pass over the workers, one stage of all its tiles at a time."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from add_package.broker.jobs import Result
+from add_package.cluster.progress import Progress
 from add_package.master.context import Context
 from add_package.master.dispatch import dispatch
 from add_package.master.lineage import Lineage
@@ -35,6 +37,24 @@ class Passes:
 
     def forward(self, inputs: Tensors, strides: dict[int, Shape]) -> Tensors:
         """An output without `strides` gets the layout that its tiles have."""
+        with self._showing_progress("forward", len(self._program.stages)):
+            return self._forward(inputs, strides)
+
+    def backward(self, output_gradients: Tensors) -> Tensors:
+        """The gradients of the inputs and weights that have one."""
+        steps = len(self._program.steps) - len(self._program.stages)
+        with self._showing_progress("backward", steps):
+            return self._backward(output_gradients)
+
+    def _showing_progress(self, name: str, steps: int) -> contextlib.closing[Progress]:
+        self._progress = Progress(name, steps * len(self._program.tiles), "tile")
+        self._jobs_done = 0
+        return contextlib.closing(self._progress)
+
+    def _show_progress(self) -> None:
+        self._progress.show(self._jobs_done)
+
+    def _forward(self, inputs: Tensors, strides: dict[int, Shape]) -> Tensors:
         program, outputs, totals = (
             self._program,
             dict[int, torch.Tensor](),
@@ -69,8 +89,7 @@ class Passes:
                 place(value, totals[value]).copy_(totals[value])
         return outputs
 
-    def backward(self, output_gradients: Tensors) -> Tensors:
-        """The gradients of the inputs and weights that have one."""
+    def _backward(self, output_gradients: Tensors) -> Tensors:
         program = self._program
         weights = WeightGradients(self._context, self._lineage)
         # Of the inputs and of the totals, to which every tile adds its share.
@@ -111,10 +130,11 @@ class Passes:
 
         def receive(tile: Tile, result: Result) -> None:
             assert result.payload
+            self._jobs_done += 1
             self._lineage.note(tile, result)
             accept(tile, result, decode(result.payload))
 
-        dispatch(self._context.queue, self._context.report, orders(), receive)
+        dispatch(self._context.queue, self._context.report, orders(), receive, self._show_progress)
 
     def _cut_inputs(self, inputs: Tensors, tile: Tile) -> Blob:
         held, wire = self._program.layout(tile).held, self._context.options.wire

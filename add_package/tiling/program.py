@@ -9,10 +9,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
+import torch
+
 from add_package.errors import Malformed
 from add_package.tiling.graph import INPUT, WEIGHT, Node, operand_shapes
 from add_package.tiling.regions import Region, bounding_box, volume, whole
 from add_package.tiling.rule import RULES, work_back
+
+_MAX_NODES = 1_000_000
 
 # A place in the grid.
 Tile = tuple[int, ...]
@@ -127,11 +131,27 @@ class Program:
         return self.graph, self.outputs, self.barriers, self.grid, self.cuts
 
     @classmethod
-    def from_data(cls, data: tuple[Any, ...]) -> "Program":
-        graph = tuple(Node(*fields) for fields in data[0])
-        for value, node in enumerate(graph):
-            if not (node.is_leaf or node.op in RULES):
-                raise Malformed(f"this worker has no op {node.op!r}: is its add_package older?")
-            if not all(0 <= arg < value for arg in node.args):
-                raise Malformed("a node reads a value that comes after it")
-        return cls(graph, *data[1:])
+    def from_data(cls, data: Any) -> "Program":
+        match data:
+            case tuple(nodes), tuple(outputs), tuple(barriers), tuple(grid), dict(cuts):
+                if len(nodes) > _MAX_NODES:
+                    raise Malformed(f"a program has over {_MAX_NODES:,} nodes")
+                graph = tuple(_node(value, fields) for value, fields in enumerate(nodes))
+                if _are_below(len(graph), (*outputs, *barriers, *cuts)) and _are_below(2**31, grid):
+                    return cls(graph, outputs, barriers, grid, cuts)
+        raise Malformed("a payload is not a program")
+
+
+def _node(value: int, fields: Any) -> Node:
+    match fields:
+        case str(op), tuple(args), tuple(attrs), tuple(shape), torch.dtype() as dtype, bool(grad):
+            node = Node(op, args, attrs, shape, dtype, grad)
+            if not (node.is_leaf or op in RULES):
+                raise Malformed(f"this worker has no op {op!r}: is its add_package older?")
+            if node.is_leaf != bool(args) and _are_below(value, args) and _are_below(2**63, shape):
+                return node
+    raise Malformed(f"node {value} of a program makes no sense")
+
+
+def _are_below(limit: int, numbers: tuple[Any, ...]) -> bool:
+    return all(type(number) is int and 0 <= number < limit for number in numbers)

@@ -1,1 +1,1 @@
-"""Values to bytes and back. Only `tensors` imports torch."""
+"""Values to bytes and back. Only `tensors` imports torch, and only `objects` unpickles."""

@@ -1,8 +1,12 @@
 """Payloads, named by the hash of their content."""
 
+import bisect
 import hashlib
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple
+
+from add_package.wire.limits import check_payload
 
 # Just under 1 MiB: with its own header, a full MiB would cost Redis's allocator 1.25.
 CHUNK_BYTES = (1 << 20) - 128
@@ -18,8 +22,19 @@ class Ref(NamedTuple):
     def chunks(self) -> int:
         return -(-self.size // CHUNK_BYTES)
 
-    def matches(self, data: bytes | bytearray) -> bool:
+    def matches(self, data: bytes | memoryview) -> bool:
         return len(data) == self.size and hashlib.sha256(data).digest() == self.digest
+
+
+def allocate(size: int) -> memoryview:
+    """Room for a payload. A large one is aligned, and costs memory only as it is filled."""
+    check_payload(size)
+    if size < CHUNK_BYTES // 16:
+        return memoryview(bytearray(size))
+    import numpy  # Supervisors never get here, and start sooner without it.
+
+    room = numpy.empty(size + 63, numpy.uint8)
+    return room[-room.ctypes.data % 64 :][:size].data
 
 
 class Blob:
@@ -30,16 +45,21 @@ class Blob:
         hasher = hashlib.sha256()
         for buffer in self._buffers:
             hasher.update(buffer)
-        self.ref = Ref(hasher.digest(), sum(map(len, self._buffers)))
+        self._starts = [0, *accumulate(map(len, self._buffers))]
+        self.ref = Ref(hasher.digest(), self._starts[-1])
+
+    def pieces(self, index: int) -> list[memoryview]:
+        """Of one chunk."""
+        start, stop = index * CHUNK_BYTES, min((index + 1) * CHUNK_BYTES, self.ref.size)
+        first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        return [
+            self._buffers[i][max(start - self._starts[i], 0) : stop - self._starts[i]]
+            for i in range(first, last)
+        ]
 
     def chunk(self, index: int, prefix: bytes = b"") -> bytes:
-        start, stop = index * CHUNK_BYTES, (index + 1) * CHUNK_BYTES
-        pieces = []
-        for buffer in self._buffers:
-            if stop > 0 and start < len(buffer):
-                pieces.append(buffer[max(start, 0) : stop])
-            start, stop = start - len(buffer), stop - len(buffer)
-        return b"".join([prefix, *pieces])
+        return b"".join([prefix, *self.pieces(index)])
 
-    def join(self) -> bytearray:
-        return bytearray().join(self._buffers)
+    def join(self) -> memoryview:
+        """A writable copy."""
+        return memoryview(bytearray().join(self._buffers))

@@ -10,6 +10,7 @@ import secrets
 from typing import Any
 
 from add_package.errors import Malformed
+from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import pack, unpack
 
 _ENVELOPE_VERSION = 1
@@ -28,7 +29,10 @@ def seal(key: bytes, context: str, subject: str, body: dict[str, Any]) -> bytes:
 
 def unseal(key: bytes, context: str, record: bytes) -> tuple[str, dict[str, Any]]:
     """The subject and the body. The body is not parsed before its signature is checked."""
-    match unpack(record):
+    if len(record) > RECORD_BYTES:
+        raise Malformed(f"a record of {len(record):,} bytes is beyond the limit of 16 MiB")
+    # Without these limits, a few forged bytes could claim arrays of millions of elements.
+    match unpack(record, max_array_len=4, max_map_len=0, max_str_len=64, max_ext_len=0):
         case (1, str(subject), bytes(signature), bytes(data)):
             if not hmac.compare_digest(signature, _signature(key, context, subject, data)):
                 raise Malformed("the signature was not made with this cluster's key")

@@ -8,6 +8,7 @@ have in memory, so a channels-last tensor is neither copied nor converted.
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -47,6 +48,12 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
+def in_memory_order(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    """Undoes `flat_bytes`, given elements of the right dtype."""
+    stored = flat.view([shape[dim] for dim in order])
+    return stored.permute([order.index(dim) for dim in range(len(shape))]).detach()
+
+
 def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     """An activation or its gradient, in the precision that the user chose for the wire."""
     if dtype is None or not tensor.is_floating_point() or tensor.dtype.itemsize <= dtype.itemsize:
@@ -83,7 +90,7 @@ def encode(value: object) -> Blob:
     return Blob([head + bytes(-len(head) % _ALIGNMENT), *buffers])
 
 
-def decode(data: bytearray) -> Any:
+def decode(data: memoryview) -> Any:
     """The tensors are writable views of `data`."""
     if len(data) < _HEADER_SIZE.size:
         raise Malformed("a payload is too short to have a header")
@@ -98,11 +105,11 @@ def decode(data: bytearray) -> Any:
                 return _view(data, start, _DTYPES[name], shape, order, offset)
         raise Malformed("a payload holds something that is not a tensor")
 
-    return unpack(memoryview(data)[_HEADER_SIZE.size : header_end], rebuild)
+    return unpack(memoryview(data)[_HEADER_SIZE.size : header_end], ext_hook=rebuild)
 
 
 def _view(
-    data: bytearray,
+    data: memoryview,
     start: int,
     dtype: torch.dtype,
     shape: tuple[int, ...],
@@ -121,5 +128,4 @@ def _view(
         flat = torch.frombuffer(data, dtype=dtype, count=count, offset=start + offset)
     except RuntimeError as error:
         raise Malformed(f"a tensor's shape is impossible ({error})") from error
-    stored = flat.view([shape[dim] for dim in order])
-    return stored.permute([order.index(dim) for dim in range(len(shape))]).detach()
+    return in_memory_order(flat, shape, order)

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -16,6 +16,7 @@ from add_package import system
 from add_package.broker.roster import Worker
 from add_package.broker.worker_queue import Claim
 from add_package.wire.signing import new_id
+from add_package.worker.handling import TASK
 from add_package.worker.pulse import PAGE_BYTES, Pulse
 
 log = logging.getLogger(__name__)
@@ -25,11 +26,24 @@ _STALL_SECONDS = 15.0
 # Or when one tile takes this long, as it would in an endless loop or on a GPU that hangs.
 _TILE_SECONDS = 900.0
 _START_SECONDS = 600.0
+# The share of the host's memory below which a task that holds most of it is stopped, before the
+# system begins to swap and nothing on the host answers any more.
+_LAST_MEMORY = 0.02
+
+
+class Verdict(NamedTuple):
+    """Why a process is of no more use."""
+
+    # Completes "The worker ...".
+    cause: str
+    # What the master hears of the running job.
+    message: str = "crashed"
 
 
 class Child:
     def __init__(self, host: str, name: str, settings: dict[str, Any]) -> None:
         self._host, self.name, self.id = host, name, new_id()
+        self._is_relief: bool = settings["is_relief"]
         with tempfile.TemporaryFile() as page:
             page.truncate(PAGE_BYTES)
             self._pulse = Pulse(page.fileno())
@@ -51,13 +65,16 @@ class Child:
                 json.dumps({**settings, "name": name, "id": self.id}).encode() + b"\n"
             )
         self.facts: dict[str, Any] = {}
-        self._job: Claim | None = None
-        self._beats = 0
-        self._cpu_seconds = self._stalled = self._on_job = 0.0
+        self.job: Claim | None = None
+        # The seconds since that job began or the last ended, and since the last beat.
+        self.on_job = self.silent = 0.0
+        self._beats = self._jobs_done = self._memory = 0
+        self._cpu_seconds = self._stalled = 0.0
 
     def _relay_output(self) -> None:
         assert self._process.stderr
-        with io.TextIOWrapper(io.BufferedReader(self._process.stderr), errors="replace") as output:  # type: ignore[type-var]
+        buffered = io.BufferedReader(self._process.stderr)  # type: ignore[type-var]
+        with io.TextIOWrapper(buffered, "utf-8", "replace") as output:
             for line in iter(lambda: output.readline(2000), ""):
                 log.warning("%s: %s", self.name, line.rstrip())
                 self._last_words.append(line.strip())
@@ -76,26 +93,56 @@ class Child:
             id=self.id,
             ready=self.is_ready,
             threads=facts.get("threads", 1),
+            is_relief=self._is_relief,
             jobs_done=self._pulse.jobs_done,
         )
 
-    def examine(self, elapsed: float) -> str | None:
-        """Why the process is of no more use, if so. `elapsed` excludes time that the host slept."""
+    @property
+    def task(self) -> Claim | None:
+        return self.job if self.job and self.job.kind == TASK else None
+
+    def examine(self, elapsed: float) -> Verdict | None:
+        """`elapsed` excludes time that the host slept."""
         code = self._process.poll()
         self.facts = self.facts or self._pulse.greeting() or {}
         if code is not None:
-            return system.describe_exit(code) if self.is_ready else self._why_not_started(code)
-        job = self._pulse.claim("running")
-        self._on_job = self._on_job + elapsed if job == self._job else 0
-        self._job = job
+            cause = system.describe_exit(code) if self.is_ready else self._why_not_started(code)
+            is_large = self._memory > 1e9
+            return Verdict(cause + f", holding {self._memory / 1e9:.0f} GB" * is_large)
+        job, jobs_done, beats = (
+            self._pulse.claim("running"),
+            self._pulse.jobs_done,
+            self._pulse.beats,
+        )
+        self.on_job = (
+            self.on_job + elapsed if (job, jobs_done) == (self.job, self._jobs_done) else 0
+        )
+        self.silent = self.silent + elapsed if beats == self._beats else 0
+        self.job, self._jobs_done, self._beats, self._memory = job, jobs_done, beats, 0
         if not self.is_ready:
-            return "took too long to start" if self._on_job > _START_SECONDS else None
-        beats, self._beats = self._beats, self._pulse.beats
-        is_waiting_for_work = job is None and beats != self._beats
+            return Verdict("took too long to start") if self.on_job > _START_SECONDS else None
+        if self.task:
+            return self._examine_task(self.task.body["time_limit"], elapsed)
+        is_waiting_for_work = job is None and not self.silent
         self._stalled = 0 if is_waiting_for_work or self._used_cpu() else self._stalled + elapsed
-        if self._stalled > _STALL_SECONDS or (job and self._on_job > _TILE_SECONDS):
-            return "stopped making progress"
+        if self._stalled > _STALL_SECONDS or (job and self.on_job > _TILE_SECONDS):
+            return Verdict("stopped making progress")
         return None
+
+    def _examine_task(self, limit: float, elapsed: float) -> Verdict | None:
+        """A task may sleep, or hold the GIL, for as long as it likes."""
+        if limit and self.on_job > limit:
+            return Verdict(f"ran past its time_limit of {limit:g} s", "overran")
+        try:
+            process = psutil.Process(self.facts["pid"])
+            self._memory, is_stopped = process.memory_info().rss, process.status() == "stopped"
+        except psutil.Error:
+            return None
+        self._stalled = self._stalled + elapsed if is_stopped else 0
+        host = psutil.virtual_memory()
+        if host.available < _LAST_MEMORY * host.total and self._memory > host.total / 2:
+            return Verdict(f"ran out of memory, holding {self._memory / 1e9:.0f} GB")
+        return Verdict("stopped making progress") if self._stalled > _STALL_SECONDS else None
 
     def _why_not_started(self, code: int) -> str:
         if error := self.facts.get("error"):
@@ -120,6 +167,7 @@ class Child:
     def end(self) -> Claim | None:
         """Returns the job that is to blame, if the process died on its own."""
         system.kill_tree(self._process)
+        system.kill_group(self._process.pid)
         self._stdin.close()
         culprit = self._pulse.claim("running") or self._pulse.claim("fetching")
         self._pulse.close()

@@ -13,8 +13,7 @@ from add_package.wire.blob import Ref
 from add_package.wire.tensors import decode
 from add_package.worker.cache import Cache
 from add_package.worker.devices import Device
-
-Fetch = Callable[[Iterable[Ref]], dict[Ref, bytearray]]
+from add_package.worker.handling import Fetch
 
 
 class Kit:

@@ -1,4 +1,4 @@
-"""A worker's job loop: the next job is fetched, and the last result sent, while one computes.
+"""A worker's job loop: the next jobs are fetched, and the last results sent, while one computes.
 
 fetching thread   claim -> download -> to the device
 main thread                              -> compute
@@ -6,93 +6,147 @@ sending thread                                 -> from the device -> upload -> c
 """
 
 import logging
-import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from add_package.broker.worker_queue import Claim, ClaimLost, WorkerQueue
 from add_package.errors import Malformed, RedisUnavailable
-from add_package.worker.cache import Cache
-from add_package.worker.kits import Fetch
+from add_package.worker.handling import TASK, Compute, Finish, Prepare, Sweepable
+from add_package.worker.pace import Pace
 from add_package.worker.pulse import Pulse
-from add_package.worker.tiles import Compute, Finish
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _SWEEP_SECONDS = 0.5
-# A fetched job that has waited this long for its turn goes back if another worker is idle.
-_PATIENCE_SECONDS = 1.0
+_RETURNED = {"type": "returned"}
+
+
+class _Fetched(NamedTuple):
+    claim: Claim
+    compute: Compute
+    seconds: float
 
 
 class JobLoop:
     def __init__(
         self,
         connect: Callable[[], WorkerQueue],
-        handlers: dict[str, Callable[[Claim, Fetch], Compute]],
-        caches: list[Cache],
+        handlers: dict[str, Prepare],
+        caches: Sequence[Sweepable],
         pulse: Pulse,
         check_health: Callable[[], None],
     ) -> None:
-        """`check_health` raises if a job's error has left the process unusable."""
+        """`check_health` raises if a job has left the process unusable."""
         self._handlers, self._caches, self._pulse = handlers, caches, pulse
         self._check_health = check_health
         self._inward, self._outward = connect(), connect()
-        self._changed = threading.Condition()
-        self._next: tuple[Claim, Compute] | None = None
-        self._computing = False
+        self._pace = Pace()
+        self._next_sweep = self._send_seconds = 0.0
         self._waits_for_bell = False
-        self._next_sweep = 0.0
-        self._outgoing: queue.Queue[tuple[Claim, Finish]] = queue.Queue(maxsize=2)
 
-    def run(self) -> NoReturn:
-        for work in (self._fetch_one, self._send_one):
-            threading.Thread(target=_forever, args=[work], daemon=True).start()
+        lock = threading.Lock()
+        self._may_fetch, self._may_compute, self._may_send = (
+            threading.Condition(lock) for _ in range(3)
+        )
+        self._ready: deque[_Fetched] = deque()
+        # More is claimed once no more than this many are ready. -1: once the worker is idle.
+        self._low_water = 0
+        self._running: Claim | None = None
+        self._started = 0.0
+        # Until they are committed. A message, or what makes the result.
+        self._outgoing: list[tuple[Claim, Finish | dict[str, Any]]] = []
+
+    def run(self, on_failure: Callable[[BaseException], None]) -> NoReturn:
+        def guarded(work: Callable[[], None]) -> None:
+            try:
+                _forever(work)
+            except BaseException as error:
+                on_failure(error)
+
+        for work in (self._fetch_some, self._send_some):
+            threading.Thread(target=guarded, args=[work], daemon=True).start()
         _forever(self._compute_one)
 
-    def _fetch_one(self) -> None:
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._running or self._ready)
+
+    def _fetch_some(self) -> None:
+        self._wait_for_room()
         _patiently(self._sweep)
         # Set before looking, so that a job that ends in between rings the bell.
-        self._waits_for_bell = True
-        claim = _patiently(lambda: self._inward.claim(idle=not self._computing))
-        if claim is None:
-            _patiently(self._inward.wait_for_bell)
+        self._waits_for_bell = not (idle := self._is_idle)
+        started = time.perf_counter()
+        claims, more = _patiently(partial(self._inward.claim, self._pace.wishes(idle=idle)))
+        if not claims:
+            self._low_water = 0
+            if not self._ready:
+                _patiently(self._inward.wait_for_bell)
             return
         self._waits_for_bell = False
+        # The last of some quick tasks: asking again before it is done would only delay its result.
+        is_last = claims[0].kind == TASK and not more
+        self._low_water = -1 if is_last else len(claims) // 2
+        trip = (time.perf_counter() - started) / len(claims)
+        for claim in claims:
+            started = time.perf_counter()
+            if compute := self._prepare(claim):
+                with self._may_compute:
+                    self._ready.append(
+                        _Fetched(claim, compute, trip + time.perf_counter() - started)
+                    )
+                    self._may_compute.notify()
+
+    def _prepare(self, claim: Claim) -> Compute | None:
         self._pulse.set_claim("fetching", claim)
         try:
             if claim.kind not in self._handlers:
                 raise Malformed(f"this worker knows no job of the kind {claim.kind!r}")
-            compute = self._handlers[claim.kind](claim, partial(self._inward.fetch, claim))
+            return self._handlers[claim.kind](claim, partial(self._inward.fetch, claim))
         except (ClaimLost, RedisUnavailable):
-            _patiently(partial(self._inward.give_back, claim))
-            return
+            message = _RETURNED
         except Exception:
-            _patiently(partial(self._inward.fail, claim, traceback.format_exc()))
-            return
+            message = _failure()
         finally:
             self._pulse.set_claim("fetching", None)
-        self._hand_over(claim, compute)
+        with self._may_send:
+            self._send(claim, message)
+        return None
 
-    def _hand_over(self, claim: Claim, compute: Compute) -> None:
-        with self._changed:
-            self._next = claim, compute
-            self._changed.notify_all()
-        while not self._wait_until(lambda: self._next is None, _PATIENCE_SECONDS):
-            if _patiently(self._inward.another_is_idle):
-                with self._changed:
-                    untouched, self._next = self._next, None
-                if untouched:
-                    _patiently(partial(self._inward.give_back, claim))
-                    self._wait_until(lambda: not self._computing, None)
+    def _has_room(self) -> bool:
+        last = self._ready[-1].claim if self._ready else self._running
+        return not last or (len(self._ready) <= self._low_water and self._pace.batch(last) > 0)
 
-    def _wait_until(self, condition: Callable[[], bool], seconds: float | None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(condition, seconds)
+    def _wait_for_room(self) -> None:
+        """Meanwhile, it gives back what waits behind a job that takes too long."""
+        while True:
+            with self._may_fetch:
+                current = self._running or (self._ready[0].claim if self._ready else None)
+                patience = self._pace.patience(current) if current else 0
+                is_late = self._running and time.perf_counter() - self._started > patience
+                if self._has_room() and not (is_late and current and current.kind == TASK):
+                    return
+                if not (is_late and self._ready):
+                    self._may_fetch.wait(None if is_late else patience)
+                    continue
+            assert current
+            is_wanted_elsewhere = current.kind == TASK or _patiently(self._inward.another_is_idle)
+            with self._may_fetch:
+                if self._running is current:
+                    if is_wanted_elsewhere:
+                        self._give_back()
+                    self._may_fetch.wait(patience)
+
+    def _give_back(self) -> None:
+        self._low_water = -1
+        while self._ready:
+            self._send(self._ready.pop().claim, _RETURNED)
 
     def _sweep(self) -> None:
         if time.monotonic() >= self._next_sweep:
@@ -100,49 +154,87 @@ class JobLoop:
                 cache.sweep(self._inward.live_digests)
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
 
+    def _may_start(self) -> bool:
+        """A task may hold the GIL, so results leave first unless it is known to be harmless."""
+        return bool(self._ready) and len(self._outgoing) <= 2 * self._pace.batch(
+            self._ready[0].claim
+        )
+
     def _compute_one(self) -> None:
-        with self._changed:
-            while self._next is None:
-                self._changed.wait()
-            (claim, compute), self._next, self._computing = self._next, None, True
-            self._changed.notify_all()
+        with self._may_compute:
+            self._may_compute.wait_for(self._may_start)
+            claim, compute, fetch_seconds = self._ready.popleft()
+            self._running, self._started = claim, time.perf_counter()
+            if len(self._ready) == self._low_water:
+                self._may_fetch.notify()
         self._pulse.set_claim("running", claim)
-        failed = False
+        outcome: Finish | dict[str, Any]
         try:
-            finish = compute()
+            outcome = compute()
         except Exception:
-            finish, failed = partial(_fail, traceback.format_exc()), True
+            outcome = _failure()
+        del compute  # With it go the job's inputs.
         self._pulse.set_claim("running", None)
         self._pulse.count_job()
-        with self._changed:
-            self._computing = False
-            self._changed.notify_all()
-        self._outgoing.put((claim, finish))
-        if failed:
-            self._outgoing.join()
-            self._check_health()
+        seconds = time.perf_counter() - self._started
+        was_late = claim.kind == TASK and seconds > self._pace.patience(claim)
+        self._pace.note(claim, seconds, fetch_seconds + self._send_seconds)
+        with self._may_send:
+            self._running = None
+            self._send(claim, outcome)
+            if was_late:
+                self._give_back()  # If it held the GIL, the supervisor has taken them away.
+            if not self._ready:
+                self._may_fetch.notify()
+        if claim.kind == TASK or isinstance(outcome, dict):
+            self._end_if_unhealthy()
 
-    def _send_one(self) -> None:
-        claim, finish = self._outgoing.get()
-        if self._waits_for_bell and not self._computing:
-            _patiently(self._outward.ring_own_bell)  # Now idle, it may take what it left before.
+    def _end_if_unhealthy(self) -> None:
         try:
-            _patiently(partial(self._outward.succeed, claim, *finish()))
+            self._check_health()
+        except Exception:
+            with self._may_compute:
+                self._may_compute.wait_for(lambda: not self._outgoing)
+            raise
+
+    def _send(self, claim: Claim, outcome: Finish | dict[str, Any]) -> None:
+        self._outgoing.append((claim, outcome))
+        self._may_send.notify()
+
+    def _send_some(self) -> None:
+        with self._may_send:
+            self._may_send.wait_for(lambda: self._outgoing)
+            batch = list(self._outgoing)
+        started = time.perf_counter()
+        if self._waits_for_bell and self._is_idle:
+            self._waits_for_bell = False
+            _patiently(self._outward.ring_own_bell)  # Now idle, it may take what it left before.
+        messages: list[tuple[Claim, dict[str, Any]]] = []
+        for claim, outcome in batch:
+            message = outcome if isinstance(outcome, dict) else self._upload(claim, outcome)
+            messages.append((claim, message))
+            if "parts" in message:  # A batch has one token, and the master files parts by that.
+                break
+        _patiently(partial(self._outward.commit, messages))
+        self._send_seconds = (time.perf_counter() - started) / len(messages)
+        with self._may_compute:
+            del self._outgoing[: len(messages)]
+            self._may_compute.notify()
+
+    def _upload(self, claim: Claim, finish: Finish) -> dict[str, Any]:
+        try:
+            body, payload = finish()
+            named = _patiently(partial(self._outward.stream, claim, payload)) if payload else {}
         except ClaimLost:
-            _patiently(partial(self._outward.give_back, claim))
-        except Exception as error:
-            text = str(error) if isinstance(error, _JobFailed) else traceback.format_exc()
-            _patiently(partial(self._outward.fail, claim, text))
-        finally:
-            self._outgoing.task_done()
+            return _RETURNED
+        except Exception:
+            return _failure()
+        return {"type": "done", "body": body, **named}
 
 
-class _JobFailed(Exception):
-    """Carries a traceback as text, so that its frames and their tensors are freed."""
-
-
-def _fail(text: str) -> NoReturn:
-    raise _JobFailed(text)
+def _failure() -> dict[str, Any]:
+    """As text, so that the traceback's frames and their tensors are freed."""
+    return {"type": "failed", "traceback": traceback.format_exc()[-20_000:]}
 
 
 def _forever(work: Callable[[], None]) -> NoReturn:

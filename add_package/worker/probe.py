@@ -10,8 +10,7 @@ from add_package.broker.worker_queue import Claim
 from add_package.errors import Error
 from add_package.wire.blob import Ref
 from add_package.worker.devices import Device
-from add_package.worker.kits import Fetch
-from add_package.worker.tiles import Compute, Finish
+from add_package.worker.handling import Compute, Fetch, Finish
 
 
 def check_convolution(device: Device) -> None:

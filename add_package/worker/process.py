@@ -6,17 +6,24 @@ Standard output arrives as the file behind the `Pulse`, which thus needs no name
 import json
 import logging
 import os
+import shutil
 import sys
 import threading
 import time
 import traceback
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
+from add_package import system
 from add_package.broker.address import Address
+from add_package.broker.lanes import PYTHON, served
+from add_package.broker.link import Link
 from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
+from add_package.worker import context
 from add_package.worker.assignment import assign
+from add_package.worker.handling import TASK
 from add_package.worker.pulse import Pulse
 
 _OLDEST_TORCH = "2.9"
@@ -27,7 +34,8 @@ def main() -> NoReturn:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     settings = json.loads(sys.stdin.readline())
     logging.basicConfig(format="%(message)s")
-    threading.excepthook = lambda failure: _die(failure.exc_value)
+    settings["leash"] = _free_standard_streams()
+    system.be_first_to_lose_memory()
     try:
         _work(settings, pulse)
     except BaseException as error:
@@ -37,6 +45,16 @@ def main() -> NoReturn:
         _die(error)
 
 
+def _free_standard_streams() -> int:
+    """A task reads no input, and its lines go to the log. Returns the supervisor's pipe."""
+    pipe = os.dup(sys.stdin.fileno())
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    sys.stdout = open(1, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
+    return pipe
+
+
 def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     # Here, so that a missing or broken torch is reported to the supervisor.
     import torch
@@ -44,10 +62,12 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     from add_package.worker.devices import find_hardware, open_device
     from add_package.worker.loop import JobLoop
     from add_package.worker.probe import check_convolution, prepare_probe
+    from add_package.worker.shelf import Shelf
+    from add_package.worker.tasks import TaskJobs
     from add_package.worker.tiles import TileJobs
 
     # Only now: on Windows, a pending read of standard input blocks the loading of libraries.
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    threading.Thread(target=_end_with_supervisor, args=[settings], daemon=True).start()
     threading.Thread(target=_beat, args=[pulse], daemon=True).start()
 
     if torch.__version__ < _OLDEST_TORCH:
@@ -61,15 +81,19 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
 
     sharers = sum(other.device == mine.device for other in assignments)
     tiles = TileJobs(device, device.memory() // sharers)
+    shelf = Shelf(Path(settings["shelf"]))
+    tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
+    lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
     loop = JobLoop(
-        lambda: WorkerQueue(address, settings["name"], settings["id"]),
+        lambda: WorkerQueue(Link(address, timeout=30), settings["name"], settings["id"], lanes),
         {
+            TASK: tasks.prepare,
             "tile": tiles.prepare_tile,
             "collect": tiles.prepare_collect,
             "probe": partial(prepare_probe, device),
         },
-        tiles.caches,
+        [*tiles.caches, *tasks.caches, shelf],
         pulse,
         # A failed assertion on a CUDA device poisons its process.
         check_health=device.finish,
@@ -83,12 +107,14 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
         built_for_cuda=torch.backends.cuda.is_built(),
         gpus=list(hardware.gpus),
     )
-    loop.run()
+    loop.run(on_failure=_die)
 
 
-def _end_with_supervisor() -> None:
-    while os.read(sys.stdin.fileno(), 1):
+def _end_with_supervisor(settings: dict[str, Any]) -> None:
+    while os.read(settings["leash"], 1):
         pass
+    shutil.rmtree(settings["shelf"], ignore_errors=True)
+    system.kill_group(os.getpid())
     os._exit(0)
 
 
@@ -98,7 +124,7 @@ def _beat(pulse: Pulse) -> None:
         time.sleep(1)
 
 
-def _die(error: BaseException | None) -> NoReturn:
+def _die(error: BaseException) -> NoReturn:
     traceback.print_exception(error)
     os._exit(1)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from add_package.broker.worker_queue import Claim
 
 PAGE_BYTES = 8192
-_CLAIM = struct.Struct("16s16s16s16s")  # master, job, token, kind
+_CLAIM = struct.Struct("16s16s16s8sd")  # master, job, token, kind, time limit
 _BEATS, _JOBS_DONE, _HAS_GREETING, _GREETING = 0, 8, 16, 256
 _PLACES = {"running": 64, "fetching": 128}
 
@@ -38,13 +38,15 @@ class Pulse:
         return self._read(_JOBS_DONE)
 
     def set_claim(self, place: Literal["running", "fetching"], claim: Claim | None) -> None:
-        fields = (claim.master, claim.job_id, claim.token, claim.kind) if claim else [""] * 4
-        _CLAIM.pack_into(self._page, _PLACES[place], *map(str.encode, fields))
+        claim = claim or Claim("", "", "")
+        limit = claim.body.get("time_limit") or 0
+        _CLAIM.pack_into(self._page, _PLACES[place], *map(str.encode, claim[:4]), limit)
 
     def claim(self, place: Literal["running", "fetching"]) -> Claim | None:
-        fields = _CLAIM.unpack_from(self._page, _PLACES[place])
+        """Of its body, it has only the time limit."""
+        *fields, limit = _CLAIM.unpack_from(self._page, _PLACES[place])
         master, job_id, token, kind = (field.rstrip(b"\0").decode() for field in fields)
-        return Claim(master, job_id, token, kind) if master else None
+        return Claim(master, job_id, token, kind, {"time_limit": limit}) if master else None
 
     def greet(self, **facts: Any) -> None:
         """Once, when the worker is ready or knows that it cannot be."""

@@ -6,8 +6,9 @@ crashed cannot fake it.
 
 import contextlib
 import logging
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,20 @@ from add_package import system
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.link import Link
-from add_package.broker.worker_queue import WorkerQueue
+from add_package.broker.worker_queue import Claim, WorkerQueue
 from add_package.errors import RedisUnavailable
 from add_package.worker.assignment import assign, hardware_without_gpus
-from add_package.worker.child import Child
+from add_package.worker.child import Child, Verdict
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 60.0
+# From then on, a task is stopped if nobody wants it, and counts as holding its worker.
+_LONG_TASK_SECONDS = 1.0
+# A process that has not beaten for this long is held by a task that keeps the GIL.
+_SILENT_SECONDS = 3.0
+_RELIEF_IDLE_SECONDS = 30.0
 
 
 @dataclass
@@ -50,7 +56,16 @@ class Supervisor:
         self, address: Address, host: str, workers: int | None, devices: Sequence[str]
     ) -> None:
         self._address, self._host = address, host
-        self._settings = {"url": address.url(), "workers": workers, "devices": list(devices)}
+        self._shelf = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
+        self._settings = {
+            "url": address.url(),
+            "workers": workers,
+            "devices": list(devices),
+            "shelf": self._shelf.name,
+        }
+        # Runs tiles while long tasks hold all the others. Nothing else would ever free a worker.
+        self._relief = _Post(f"{host}-relief")
+        self._tiles_starve = False
         self._link = Link(address, timeout=8)
         count = workers or _likely_count(devices)
         self._posts = [_Post(f"{host}-{index}") for index in range(count)]
@@ -64,11 +79,11 @@ class Supervisor:
     @property
     def is_ready(self) -> bool:
         """Whether all workers are ready, and the cluster knows."""
-        return sum(worker.ready for worker in self._announced) == len(self._posts)
+        return sum(worker.ready for worker in self.workers) == len(self._posts)
 
     @property
     def workers(self) -> list[roster.Worker]:
-        return self._announced
+        return [worker for worker in self._announced if not worker.is_relief]
 
     @property
     def pause(self) -> float:
@@ -77,43 +92,79 @@ class Supervisor:
     def tick(self) -> None:
         now = time.monotonic()
         elapsed, self._last_tick = min(now - self._last_tick, 1.0), now
-        for index, post in enumerate(self._posts):
-            if post.child and (cause := post.child.examine(elapsed)):
-                self._bury(post, post.child, cause)
-            if post.child is None and now >= post.restart_at:
-                post.child = Child(self._host, post.name, {**self._settings, "index": index})
+        is_heartbeat = now >= self._next_heartbeat
+        for index, post in enumerate([*self._posts, self._relief]):
+            if post.child and (verdict := post.child.examine(elapsed)):
+                self._bury(post, post.child, verdict)
+            if post.child and is_heartbeat:
+                self._check_task(post, post.child)
+            is_relief = post is self._relief
+            if (
+                not post.child
+                and now >= post.restart_at
+                and (not is_relief or self._needs_relief())
+            ):
+                settings = {**self._settings, "index": index, "is_relief": is_relief}
+                post.child = Child(self._host, post.name, settings)
             if post.child and post.child.is_ready:
                 post.failed_starts, self.facts = 0, post.child.facts
         self._resize(self.facts.get("count", len(self._posts)))
+        relief = self._relief.child
+        if relief and relief.is_ready and not relief.job and relief.on_job > _RELIEF_IDLE_SECONDS:
+            self._dismiss(self._relief)
         # A restarting worker is listed, so that masters wait for it; one that cannot start is not.
-        workers = [p.child.describe() for p in self._posts if p.child and not p.failed_starts]
-        if workers != self._announced or now >= self._next_heartbeat:
+        posts = [*self._posts, self._relief]
+        workers = [p.child.describe() for p in posts if p.child and not p.failed_starts]
+        if workers != self._announced or is_heartbeat:
             self._announce(workers)
 
     def stop(self) -> None:
-        for post in self._posts:
-            if post.child:
-                post.child.end()
-                post.child = None
+        for post in (*self._posts, self._relief):
+            self._dismiss(post)
         self._announce([])
         self._link.close()
+        self._shelf.cleanup()
+
+    def _dismiss(self, post: _Post) -> Claim | None:
+        """Returns the job that it was on."""
+        child, post.child = post.child, None
+        return child.end() if child else None
+
+    def _needs_relief(self) -> bool:
+        children = (post.child for post in self._posts)
+        return self._tiles_starve and all(child and child.task for child in children)
+
+    def _check_task(self, post: _Post, child: Child) -> None:
+        if not (task := child.task) or child.on_job < _LONG_TASK_SECONDS:
+            return
+        with self._speaking_for(child) as queue:
+            if child.silent > _SILENT_SECONDS:
+                queue.release_all_but(task)
+            # It may have ended, and been committed, since it was last seen.
+            if not queue.is_wanted(task) and not child.examine(0) and child.task == task:
+                log.info("Nobody waits for the task on %s any more. Stopping it.", post.name)
+                self._dismiss(post)
+
+    @contextlib.contextmanager
+    def _speaking_for(self, child: Child) -> Iterator[WorkerQueue]:
+        with contextlib.suppress(RedisUnavailable):
+            yield WorkerQueue(self._link, child.name, child.id)
 
     def _resize(self, count: int) -> None:
         for surplus in self._posts[count:]:
-            if surplus.child:
-                surplus.child.end()
+            self._dismiss(surplus)
         missing = range(len(self._posts), count)
         self._posts[count:] = [_Post(f"{self._host}-{index}") for index in missing]
 
     def _announce(self, workers: list[roster.Worker]) -> None:
         retired = {worker.id for worker in self._announced} - {worker.id for worker in workers}
         with contextlib.suppress(RedisUnavailable):
-            roster.heartbeat(self._link, workers, retired)
+            self._tiles_starve = roster.heartbeat(self._link, workers, retired)
             self._announced = workers
             self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
 
-    def _bury(self, post: _Post, child: Child, cause: str) -> None:
-        post.child, culprit = None, child.end()
+    def _bury(self, post: _Post, child: Child, verdict: Verdict) -> None:
+        culprit, (cause, message) = self._dismiss(post), verdict
         if child.is_ready:
             log.warning("Worker %s %s. Starting it again.", post.name, cause)
         else:
@@ -124,7 +175,6 @@ class Supervisor:
             )
             post.failed_starts += 1
         # Only this job is charged. The others that it held are taken back when it is retired.
-        if culprit:
-            queue = WorkerQueue(self._address, child.name, child.id, timeout=4)
-            with contextlib.suppress(RedisUnavailable), contextlib.closing(queue):
-                queue.report_crash(culprit, cause)
+        if culprit and (message == "crashed" or culprit == child.job):
+            with self._speaking_for(child) as queue:
+                queue.commit([(culprit, {"type": message, "cause": cause})])

@@ -5,7 +5,6 @@ result. A worker that ran the earlier steps goes on from there. Any other replay
 the state that a worker holds is never more than a cache.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,11 +21,8 @@ from add_package.wire.blob import Blob, Ref
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.cache import Cache, Key
 from add_package.worker.devices import Device
-from add_package.worker.kits import Fetch, Kit, Kits
-
-# A job runs in three parts, each on its own thread, and each returns the next.
-Finish = Callable[[], tuple[dict[str, Any], Blob | None]]
-Compute = Callable[[], Finish]
+from add_package.worker.handling import Compute, Fetch, Finish
+from add_package.worker.kits import Kit, Kits
 
 
 @dataclass

@@ -1,12 +1,13 @@
--- Hands a job's outcome to its master, if the claim still holds. Returns 1 if so.
-local master, job, token, record = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+-- Hands outcomes to a master, given as job id, token and record, where the claim still holds.
+-- Returns the length of its inbox.
+local master = ARGV[2]
+local inbox = inbox_key(master)
 
-if not redis.call('ZSCORE', masters_key(), master) then
-  redis.call('DEL', inbox_key(master))  -- The result's parts have brought it back.
-  return 0
+for i = 3, #ARGV, 3 do
+  if holds_lease(master, ARGV[i], ARGV[i + 1]) then
+    redis.call('RPUSH', inbox, ARGV[i + 2])
+    redis.call('HDEL', leases_key(master), ARGV[i])
+  end
 end
-if not holds_lease(master, job, token) then return 0 end
-redis.call('RPUSH', inbox_key(master), record)
-redis.call('HDEL', leases_key(master), job)
-renew(inbox_key(master))
-return 1
+expire_with(master, inbox)
+return redis.call('LLEN', inbox)

@@ -6,6 +6,18 @@ local function renew(...)
   for _, key in ipairs({...}) do redis.call('PEXPIRE', key, EXPIRY_MS) end
 end
 
+-- For what workers write: it must not outlast its master. If that has expired, it goes at once.
+local function expire_with(master, key)
+  local lease_end = tonumber(redis.call('ZSCORE', masters_key(), master) or 0)
+  redis.call('PEXPIRE', key, math.max(0, lease_end - LEASE_MS + EXPIRY_MS - now))
+end
+
+local function words(text)
+  local found = {}
+  for word in string.gmatch(text, '%S+') do table.insert(found, word) end
+  return found
+end
+
 -- `set` is workers_key(), hosts_key() or masters_key().
 local function is_alive(set, id)
   return tonumber(redis.call('ZSCORE', set, id) or 0) > now
@@ -46,6 +58,15 @@ local function lease_token(lease) return string.sub(lease, 17) end
 
 local function holds_lease(master, job, token)
   return lease_token(redis.call('HGET', leases_key(master), job) or '') == token
+end
+
+-- Each master then sends those jobs again, and does not hold it against them.
+local function revoke_leases(is_chosen)
+  for _, master in ipairs(redis.call('ZRANGE', masters_key(), 0, -1)) do
+    for job, lease in pairs(read_hash(leases_key(master))) do
+      if is_chosen(job, lease) then redis.call('HSET', leases_key(master), job, '') end
+    end
+  end
 end
 
 -- The signed descriptions of the live workers, or of the live hosts.

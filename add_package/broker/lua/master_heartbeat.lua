@@ -1,40 +1,45 @@
 -- Renews a master and its keys, takes jobs back from lost workers, and says what Redis still has.
 local master, mark, recall = ARGV[2], ARGV[3], ARGV[4] == '1'
 local budget, stored, wanted = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-local pins = {unpack(ARGV, 8)}
+local lanes, pins = words(ARGV[8]), words(ARGV[9])
 local IDLE_MS = 250
 
 local was_known = redis.call('ZSCORE', masters_key(), master)
 redis.call('ZADD', masters_key(), now + LEASE_MS, master)
 redis.call('ZREMRANGEBYSCORE', masters_key(), '-inf', now + LEASE_MS - EXPIRY_MS)
 
-local leased, revoked = {}, {}
+local leased, revoked, vanished = {}, {}, {}
 for job, lease in pairs(read_hash(leases_key(master))) do
   if is_alive(workers_key(), lease_worker(lease)) then
     table.insert(leased, job)
   else
-    table.insert(revoked, job)
+    table.insert(lease == '' and revoked or vanished, job)
     redis.call('HDEL', leases_key(master), job)
   end
 end
 
--- A pinned job is anybody's once its worker is gone, or is busy while another has nothing to do.
+-- A pinned job (always a tile, which is the first lane) is anybody's once its worker is gone, or is
+-- busy while another has nothing to do.
 local waiting, idle = read_hash(waiting_key()), 0
 for _, since in pairs(waiting) do
   if since ~= '0' and now - since > IDLE_MS then idle = idle + 1 end
 end
-local queue, queued = queue_key(master), 0
+local queue, queued = lane_key(master, lanes[1]), 0
 for _, worker in ipairs(pins) do
   local pinned, gone = pinned_key(master, worker), not is_alive(workers_key(), worker)
   if recall then redis.call('DEL', pinned) end
-  while (gone or (idle > 0 and not waiting[worker])) and redis.call('RPOPLPUSH', pinned, queue) do
+  local busy = (waiting[worker] or '0') == '0'
+  while (gone or (idle > 0 and busy)) and redis.call('RPOPLPUSH', pinned, queue) do
     idle = idle - 1
   end
   queued = queued + redis.call('LLEN', pinned)
   renew(pinned)
 end
-if recall then redis.call('DEL', queue) end
-queued = queued + redis.call('LLEN', queue)
+for _, lane in ipairs(lanes) do
+  if recall then redis.call('DEL', lane_key(master, lane)) end
+  queued = queued + redis.call('LLEN', lane_key(master, lane))
+  renew(lane_key(master, lane))
+end
 if queued > 0 then ring_waiting() end
 
 -- The masters that use the budget share it equally, as far as the others have let go of it.
@@ -51,6 +56,7 @@ redis.call('HSET', budget_key(), master, math.max(granted, stored, math.min(want
 
 -- Whatever was committed before this moment is ahead of the mark in the inbox.
 redis.call('RPUSH', inbox_key(master), mark)
-renew(masters_key(), budget_key(), queue, leases_key(master), blobs_key(master), inbox_key(master))
+renew(masters_key(), budget_key(), leases_key(master), blobs_key(master), inbox_key(master))
 local has_live = redis.call('PEXPIRE', live_key(master), EXPIRY_MS)
-return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, describe_alive(workers_key(), roster_key())}
+local workers = describe_alive(workers_key(), roster_key())
+return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, vanished, workers}

@@ -1,8 +1,10 @@
 -- Renews a supervisor's workers, given as pairs of id and description. An empty one retires it.
+-- Returns whether some master's tiles are starving.
 for i = 2, #ARGV, 2 do
   local worker, description = ARGV[i], ARGV[i + 1]
   if description == '' then
     forget_worker(worker)
+    revoke_leases(function(_, lease) return lease_worker(lease) == worker end)
   else
     if not is_alive(workers_key(), worker) then ring(worker) end
     redis.call('HSET', roster_key(), worker, description)
@@ -13,3 +15,4 @@ for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers_key(), '-inf', now))
   forget_worker(worker)
 end
 renew(workers_key(), roster_key(), waiting_key())
+return redis.call('EXISTS', starving_key())

@@ -1,4 +1,4 @@
-"""This very package, as far as a worker needs it."""
+"""This very package, as far as a worker needs it, and our cloudpickle, as both ends must match."""
 
 import hashlib
 import io
@@ -6,8 +6,10 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
+import cloudpickle
+
 _ROOT = Path(__file__).parents[2]
-_LEFT_OUT = ("master", "bench", "workers")
+_LEFT_OUT = ("bench", "workers")
 
 
 @cache
@@ -15,11 +17,12 @@ def archive() -> bytes:
     """The same files always give the same bytes."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as package:
-        for file in sorted(_ROOT.rglob("*")):
-            name = file.relative_to(_ROOT)
-            if file.suffix in (".py", ".lua") and name.parts[0] not in _LEFT_OUT:
-                entry = zipfile.ZipInfo(f"add_package/{name.as_posix()}")
-                package.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
+        for root in (_ROOT, Path(cloudpickle.__file__).parent):
+            for file in sorted(root.rglob("*")):
+                name = file.relative_to(root.parent)
+                if file.suffix in (".py", ".lua") and name.parts[1] not in _LEFT_OUT:
+                    entry = zipfile.ZipInfo(name.as_posix())
+                    package.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
     return data.getvalue()
 
 

@@ -1,0 +1,54 @@
+"""Notices work that no worker can take, and says when it is time to fail it."""
+
+from collections.abc import Iterator
+
+from add_package.broker.address import Address
+from add_package.broker.keys import PROTOCOL
+from add_package.broker.lanes import TILES, Needs, served
+from add_package.broker.outage import Outage, configured_wait
+from add_package.broker.roster import Worker
+from add_package.errors import NoWorkers
+
+
+class Staffing:
+    def __init__(self, address: Address) -> None:
+        self._address, self._wait = address, configured_wait()
+        self._outages: dict[str, Outage] = {}
+        self._ever_served = {TILES}
+
+    def hopeless(self, lanes: set[str], everyone: list[Worker]) -> Iterator[tuple[str, NoWorkers]]:
+        """Called with the lanes that have work, after each heartbeat."""
+        workers = [worker for worker in everyone if worker.protocol == PROTOCOL]
+        staffed = {lane for w in workers for lane in served(w.python, w.device, w.is_relief)}
+        self._ever_served |= staffed
+        is_starting = not all(worker.ready for worker in workers)
+        unstaffed = set() if is_starting else lanes - staffed
+        self._outages = {lane: self._outages.get(lane) or Outage(self._wait) for lane in unstaffed}
+        for lane, outage in self._outages.items():
+            error = self._explain(lane, workers, everyone)
+            # Waiting is for workers that may come back.
+            if (workers and lane not in self._ever_served) or outage.is_hopeless(error):
+                yield lane, error
+
+    def _explain(self, lane: str, workers: list[Worker], everyone: list[Worker]) -> NoWorkers:
+        if not workers:
+            others = "".join(
+                f" {worker.name} speaks protocol {worker.protocol}, and this program {PROTOCOL}: "
+                "install the same version of add_package on both."
+                for worker in everyone
+            )
+            advice = others or " Start some with init_compute.py, or use ap.local()."
+            return NoWorkers(f"The cluster at {self._address} has no live worker.{advice}")
+        needs = Needs.of(lane)
+        able = [worker for worker in workers if not needs.gpu or worker.device != "cpu"]
+        if not able:
+            return NoWorkers(
+                "A task has gpu=True, and no live worker has a GPU. "
+                "`add-package doctor` says why; or leave gpu=True out."
+            )
+        versions = ", ".join(sorted({f"{w.host} has Python {w.python}" for w in able}))
+        return NoWorkers(
+            f"A function or class travels as the bytecode of Python {needs.python}, and "
+            f"{versions}. Use one version everywhere (`up --python`), or define it at the top of "
+            "a module beside your script, which travels as source."
+        )

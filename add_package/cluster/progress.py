@@ -1,0 +1,48 @@
+"""A progress bar for long work, on a terminal or in a notebook. In a pipe it is silent."""
+
+import sys
+import threading
+import time
+from typing import Any
+
+_DELAY_SECONDS = 1.0
+
+
+class Progress:
+    def __init__(self, name: str, total: int | None, unit: str) -> None:
+        self._options = {"desc": name, "total": total, "unit": unit}
+        self._started: float | None = time.monotonic()
+        self._bar: Any = None
+
+    def show(self, done: int, note: str = "") -> None:
+        """Cheap enough to call for every item. Quick work never gets a bar."""
+        if self._bar is None:
+            if self._started is None or time.monotonic() - self._started < _DELAY_SECONDS:
+                return
+            if not _is_watched():
+                self._started = None
+                return
+            self._bar = _new_bar(initial=done, **self._options)
+        if note:
+            self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = self._started = None
+
+
+def _is_watched() -> bool:
+    is_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+    return is_notebook or bool(sys.stderr and sys.stderr.isatty())
+
+
+def _new_bar(**options: Any) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())  # Its own lock would start a process.
+    return Bar(leave=False, miniters=0, dynamic_ncols=True, **options)

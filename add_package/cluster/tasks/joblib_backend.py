@@ -1,0 +1,72 @@
+"""`joblib.parallel_config(backend="add_package")`: scikit-learn's searches, on the cluster."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from joblib import parallel_config
+from joblib.parallel import ParallelBackendBase
+
+from add_package.cluster.client import Cluster, latest_cluster
+from add_package.cluster.open import default_cluster
+
+# An argument this large is stored, so that a search's data set crosses to each host once.
+_STORED_BYTES = 64 << 10
+
+
+def _run_calls(calls: list[tuple[Callable[..., Any], Any, Any]]) -> list[Any]:
+    with parallel_config(backend="sequential"):  # The host's other workers have its other cores.
+        return [function(*args, **kwargs) for function, args, kwargs in calls]
+
+
+class Backend(ParallelBackendBase):  # type: ignore[misc]
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+    supports_timeout = True
+
+    def __init__(self, cluster: Cluster | None = None, **options: Any) -> None:
+        """By default, the cluster that the program opened last."""
+        super().__init__(**options)
+        self._cluster = cluster or latest_cluster() or default_cluster()
+        self._futures: set[Future[Any]] = set()
+        self._recent: deque[object] = deque(maxlen=16)
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """With 1, joblib would not use the cluster at all."""
+        if n_jobs == 0:
+            raise ValueError("n_jobs == 0 in Parallel has no meaning")
+        return n_jobs if n_jobs and n_jobs > 0 else max(len(self._cluster._queue.workers), 2)
+
+    def submit(self, batch: Any, callback: Callable[[Any], None] | None = None) -> Future[Any]:
+        calls = [
+            (function, [*map(self._stored, args)], {k: self._stored(v) for k, v in kwargs.items()})
+            for function, args, kwargs in batch.items
+        ]
+        future = self._cluster.submit(_run_calls, calls)
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        if callback:
+            future.add_done_callback(callback)
+        return future
+
+    apply_async = submit  # Its name before joblib 1.5.
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._cluster._ledger.cancel(self._futures.copy())
+
+    def terminate(self) -> None:
+        self._recent.clear()
+
+    def _stored(self, value: Any) -> Any:
+        """Arrays, tensors, sparse matrices and data frames have a `shape`."""
+        if isinstance(value, type) or not hasattr(value, "shape"):
+            return value
+        handle = self._cluster.put(value)
+        if handle._blob.ref.size < _STORED_BYTES:
+            return value
+        self._recent.append(handle)
+        return handle

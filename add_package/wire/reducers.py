@@ -1,0 +1,114 @@
+"""How tensors, arrays and exceptions are pickled, where their own way would not do."""
+
+import pickle
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+# Less than this is copied into the pickle: it then owns its memory, and keeps no payload alive.
+SMALL_BYTES = 64 << 10
+
+
+def reduce(item: Any) -> Any:
+    """As `__reduce__` would, or NotImplemented. Neither library is imported just to ask."""
+    if isinstance(item, BaseException):
+        return _reduce_exception(item)
+    if type(item) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _reduce_array(item)
+    if issubclass(type(item), getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _reduce_tensor(item)
+    return NotImplemented
+
+
+def _reduce_array(array: Any) -> Any:
+    """NumPy would keep a read-only array read-only, and copy one with gaps three times."""
+    is_dense = array.flags.c_contiguous or array.flags.f_contiguous
+    if array.dtype.hasobject or (is_dense and array.flags.writeable):
+        return NotImplemented
+    return array.copy(order="A").__reduce_ex__(5)
+
+
+def _reduce_tensor(tensor: "torch.Tensor") -> Any:
+    """PyTorch would copy the whole storage of a view, through torch.save."""
+    import torch
+
+    from add_package.wire.tensors import can_travel, flat_bytes, memory_order
+
+    kind = type(tensor)
+    has_own_way = kind.__reduce_ex__ not in (
+        torch.Tensor.__reduce_ex__,
+        torch.nn.Parameter.__reduce_ex__,
+    )
+    is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if has_own_way or is_wrapper or not can_travel(tensor):
+        return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():
+        memory = pickle.PickleBuffer(flat_bytes(tensor).cpu().numpy().data)
+        form = tensor.dtype, tuple(tensor.shape), memory_order(tensor), tensor.device.type
+        fields = kind, memory, *form, tensor.requires_grad
+    return _rebuild_tensor, fields, vars(tensor) or None, None, None, _set_attributes
+
+
+def _rebuild_tensor(
+    kind: type["torch.Tensor"],
+    memory: Any,
+    dtype: "torch.dtype",
+    shape: tuple[int, ...],
+    order: list[int],
+    device: str,
+    requires_grad: bool,
+) -> "torch.Tensor":
+    """On this computer's device of the same type, or else on its CPU."""
+    import torch
+
+    from add_package.wire.tensors import in_memory_order
+
+    flat = torch.empty(0, dtype=dtype, device="cpu")
+    if len(memory):
+        flat = torch.frombuffer(memory, dtype=dtype)
+    tensor = in_memory_order(flat, shape, order)
+    if device != "cpu" and torch.get_device_module(device).is_available():
+        tensor = tensor.to(device)
+    elif len(memory) < SMALL_BYTES:
+        tensor = tensor.clone()
+    if kind is torch.Tensor:
+        return tensor.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
+    vars(item).update(attributes)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Python would call the class with the message, which few `__init__` methods expect."""
+    kind = type(error)
+    if isinstance(kind.__reduce__, types.FunctionType) or not any(
+        isinstance(method, types.FunctionType) for method in (kind.__init__, kind.__new__)
+    ):
+        return NotImplemented
+    arguments = error.__reduce__()[1]
+    attributes = dict(vars(error))
+    for base in kind.__mro__:
+        slots = (
+            n for n, slot in vars(base).items() if isinstance(slot, types.MemberDescriptorType)
+        )
+        if "__slots__" in vars(base):
+            attributes |= {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    return rebuild_exception, (kind, arguments), attributes, None, None, _force_attributes
+
+
+def rebuild_exception(kind: type[BaseException], arguments: Any) -> BaseException:
+    """Without running any `__init__` but Python's own."""
+    base: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    return error
+
+
+def _force_attributes(error: BaseException, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        BaseException.__setattr__(error, name, value)  # It may be a frozen dataclass.

@@ -1,0 +1,96 @@
+"""Python tasks on two workers, beside Ray, Dask, Celery and RQ. Needs Linux and root.
+
+    pip install ray "dask[distributed]" celery rq
+    sudo python benchmarks/tasks.py
+
+It runs inside a network namespace, because Ray looks up outside addresses. All systems are up at
+the same time and take turns; a figure is the median of the rounds. Every result is checked.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from emulated_hosts import EmulatedHosts
+from peers import task_systems
+from peers.task_systems import System
+
+
+def round_trip(system: System) -> float:
+    times = []
+    for number in range(100):
+        started = time.perf_counter()
+        assert system.result(system.submit(number)) == number
+        times.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(times)
+
+
+def throughput(system: System, count: int = 2000) -> float:
+    started = time.perf_counter()
+    pending = [system.submit(number) for number in range(count)]
+    assert [system.result(handle) for handle in pending] == list(range(count))
+    return count / (time.perf_counter() - started)
+
+
+def echo(system: System) -> float:
+    times = []
+    for _ in range(5):
+        data = np.frombuffer(bytearray(os.urandom(8 << 20)), np.uint8)
+        started = time.perf_counter()
+        back = system.result(system.submit(data))
+        times.append(time.perf_counter() - started)
+        assert np.array_equal(back, data)
+    return 1e3 * statistics.median(times)
+
+
+MEASURES: dict[str, Callable[[System], float]] = {
+    "round trip, ms": round_trip,
+    "no-ops a second": throughput,
+    "8 MiB echo, ms": echo,
+}
+
+
+def compare(names: list[str], rounds: int) -> None:
+    with contextlib.ExitStack() as stack:
+        systems = {}
+        for name in names:
+            if importlib.util.find_spec(name):
+                systems[name] = stack.enter_context(task_systems.ALL[name]())
+                throughput(systems[name], 200)
+            else:
+                print(f"{name}: skipped, it is not installed")
+        figures = {name: {measure: [] for measure in MEASURES} for name in systems}
+        for _ in range(rounds):
+            for measure, run in MEASURES.items():
+                for name, system in systems.items():
+                    figures[name][measure].append(run(system))
+    print(f"{'':<22}" + "".join(f"{measure:>18}" for measure in MEASURES))
+    for name, measured in figures.items():
+        label = f"{name} {sys.modules[name].__version__}"
+        print(f"{label:<22}" + "".join(f"{statistics.median(v):18.1f}" for v in measured.values()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("systems", nargs="*", default=list(task_systems.ALL))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.inside:
+        compare(options.systems, options.rounds)
+        return 0
+    with EmulatedHosts() as hosts:
+        return hosts.start(0, [sys.executable, *sys.argv, "--inside"]).wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Fuzzes a decoder, guided by coverage. A crash belongs in tests/test_trust.py, as an example.
+
+pip install atheris
+python scripts/fuzz.py record|tensors|program|invitation|hosts [SECONDS]
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+import torch
+
+with atheris.instrument_imports(include=["add_package", "urllib"]):
+    from add_package.broker.address import Address
+    from add_package.cluster.host_list import read_hosts
+    from add_package.errors import BadOption, Malformed
+    from add_package.tiling.graph import Node
+    from add_package.tiling.program import Program
+    from add_package.wire.signing import seal, unseal
+    from add_package.wire.tensors import decode, encode
+
+
+def main(target: str, seconds: str = "60") -> None:
+    folder = Path(tempfile.mkdtemp(prefix="fuzz-"))
+    nodes = [
+        Node(op, args, (), (2, 3), torch.float32, True)
+        for op, args in (("input", ()), ("conv", (0,)))
+    ]
+    program = Program(tuple(nodes), (1,), (), (2,), {1: ((0, (0, 1, 2)),)})
+
+    def tensors(data: bytes) -> object:
+        return decode(memoryview(bytearray(data)))
+
+    def hosts(data: bytes) -> object:
+        (folder / "hosts").write_bytes(data)
+        return read_hosts([], folder / "hosts")
+
+    decoder, seed = {
+        "record": (lambda data: unseal(b"k", "c", data), seal(b"k", "c", "0" * 16, {"a": [1]})),
+        "tensors": (tensors, encode({1: torch.ones(2, 3), 2: torch.ones(0, 2)}).join()),
+        "program": (
+            lambda d: Program.from_data(tensors(d)).steps,
+            encode(program.to_data()).join(),
+        ),
+        "invitation": (
+            lambda data: Address.of_cluster(data.decode(errors="surrogateescape")).url(),
+            Address("host", 1, "secret", "user", tls=True, pin="ab").url().encode(),
+        ),
+        "hosts": (hosts, b"a@b:22 workers=2 devices=cuda:0 key='~/k'\n[::1]:222 slots=4 # c\n"),
+    }[target]
+
+    def one(data: bytes) -> None:
+        with contextlib.suppress(Malformed, BadOption):
+            decoder(data)
+
+    (folder / "corpus").mkdir()
+    (folder / "corpus" / "seed").write_bytes(seed)
+    options = [f"-max_total_time={seconds}", f"-artifact_prefix={folder}/", "-timeout=2"]
+    atheris.Setup([sys.argv[0], str(folder / "corpus"), *options], one)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
