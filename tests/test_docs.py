@@ -1,14 +1,23 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from support import python
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_example_of_the_api_page_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)[1]
-    assert "Matches plain PyTorch" in python(code).communicate()[0]
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "number", "printed"),
+    [("api.md", 0, "Matches plain PyTorch"), ("tasks.md", 0, "[0.6"), ("tasks.md", 1, "{'C': 10}")],
+)
+def test_an_example_runs(page, number, printed):
+    assert printed in python(examples(page)[number]).communicate()[0]
 
 
 def test_links_lead_to_files():

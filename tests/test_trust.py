@@ -143,16 +143,18 @@ def test_any_data_is_a_program_or_malformed(data):
 
 
 @given(damaged(URL.encode()))
+@example(URL.encode().replace(b"secret", b"\xd8"))
 def test_a_damaged_invitation_is_refused_without_showing_its_secrets(data):
     try:
-        address = Address.of_cluster(data.decode(errors="replace"))
+        address = Address.of_cluster(data.decode(errors="surrogateescape"))
     except BadOption as error:
         assert ":secret@" not in str(error)
     else:
-        assert address.key == b"k"
+        assert Address.of_cluster(address.url()).key == b"k"
 
 
 @given(damaged(HOSTS))
+@example(b"one key=~nobody-here/key")
 def test_a_damaged_host_list_is_read_or_refused(tmp_path_factory, data):
     file = tmp_path_factory.getbasetemp() / "hosts.txt"
     file.write_bytes(data)

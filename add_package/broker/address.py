@@ -62,6 +62,7 @@ class Address:
             parts = urlsplit(url.strip())
             port, db = parts.port or 6379, int(parts.path.strip("/") or 0)
             valid = parts.scheme in ("redis", "rediss") and parts.hostname
+            url.encode()  # A command line may hold bytes that are not text.
         except (ValueError, AttributeError, TypeError):
             valid = False
         if not valid:

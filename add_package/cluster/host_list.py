@@ -178,7 +178,10 @@ def _parse_setting(name: str, text: str, folder: Path) -> Any:
         devices = [f"cuda:{d}" if d.isdigit() else d for d in re.split(r"[,; ]+", text.lower())]
         check_devices(devices)
         return ",".join(devices)
-    return str((folder / Path(text).expanduser()).absolute()) if name == "key" else text
+    try:
+        return str((folder / Path(text).expanduser()).absolute()) if name == "key" else text
+    except (RuntimeError, ValueError):
+        raise BadOption(f"key={text} names no user's home folder. Give the whole path.") from None
 
 
 def _number(name: str, text: str, largest: int) -> int:
