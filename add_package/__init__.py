@@ -13,6 +13,8 @@ from add_package.errors import Error, NoWorkers, WorkerLost
 if TYPE_CHECKING:
     from add_package.cluster.client import Cluster
     from add_package.cluster.open import connect, local
+    from add_package.master.explanation import explain
+    from add_package.master.streaming import infer_into
     from add_package.master.verification import verify
     from add_package.master.wrapper import distribute
     from add_package.worker.context import device
@@ -26,6 +28,8 @@ __all__ = [
     "connect",
     "device",
     "distribute",
+    "explain",
+    "infer_into",
     "local",
     "verify",
 ]
@@ -37,6 +41,8 @@ _HOMES = {
     "local": "cluster.open",
     "device": "worker.context",
     "distribute": "master.wrapper",
+    "explain": "master.explanation",
+    "infer_into": "master.streaming",
     "verify": "master.verification",
 }
 

@@ -53,3 +53,7 @@ class CannotTravel(Error, pickle.PicklingError, TypeError):
 
 class ShutDown(Error, RuntimeError):
     """An executor takes no more work. The standard library raises RuntimeError for that."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """Even the smallest tile does not fit in a worker's memory."""

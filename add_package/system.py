@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import math
+import mmap
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import platformdirs
 import psutil
@@ -27,6 +28,23 @@ def home() -> Path:
     """The folder for this user's cluster state."""
     chosen = os.environ.get("ADD_PACKAGE_HOME")
     return Path(chosen or platformdirs.user_state_dir("add-package", appauthor=False)).absolute()
+
+
+def working_folder() -> str:
+    """Empty if it has been deleted."""
+    try:
+        return os.getcwd()  # noqa: PTH109
+    except OSError:
+        return ""
+
+
+def is_private(folder: Path) -> bool:
+    """Whether it exists, and only this user can write to it. Windows's temporary folders are."""
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return sys.platform == "win32" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
 def host_name() -> str:
@@ -57,22 +75,54 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
-def _cgroup_quotas() -> Iterable[float]:
-    """The CPU quotas, in cores, of this process's cgroup and its ancestors (v1 or v2)."""
+def _cgroup_files(controller: str, old: list[str], new: list[str]) -> Iterable[list[int]]:
+    """The numbers in these files (v1's or v2's), of this process's cgroup and its ancestors."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         for group in (Path(path), *Path(path).parents):
             folder = Path("/sys/fs/cgroup", controllers, group.relative_to("/"))
             with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield quota / period
+                texts = [(folder / file).read_text() for file in (old if controllers else new)]
+                yield [*map(int, " ".join(texts).split())]
+
+
+def _cgroup_quotas() -> Iterable[float]:
+    """In cores."""
+    found = _cgroup_files("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return (quota / period for quota, period in found if quota > 0)
+
+
+def available_memory() -> int:
+    """The bytes that this process could still get, within its cgroup's and its own limits."""
+    room = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        process = psutil.Process()
+        used = process.memory_info()
+        limits = _cgroup_files("memory", ["memory.limit_in_bytes"], ["memory.max"])
+        room += [limit - used.rss for (limit,) in limits]
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                room.append(limit - taken)
+    return max(min(room), 1)
+
+
+def release_pages(mapping: mmap.mmap) -> None:
+    """Of a shared mapping: they stay in the system's cache. Windows trims them by itself."""
+    if sys.platform != "win32":
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """A full disk then raises here. Under a mapping, it would kill the process."""
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.truncate(size)
 
 
 def start_module(

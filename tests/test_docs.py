@@ -14,7 +14,11 @@ def examples(page):
 
 @pytest.mark.parametrize(
     ("page", "number", "printed"),
-    [("api.md", 0, "Matches plain PyTorch"), ("tasks.md", 0, "[0.6"), ("tasks.md", 1, "{'C': 10}")],
+    [
+        ("api.md", 0, "Matches plain PyTorch"),
+        ("tasks.md", 0, "0.6633"),
+        ("tasks.md", 1, "{'C': 10}"),
+    ],
 )
 def test_an_example_runs(page, number, printed):
     assert printed in python(examples(page)[number]).communicate()[0]

@@ -3,11 +3,14 @@
 import asyncio
 import itertools
 import os
+import queue
+import random
 import sys
 import threading
 import time
 from concurrent import futures
 
+import numpy as np
 import pytest
 import torch
 
@@ -104,6 +107,31 @@ def test_map_raises_at_the_item_that_failed(cluster):
             next(results)
 
 
+def test_map_does_not_end_in_silence_at_a_stop_iteration_or_a_cleared_list(cluster):
+    for chunksize in (1, 3):
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            list(cluster.map(lambda items: next(iter(items)), [[1], [], [3]], chunksize=chunksize))
+    items = list(range(10_500))
+    results = cluster.map(abs, items, chunksize=1)
+    items.clear()
+    assert list(results) == list(range(10_500))
+
+
+def test_shutdown_without_waiting_returns_while_maps_have_input_left(master, busy):
+    source, reader = queue.SimpleQueue(), futures.ThreadPoolExecutor(1)
+    for number in range(256):
+        source.put(number)
+    blocked = master.map(square, iter(source.get, None))
+    unread = master.map(square, iter(range(600)))
+    reading = reader.submit(list, blocked)
+    wait_until(lambda: blocked._feed.is_being_read)
+    master.shutdown(wait=False)
+    assert len(unread._feed.sent) == 600
+    source.put(None)
+    master._ledger.cancel(master._unfinished())
+    assert isinstance(reading.exception(), futures.CancelledError)
+
+
 def test_map_times_out_and_cancels_the_rest(master, busy, tmp_path):
     results = master.map(note, [tmp_path] * 9, "x" * 9, timeout=0.2)
     with pytest.raises(TimeoutError):
@@ -157,6 +185,7 @@ def test_a_script_that_ends_waits_for_its_tasks(cluster, tmp_path):
 
 @pytest.mark.parametrize("other", ["thread", "master"])
 def test_a_long_queue_does_not_hold_up_others(cluster, master, tmp_path, other):
+    list(master.map(square, range(1000)))  # Quick ones first must not let more slow ones in.
     flood = [master.submit(nap, tmp_path, "flood", 0.02) for _ in range(1000)]
     wait_until(lambda: len(runs(tmp_path, "flood")) > 10)
     with futures.ThreadPoolExecutor(1) as thread:
@@ -238,10 +267,14 @@ def test_what_a_task_changes_in_torch_reaches_no_other(cluster, tmp_path):
         torch.set_grad_enabled(False)
         threading.Thread(target=lambda: 1 / 0).start()  # Not the worker's failure.
         time.sleep(0.1)
+        os.chdir(tmp_path)
+        sys.stdout.close()
         return sys.stdin.read()
 
     def look():
         time.sleep(0.1)
+        print(end="", flush=True)
+        assert not os.path.samefile(".", tmp_path)  # noqa: PTH121
         return torch.ones(1).dtype, torch.ones(1).device.type, torch.is_grad_enabled()
 
     pids = [worker.pid for worker in cluster.workers()]
@@ -251,7 +284,23 @@ def test_what_a_task_changes_in_torch_reaches_no_other(cluster, tmp_path):
     assert [worker.pid for worker in cluster.workers()] == pids
 
 
-def test_a_search_of_scikit_learn_runs_on_the_cluster(master):
+def test_a_master_inherits_no_seed_or_variable_of_another(cluster, master):
+    def meddle(_):
+        os.environ["LEFT_BEHIND"] = "1"
+        random.seed(0)
+        torch.manual_seed(0)
+        time.sleep(0.1)
+
+    def draw(_):
+        time.sleep(0.1)
+        return random.random(), torch.rand(1).item(), os.environ.get("LEFT_BEHIND")
+
+    list(cluster.map(meddle, range(4)))
+    numbers, tensors, variables = zip(*master.map(draw, range(4)), strict=True)
+    assert (len(set(numbers)), len(set(tensors)), set(variables)) == (4, 4, {None})
+
+
+def test_a_search_of_scikit_learn_runs_on_the_cluster(master, tmp_path):
     joblib = pytest.importorskip("joblib")
     from sklearn import datasets, linear_model, model_selection
 
@@ -265,6 +314,12 @@ def test_a_search_of_scikit_learn_runs_on_the_cluster(master):
         results = search.fit(x, y).cv_results_
         with pytest.raises(ZeroDivisionError):
             joblib.Parallel()(joblib.delayed(divmod)(1, n) for n in range(-9, 9))
+        with pytest.raises(ap.Error, match="cannot be pickled"):
+            bad = [x] * 30 + [np.array([threading.Lock()])]
+            joblib.Parallel()(joblib.delayed(len)(array) for array in bad)
+        with pytest.raises(ValueError, match="read-only"):
+            shared = np.memmap(tmp_path / "out", mode="w+", shape=3)
+            joblib.Parallel()([joblib.delayed(np.copyto)(shared, 1)])
     assert results["mean_test_accuracy"] == pytest.approx(expected)
     assert set(results["split0_test_pid"]) <= {worker.pid for worker in master.workers()}
 

@@ -176,12 +176,12 @@ def test_a_master_that_sleeps_goes_on_and_one_that_dies_leaves_only_expiring_key
     with python(script, env={**os.environ, "ADD_PACKAGE_URL": cluster._address.url()}) as master:
         try:
             pattern = f"*:master:{master.stdout.readline().strip()}:*"
-            wait_until(lambda: server.keys(pattern + "queue"))
+            wait_until(lambda: server.keys(pattern + "pinned:*"))
             psutil.Process(master.pid).suspend()
             server.delete(*server.keys(pattern))  # As their expiry would.
             psutil.Process(master.pid).resume()
             assert master.stdout.readline() == "True\n"
-            wait_until(lambda: server.keys(pattern + "queue"))
+            wait_until(lambda: server.keys(pattern + "pinned:*"))
         finally:
             master.kill()
     lives = [server.pttl(key) for key in server.keys(pattern)]

@@ -283,6 +283,26 @@ def test_a_scripts_functions_classes_and_modules_travel_and_edits_are_fresh(clus
         ]
 
 
+def test_a_task_sees_the_script_as_the_script_does(cluster, tmp_path):
+    script = """
+        import functools, pickle, sys, timeit, add_package as ap
+
+        class Net: pass
+
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+        def task():
+            return fib(80), timeit.mine(), sys.argv, pickle.dumps(Net())
+
+        with ap.connect() as cluster:
+            print(cluster.submit(task).result() == task())
+    """
+    files = {"script.py": script, "timeit.py": "def mine(): return 'mine'"}
+    assert run_script(cluster, tmp_path, files) == ["True"]
+    assert cluster.submit(eval, "__import__('timeit').default_timer() > 0").result()
+
+
 def test_a_module_that_a_host_lacks_is_named_with_the_worker(cluster, tmp_path):
     script = """
         import sys, add_package as ap

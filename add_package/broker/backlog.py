@@ -12,7 +12,7 @@ from add_package.broker.jobs import Job
 from add_package.broker.lanes import TILES
 
 _MAX_OPEN_JOBS = 1024
-# A lane of tasks has two per worker in Redis, and as many more as were done in this time.
+# A family of tasks has two per worker in Redis, and as many more as were done in this time.
 _LOOKAHEAD_SECONDS = 0.25
 
 
@@ -22,7 +22,10 @@ class Backlog:
         self._lines: dict[tuple[str, int], deque[Job]] = {}
         # By lane.
         self.open: Counter[str] = Counter()
-        self._closed_at: dict[str, deque[float]] = {}
+        self._open_families: Counter[str] = Counter()
+        # When the latest tasks were done, and of which family. And the count of each.
+        self._done: deque[tuple[float, str]] = deque()
+        self._families: Counter[str] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -39,31 +42,33 @@ class Backlog:
 
     def admit(self, workers: int, try_to_open: Callable[[Job], bool]) -> None:
         """Offers jobs for as long as their lanes have room and `try_to_open` agrees."""
-        room = {lane: self._window(lane, workers) for lane, _ in self._lines}
-        while turns := [key for key in self._lines if self.open[key[0]] < room[key[0]]]:
-            for key in turns:
+        turns = list(self._lines)
+        while turns:
+            for key in turns.copy():
                 lane, line = key[0], self._lines[key]
                 if not line[0].is_withdrawn:
-                    if self.open[lane] >= room[lane] or not try_to_open(line[0]):
-                        room[lane] = 0
+                    if not (self._has_room(line[0], workers) and try_to_open(line[0])):
+                        turns.remove(key)
                         continue
                     self.open[lane] += 1
+                    self._open_families[line[0].family] += 1
                 line.popleft()
                 del self._lines[key]
                 if line:
                     self._lines[key] = line
+                else:
+                    turns.remove(key)
 
     def note_closed(self, job: Job) -> None:
         self.open[job.lane] -= 1
+        self._open_families[job.family] -= 1
         if job.lane != TILES and not job.is_withdrawn:
-            if job.lane not in self._closed_at:
-                self._closed_at[job.lane] = deque(maxlen=_MAX_OPEN_JOBS)
-            self._closed_at[job.lane].append(time.monotonic())
+            self._done.append((time.monotonic(), job.family))
+            self._families[job.family] += 1
 
-    def _window(self, lane: str, workers: int) -> int:
-        if lane == TILES:
-            return _MAX_OPEN_JOBS
-        recent, oldest = self._closed_at.get(lane, deque()), time.monotonic() - _LOOKAHEAD_SECONDS
-        while recent and recent[0] < oldest:
-            recent.popleft()
-        return min(2 * workers + 2 + len(recent), _MAX_OPEN_JOBS)
+    def _has_room(self, job: Job, workers: int) -> bool:
+        if job.lane == TILES or self.open[job.lane] >= _MAX_OPEN_JOBS:
+            return self.open[job.lane] < _MAX_OPEN_JOBS
+        while self._done and self._done[0][0] < time.monotonic() - _LOOKAHEAD_SECONDS:
+            self._families[self._done.popleft()[1]] -= 1
+        return self._open_families[job.family] < 2 * workers + 2 + self._families[job.family]

@@ -50,6 +50,8 @@ class Result(NamedTuple):
     body: dict[str, Any]
     payload: memoryview | None
     bytes_received: int
+    # Of a second job for the same work, which was faster.
+    is_twin: bool = False
 
 
 @dataclass(eq=False)
@@ -84,6 +86,7 @@ class Job:
     crashes: dict[str, str] = field(default_factory=dict, init=False)
     # How often the host that held it fell silent.
     hosts_lost: int = field(default=0, init=False)
+    may_have_run: bool = field(default=False, init=False)
     is_admitted: bool = field(default=False, init=False)
     is_withdrawn: bool = field(default=False, init=False)
 

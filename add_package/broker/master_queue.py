@@ -32,6 +32,7 @@ from add_package.broker.outbox import Outbox
 from add_package.broker.staffing import Staffing
 from add_package.broker.store import BlobStore, read_budget
 from add_package.errors import Error, RedisUnavailable, ShutDown, TimeLimit, WorkerError, WorkerLost
+from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.signing import new_id, seal
 
 # A closed lid is not a job's fault, so this limit is apart from the one on crashes, and higher.
@@ -48,6 +49,8 @@ class _Audit(NamedTuple):
     # The jobs that were sent and not leased at the time, each with the number of that sending.
     unleased: dict[str, int]
     queued: int
+    # Those that this heartbeat took out of the lists, and that so have not run.
+    recalled: set[str]
 
 
 class MasterQueue:
@@ -112,7 +115,8 @@ class MasterQueue:
 
     def _ask(self, choose: Callable[[list[Job]], list[Job]], jobs: list[Job]) -> list[Job]:
         """Has the queue's thread choose among the open ones. While Redis is away, none is."""
-        if not jobs or self._closed:
+        # The garbage collector may call on the queue's own thread.
+        if not jobs or self._closed or threading.current_thread() is self._thread:
             return []
         answer: Future[list[Job]] = Future()
 
@@ -211,7 +215,9 @@ class MasterQueue:
         def push() -> Command | None:
             if job.id not in self._open or job.id in self._sent:
                 return None
-            record = self._record(job)
+            if len(record := self._record(job)) > RECORD_BYTES:
+                self._fail([job], Error(f"{job.name} names too many stored values. Store fewer."))
+                return None
             job.bytes_sent += len(record)
             self._sendings += 1
             self._sent[job.id] = self._sendings
@@ -224,6 +230,7 @@ class MasterQueue:
 
     def _retry(self, job: Job) -> None:
         job.retries += 1
+        job.may_have_run = True
         job.pin = None
         self._send(job, first=True)
 
@@ -242,7 +249,9 @@ class MasterQueue:
             "master_heartbeat", self.id, *arguments, *map(" ".join, (self._lanes, self._pins))
         )
         was_known, has_live, self._store.granted, queued, *job_ids, workers = reply
-        held, revoked, vanished = ({i.decode(errors="replace") for i in ids} for ids in job_ids)
+        held, revoked, vanished, recalled = (
+            {i.decode(errors="replace") for i in ids} for ids in job_ids
+        )
         if self._recall or not self._open:
             self._pins.clear()
         self._recall, self._reserved = False, busy
@@ -264,7 +273,7 @@ class MasterQueue:
                 text = f"{job.name} was {job.hosts_lost} times on a host that then fell silent."
                 self._finish(job, WorkerLost(f"{text} {job.advice}"))
         unleased = {job_id: number for job_id, number in self._sent.items() if job_id not in held}
-        self._audits.append(_Audit(mark, unleased, queued))
+        self._audits.append(_Audit(mark, unleased, queued, recalled))
         self.workers = roster.parse(self.address.key, workers)
         for lane, error in self._staffing.hopeless(self._waiting.lanes(), self.workers):
             self._fail_all(error, lane)
@@ -286,6 +295,7 @@ class MasterQueue:
         ]
         if audit.queued == 0:
             for job_id in unanswered:
+                self._open[job_id].may_have_run |= job_id not in audit.recalled
                 self._send(self._open[job_id])
         elif len(unanswered) > audit.queued:
             self._recall, self._next_heartbeat = True, 0
@@ -344,7 +354,7 @@ class MasterQueue:
         return [job for job in jobs if self._link.call("HGET", key, job.id)]
 
     def _retract(self, jobs: list[Job]) -> list[Job]:
-        jobs = [job for job in jobs if not job.retries]
+        jobs = [job for job in jobs if not job.may_have_run]
         sent = [job for job in jobs if job.id in self._sent]
         removed = self._link.send([("LREM", self._list(j), 0, self._record(j)) for j in sent])
         taken = {job for job, count in zip(sent, removed, strict=True) if not count}

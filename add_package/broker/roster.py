@@ -26,6 +26,9 @@ class Worker:
     # False while the process is still importing torch.
     ready: bool = field(default=False, repr=False)
     threads: int = field(default=1, repr=False)
+    # The bytes of its device that were free for it at its start.
+    memory: int = field(default=0, repr=False)
+    is_at_center: bool = field(default=False, repr=False)
     python: str = field(default=PYTHON, repr=False)
     # Started for a while, to run tiles while the host's other workers are held by long tasks.
     is_relief: bool = field(default=False, repr=False)

@@ -102,9 +102,6 @@ class WorkerQueue:
     def ring_own_bell(self) -> None:
         self._link.run("ring", self._id)
 
-    def another_is_idle(self) -> bool:
-        return any(since != b"0" for since in self._link.call("HVALS", self._link.keys("waiting")))
-
     def live_digests(self, master: str) -> set[bytes] | None:
         """What that master wants kept in caches, or None if it is gone."""
         data = self._link.call("GET", self._link.keys("live", master=master))

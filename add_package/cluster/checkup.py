@@ -123,7 +123,7 @@ def _probe(master: MasterQueue, worker: roster.Worker, size: int) -> dict[str, A
     ballast = Blob([os.urandom(size)])
     job = Job(
         "probe",
-        {"ballast": ballast.ref},
+        {"ballast": ballast.ref, "compute": True},
         lambda _, answer: answers.put(answer),
         [ballast],
         pin=worker.id,

@@ -75,7 +75,7 @@ class Cluster(TaskExecutor):
         """After this object's tasks, ends the processes that `local` started. A cluster that was
         connected to goes on."""
         super().shutdown(wait, cancel_futures=cancel_futures)
-        if self._unfinished():
+        if self._unfinished():  # A daemon: if the program ends first, `_finish_tasks` decides.
             threading.Thread(target=self.shutdown, name="add_package shutdown", daemon=True).start()
             return
         with self._closing:

@@ -50,7 +50,9 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
         address, server = _start_redis(Path(spool))
         cleanup.callback(server.stop)
     host = system.host_name()
-    supervisor = Supervisor(address, host, settings["workers"], settings["devices"])
+    supervisor = Supervisor(
+        address, host, settings["workers"], settings["devices"], is_at_center=address.is_loopback
+    )
     cleanup.callback(supervisor.stop)
 
     answered = False

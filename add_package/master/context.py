@@ -1,27 +1,25 @@
 """What the parts of one distributed call share."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from add_package.broker.master_queue import MasterQueue
-from add_package.cluster.client import Cluster
+from add_package.master.foreign import Transport
 from add_package.master.options import Options
+from add_package.master.pending import Pending
+from add_package.master.planner import Choice, Planner
 from add_package.master.report import LastRun
 from add_package.master.weights import Weights
-from add_package.tiling.sizing import Crew
+from add_package.tiling.execute import Tensors
 
 
 @dataclass(frozen=True)
 class Context:
-    cluster: Cluster
+    transport: Transport
+    planner: Planner
     options: Options
     weights: Weights
     report: LastRun
-
-    @property
-    def queue(self) -> MasterQueue:
-        return self.cluster._queue
-
-    def crew(self) -> Crew:
-        workers = self.queue.workers
-        all_gpus = bool(workers) and all(w.device not in ("cpu", "") for w in workers)
-        return Crew(max(len(workers), 1), all_gpus)
+    # Computes the held values of a pending graph. `explain` and `infer_into` bring their own.
+    evaluate: Callable[["Context", Pending, set[int]], Tensors]
+    # One for each graph that the call has computed so far.
+    choices: list[Choice] = field(default_factory=list)

@@ -5,20 +5,27 @@ import inspect
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from add_package.cluster.client import Cluster
 from add_package.cluster.open import default_cluster
+from add_package.cluster.tasks.executor import TaskExecutor
 from add_package.master import internals
 from add_package.master.context import Context
+from add_package.master.evaluation import evaluate
+from add_package.master.foreign import Foreign, Transport
 from add_package.master.options import Options
+from add_package.master.planner import Planner
 from add_package.master.recorder import recording, run_recorded
 from add_package.master.report import LastRun
+from add_package.master.speeds import speeds_of
+from add_package.master.staying import Staying
 from add_package.master.weights import Weights
 
 
@@ -26,17 +33,35 @@ from add_package.master.weights import Weights
 class Distribution:
     model: nn.Module
     options: Options
-    cluster: Cluster | None
+    cluster: Executor | None
     weights: Weights = field(default_factory=Weights)
     last_run: LastRun = field(default_factory=LastRun)
+    staying: Staying = field(default_factory=Staying)
+    _planner: Planner | None = None
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         report = self.last_run = LastRun()
         if reason := self._reason_to_stay():
             report.on_master["forward"] = reason
-            with report._timing():
-                return function(*args, **kwargs)
-        return run_recorded(self._context(report), function, args, kwargs)
+        else:
+            context, signature = (
+                self._context(report),
+                Staying.signature(self.model, (args, kwargs)),
+            )
+            if (reasons := self.staying.reasons(signature, context)) is None:
+                result = run_recorded(context, function, args, kwargs)
+                self.staying.note(signature, context)
+                return result
+            report.on_master = reasons
+        with report._timing():
+            return function(*args, **kwargs)
+
+    def record(
+        self, instead: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> tuple[Context, Any]:
+        """A call whose graphs go to `instead` of being evaluated."""
+        context = replace(self._context(LastRun()), evaluate=instead)
+        return context, run_recorded(context, function, args, kwargs)
 
     def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Each forward pass in it is a call of its own. So is the rest, which may use layers."""
@@ -68,7 +93,18 @@ class Distribution:
 
     def _context(self, report: LastRun) -> Context:
         self.cluster = self.cluster or default_cluster()
-        return Context(self.cluster, self.options, self.weights, report)
+        transport = _transport(self.cluster)
+        self._planner = self._planner or Planner(speeds_of(transport), self.options.wire)
+        return Context(transport, self._planner, self.options, self.weights, report, evaluate)
+
+
+_foreign: weakref.WeakKeyDictionary[Executor, Foreign] = weakref.WeakKeyDictionary()
+
+
+def _transport(executor: Executor) -> Transport:
+    if isinstance(executor, TaskExecutor):
+        return executor._ledger.queue
+    return _foreign.get(executor) or _foreign.setdefault(executor, Foreign(executor))
 
 
 @contextlib.contextmanager

@@ -1,17 +1,18 @@
 """Joins a segment to autograd, whether the workers compute it or the master does."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from add_package.errors import Error
 from add_package.master import internals
-from add_package.master.context import Context
 from add_package.master.passes import Passes
 from add_package.master.pending import Guard, Leaf
+from add_package.master.stepping import TooLarge
 from add_package.tiling.execute import Tensors, run_whole
 from add_package.tiling.graph import Shape, ancestors
-from add_package.tiling.plan import Segment
 from add_package.tiling.program import Program
 
 
@@ -46,16 +47,15 @@ class RemoteSegment:
 
     def __init__(
         self,
-        context: Context,
-        segment: Segment,
+        passes: Passes,
         leaves: dict[int, Leaf],
         guards: dict[int, list[Guard]],
+        in_smaller_tiles: Callable[[dict[int, Leaf]], Tensors],
     ) -> None:
-        self.report, self.program = context.report, segment.program
-        self._leaves, self._guards = leaves, guards
+        self.report, self.program = passes.report, passes.program
+        self._leaves, self._guards, self._in_smaller_tiles = leaves, guards, in_smaller_tiles
         self._trained = [value for value in leaves if self.program.graph[value].grad]
-        snapshots = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
-        self._passes: Passes | None = Passes(context, segment, snapshots)
+        self._passes: Passes | None = passes
         # The values whose part of the graph a backward pass has used up.
         self._spent: set[int] = set()
 
@@ -81,15 +81,20 @@ class RemoteSegment:
         self._check(reached)
         assert self._passes
         if torch.is_grad_enabled():
-            found = self._differentiably(gradients)
+            self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
+            found = self._computed_again(partial(run_here, self.program), gradients)
         else:
-            found = self._passes.backward(gradients)
-            found = {value: g.to(self._leaves[value].tensor.device) for value, g in found.items()}
+            try:
+                found = self._passes.backward(gradients)
+                found = {v: g.to(self._leaves[v].tensor.device) for v, g in found.items()}
+            except TooLarge:
+                found = self._computed_again(self._in_smaller_tiles, gradients)
         if not internals.graph_is_retained():
             self._spent |= reached
             ends = (value for value in self.program.outputs if graph[value].grad)
             if all(ancestors(graph, [end], by_gradient=True) & self._spent for end in ends):
                 self._passes, self._leaves, self._guards = None, {}, {}
+                del self._in_smaller_tiles
         return [found.get(value) for value in self._trained]
 
     def _check(self, reached: set[int]) -> None:
@@ -109,20 +114,22 @@ class RemoteSegment:
                     f"{internals.version(tensor)}; expected version {version} instead."
                 )
 
-    def _differentiably(self, gradients: Tensors) -> Tensors:
-        """For `create_graph=True`: the master computes the segment again, in plain autograd."""
-        self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
-        # Views, so that a leaf that is computed from another does not pass its gradient on to it.
-        leaves = {
-            v: leaf._replace(tensor=leaf.tensor.view_as(leaf.tensor))
-            for v, leaf in self._leaves.items()
-        }
-        outputs = run_here(self.program, leaves)
+    def _computed_again(
+        self, run: Callable[[dict[int, Leaf]], Tensors], gradients: Tensors
+    ) -> Tensors:
+        """The gradients by way of another forward pass, and ordinary autograd."""
+        with torch.enable_grad():
+            # Views, so that a leaf that is computed from another does not pass its gradient on.
+            leaves = {
+                v: leaf._replace(tensor=leaf.tensor.view_as(leaf.tensor))
+                for v, leaf in self._leaves.items()
+            }
+            outputs = run(leaves)
         found = torch.autograd.grad(
             [outputs[value] for value in gradients],
             [leaves[value].tensor for value in self._trained],
             list(gradients.values()),
-            create_graph=True,
+            create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
         return dict(zip(self._trained, found, strict=True))

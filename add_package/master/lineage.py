@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from add_package.broker.jobs import Hold, Result
+from add_package.master.choice import Step
 from add_package.master.context import Context
 from add_package.master.weights import Snapshot
 from add_package.tiling import precision
-from add_package.tiling.plan import Segment
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Region, whole
 from add_package.wire.blob import Blob
@@ -27,7 +27,9 @@ class Bundle(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, context: Context, segment: Segment, snapshots: dict[int, Snapshot]) -> None:
+    def __init__(self, context: Context, step: Step, snapshots: dict[int, Snapshot]) -> None:
+        segment, forecast = step.segment, step.forecast
+        assert forecast
         self._context, self.program = context, segment.program
         self._hold = Hold()
         self._precision = precision.read()
@@ -37,14 +39,15 @@ class Lineage:
         # The id of the worker that holds each tile's state.
         self._holders: dict[Tile, str] = {}
         self.shares_weights = segment.split != "channel"
+        # A tile that keeps state, or its own share of the weights, starts where it is planned.
+        if len(self.program.steps) > 1 or not self.shares_weights:
+            self._holders = {t: m.id for m, own in forecast.tiles.items() for t in own if m.id}
+        self.is_one_each = all(len(own) == 1 for own in forecast.tiles.values())
         if self.shares_weights:
             regions = {value: whole(self.program.graph[value].shape) for value in snapshots}
             self.bundles = dict.fromkeys(tiles, self._bundle(snapshots, regions))
         else:
             self.bundles = {tile: self._bundle(snapshots, self._weights_of(tile)) for tile in tiles}
-            # The same share goes to the same worker in every call, so each holds only its own.
-            if workers := [worker.id for worker in context.queue.workers if worker.ready]:
-                self._holders = {tile: workers[i % len(workers)] for i, tile in enumerate(tiles)}
 
     def _weights_of(self, tile: Tile) -> dict[int, Region]:
         held = self.program.layout(tile).held
@@ -99,6 +102,11 @@ class Lineage:
         report.jobs_by_worker[result.worker_name] = (
             report.jobs_by_worker.get(result.worker_name, 0) + 1
         )
-        if result.body["replayed"] and all(w.id != holder for w in self._context.queue.workers):
+        is_own = self._context.planner.speeds.is_own_cluster
+        if (
+            is_own
+            and result.body["replayed"]
+            and all(w.id != holder for w in self._context.transport.workers)
+        ):
             report.retries += 1
         self._holders[tile] = result.worker_id

@@ -1,65 +1,64 @@
 """A segment's forward and backward pass over the workers, one stage of all its tiles at a time."""
 
-import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from add_package.broker.jobs import Result
-from add_package.cluster.progress import Progress
+from add_package.master.choice import Lessons, Step
 from add_package.master.context import Context
-from add_package.master.dispatch import dispatch
 from add_package.master.lineage import Lineage
 from add_package.master.report import TileDone
+from add_package.master.stepping import Stepper
 from add_package.master.sums import WeightGradients
 from add_package.master.weights import Snapshot
 from add_package.tiling.execute import Tensors
 from add_package.tiling.graph import Node, Shape
-from add_package.tiling.plan import Segment
-from add_package.tiling.program import Tile
-from add_package.tiling.regions import slices, volume
+from add_package.tiling.program import Program, Tile
+from add_package.tiling.regions import slices, volume, whole
 from add_package.tiling.rule import RULES, Reduction
-from add_package.wire.blob import Blob
-from add_package.wire.tensors import decode, encode, memory_order, narrowed
+from add_package.wire.blob import Blob, Recipe
+from add_package.wire.tensors import encode, memory_order, narrowed
 
 
 class Passes:
     """All results are on the CPU. The inputs must not change while this object lives."""
 
-    def __init__(self, context: Context, segment: Segment, weights: dict[int, Snapshot]) -> None:
-        self._context, self._program = context, segment.program
-        self._lineage = Lineage(context, segment, weights)
+    def __init__(
+        self,
+        context: Context,
+        step: Step,
+        weights: dict[int, Snapshot],
+        lessons: Lessons | None = None,
+    ) -> None:
+        self._context, self._program = context, step.segment.program
+        self.report, self.program = context.report, self._program
+        self._lineage = Lineage(context, step, weights)
+        self._stepper = Stepper(context, step, self._lineage, lessons)
         self._partials: dict[int, dict[Tile, torch.Tensor]] = defaultdict(dict)
 
-    def forward(self, inputs: Tensors, strides: dict[int, Shape]) -> Tensors:
-        """An output without `strides` gets the layout that its tiles have."""
-        with self._showing_progress("forward", len(self._program.stages)):
-            return self._forward(inputs, strides)
+    def forward(
+        self, inputs: Tensors, strides: dict[int, Shape], into: Tensors | None = None
+    ) -> Tensors:
+        """An output that is not `into` something, and has no `strides`, gets its tiles' layout."""
+        program = self._program
+        with self._stepper.one_pass(
+            "forward", len(program.stages), is_last=not program.has_backward
+        ):
+            return self._forward(inputs, strides, into or {})
 
     def backward(self, output_gradients: Tensors) -> Tensors:
         """The gradients of the inputs and weights that have one."""
         steps = len(self._program.steps) - len(self._program.stages)
-        with self._showing_progress("backward", steps):
+        with self._stepper.one_pass("backward", steps, is_last=True):
             return self._backward(output_gradients)
 
-    def _showing_progress(self, name: str, steps: int) -> contextlib.closing[Progress]:
-        self._progress = Progress(name, steps * len(self._program.tiles), "tile")
-        self._jobs_done = 0
-        return contextlib.closing(self._progress)
-
-    def _show_progress(self) -> None:
-        self._progress.show(self._jobs_done)
-
-    def _forward(self, inputs: Tensors, strides: dict[int, Shape]) -> Tensors:
-        program, outputs, totals = (
-            self._program,
-            dict[int, torch.Tensor](),
-            dict[int, torch.Tensor](),
-        )
+    def _forward(self, inputs: Tensors, strides: dict[int, Shape], outputs: Tensors) -> Tensors:
+        program, totals = self._program, dict[int, torch.Tensor]()
 
         def place(value: int, like: torch.Tensor) -> torch.Tensor:
             if value not in outputs:
@@ -72,13 +71,15 @@ class Passes:
                     self._partials[value][tile] = tensor
                 else:
                     region = program.layout(tile).owned[value]
-                    place(value, tensor)[slices(region)].copy_(tensor)
+                    place(value, tensor)[slices(region)] = tensor.to(program.graph[value].dtype)
                     done = TileDone(result.worker_name, region, program.graph[value].shape)
                     self._context.report._tiles.append(done)
 
         for stage, values in enumerate(program.stages):
             if stage == 0:
-                given: Callable[[Tile], Blob] = partial(self._cut_inputs, inputs)
+                given: Callable[[Tile], Blob] = partial(
+                    _cut_inputs, program, self._context.options.wire, inputs
+                )
             else:
                 given = dict.fromkeys(program.tiles, encode(totals)).__getitem__
             self._step(stage, given, self._lineage.job, accept)
@@ -86,7 +87,9 @@ class Passes:
                 v: self._combine(v, self._partials[v]) for v in values if v in program.barriers
             }
             for value in totals.keys() & program.outputs:
-                place(value, totals[value]).copy_(totals[value])
+                place(value, totals[value])[slices(whole(program.graph[value].shape))] = totals[
+                    value
+                ]
         return outputs
 
     def _backward(self, output_gradients: Tensors) -> Tensors:
@@ -123,24 +126,15 @@ class Passes:
         job: Callable[[Tile, int], dict[str, Any]],
         accept: Callable[[Tile, Result, dict[str, Tensors]], None],
     ) -> None:
-        def orders() -> Iterator[tuple[Tile, dict[str, Any]]]:
-            for tile in self._program.tiles:
-                self._lineage.record(tile, step, given(tile))
-                yield tile, job(tile, step)
+        def order(tile: Tile) -> dict[str, Any]:
+            blob = given(tile)
+            # The inputs are the master's already: it need not also keep them cut into tiles.
+            self._lineage.record(
+                tile, step, Recipe(blob.ref, partial(given, tile)) if step == 0 else blob
+            )
+            return job(tile, step) | {"inputs": [blob]}
 
-        def receive(tile: Tile, result: Result) -> None:
-            assert result.payload
-            self._jobs_done += 1
-            self._lineage.note(tile, result)
-            accept(tile, result, decode(result.payload))
-
-        dispatch(self._context.queue, self._context.report, orders(), receive, self._show_progress)
-
-    def _cut_inputs(self, inputs: Tensors, tile: Tile) -> Blob:
-        held, wire = self._program.layout(tile).held, self._context.options.wire
-        return encode(
-            {v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held}
-        )
+        self._stepper.run(step, order, accept)
 
     def _cut_gradients(
         self, of_outputs: Tensors, of_partials: dict[int, dict[Tile, torch.Tensor]], tile: Tile
@@ -170,6 +164,11 @@ class Passes:
         return dict(
             zip(leaves, torch.autograd.grad(total, list(leaves.values()), gradient), strict=True)
         )
+
+
+def _cut_inputs(program: Program, wire: torch.dtype | None, inputs: Tensors, tile: Tile) -> Blob:
+    held = program.layout(tile).held
+    return encode({v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held})
 
 
 def _allocate(node: Node, strides: Shape | None, like: torch.Tensor) -> torch.Tensor:

@@ -55,6 +55,8 @@ class Pending:
     updates: dict[int, Update] = field(default_factory=dict)
     # For each view, the value whose memory it shares.
     bases: dict[int, int] = field(default_factory=dict)
+    # Inputs that have no leaf.
+    placeholders: list[int] = field(default_factory=list)
 
     _deferred: list[weakref.ref[Deferred]] = field(default_factory=list)
     _entered: dict[tuple[int, bool], tuple[Guard, int]] = field(default_factory=dict)
@@ -98,10 +100,21 @@ class Pending:
                 assert isinstance(tensors[0], Deferred)
                 tensors[0]._value = value
                 return tensors[:1]
-            results.append(defer(self.graph[value], strides, device))
-            results[-1].bind(self.graph, value, self.compute)
-            self._deferred.append(weakref.ref(results[-1]))
-        return list(results)
+            results.append(self._defer(value))
+        return results
+
+    def placeholder(self, node: Node, device: torch.device) -> torch.Tensor:
+        self.placeholders.append(value := len(self.graph))
+        self.graph.append(node)
+        self.devices[value] = device
+        self.strides[value] = torch.empty(node.shape, device="meta").stride()
+        return self._defer(value)
+
+    def _defer(self, value: int) -> torch.Tensor:
+        deferred = defer(self.graph[value], self.strides[value], self.devices[value])
+        deferred.bind(self.graph, value, self.compute)
+        self._deferred.append(weakref.ref(deferred))
+        return deferred
 
     def will_update(self, tensors: list[torch.Tensor]) -> bool:
         """Whether one of them is a running statistic that a recorded call has yet to update."""

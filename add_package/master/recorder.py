@@ -23,11 +23,11 @@ from add_package.errors import BadOption
 from add_package.master import internals
 from add_package.master.context import Context
 from add_package.master.deferred import FACTORIES, METADATA, Deferred, is_pending, settle, settled
-from add_package.master.evaluation import evaluate
 from add_package.master.pending import Pending
 from add_package.master.templates import template_for
 from add_package.master.weights import Snapshot
 from add_package.tiling.capture import CAPTURES, NoRule, Template
+from add_package.tiling.graph import INPUT, Node, Shape
 from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose
 
@@ -67,6 +67,10 @@ def run_recorded(context: Context, function: Callable[..., Any], args: Any, kwar
     if outer := getattr(_active, "recorder", None):
         outer.mark(tensors_in(result, deep=True))
     return result
+
+
+def active_recorder() -> "Recorder":
+    return _active.recorder
 
 
 def _opaque_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -145,6 +149,11 @@ class Recorder(TorchFunctionMode):
             if type(tensor) is not Deferred:
                 self._activations[id(tensor)] = weakref.ref(tensor)
 
+    def placeholder(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """An input that has no value here. The context's `evaluate` must know where it is."""
+        with self.standing_by():
+            return self._pending.placeholder(Node(INPUT, (), (), shape, dtype, False), device)
+
     def flush(self) -> None:
         """Computes what has been recorded, and settles the deferred tensors that are still held."""
         with self._lock, self.standing_by(), internals.unobserved():
@@ -152,7 +161,7 @@ class Recorder(TorchFunctionMode):
             held = pending.take_deferred()
             if not held and not pending.updates:
                 return
-            values = evaluate(self._context, pending, {deferred._value for deferred in held})
+            values = self._context.evaluate(self._context, pending, {x._value for x in held})
             for deferred in held:
                 real = settle(deferred, values.pop(deferred._value))
                 self.left_stand_ins |= real is not deferred

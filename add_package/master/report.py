@@ -31,6 +31,9 @@ class LastRun:
     seconds: float = 0.0
     # Forward convolution FLOPs, by whether workers did them.
     _flops: Counter[bool] = field(default_factory=Counter)
+    # The workers' seconds, all added up: of computing, and of fetching.
+    _computed: float = 0.0
+    _transferred: float = 0.0
     _tiles: list[TileDone] = field(default_factory=list)
 
     @property
@@ -58,11 +61,13 @@ class LastRun:
             f"{self.jobs} jobs in {self.seconds:.3f} s, {self.retries} retried"
             + (f" ({shares})" if shares else ""),
             f"workers did {self.remote_fraction:.0%} of the convolutions",
-            f"sent {_size(self.bytes_sent)}, received {_size(self.bytes_received)}",
+            f"sent {readable_size(self.bytes_sent)}, received {readable_size(self.bytes_received)}",
             *(f"on the master: {op}, because {reason}" for op, reason in self.on_master.items()),
         ]
         return "\n".join(lines)
 
 
-def _size(count: int) -> str:
+def readable_size(count: int) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

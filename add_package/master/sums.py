@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from add_package.broker.jobs import Hold, Result
+from add_package.errors import OutOfMemory
 from add_package.master.context import Context
-from add_package.master.dispatch import dispatch
+from add_package.master.dispatch import Dispatch
 from add_package.master.lineage import Lineage
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
@@ -34,8 +35,10 @@ class WeightGradients:
         lineage = self._lineage
         if not self._wanted:
             return lineage.job(tile, step)
+        if not self._context.planner.speeds.is_own_cluster:
+            return lineage.job(tile, step, Hold(), [step], send_sum=True)
         # Where a sum would have only this tile in it, it leaves at once and saves a round trip.
-        alone = len(lineage.bundles) <= self._context.crew().size or not lineage.shares_weights
+        alone = lineage.is_one_each or not lineage.shares_weights
         is_last = step == len(lineage.program.steps) - 1
         return lineage.job(tile, step, self._name, [step], send_sum=alone and is_last)
 
@@ -65,9 +68,12 @@ class WeightGradients:
     def _run(self, jobs: Iterable[dict[str, Any]]) -> None:
         def accept(_: None, result: Result) -> None:
             assert result.payload
+            if "free_memory" in result.body:
+                raise OutOfMemory(f"{result.worker_name} has no memory to redo a tile. Try again.")
             self._accept(result, decode(result.payload)["weights"])
 
-        dispatch(self._context.queue, self._context.report, ((None, job) for job in jobs), accept)
+        dispatch = Dispatch(self._context.transport, self._context.report, accept)
+        dispatch.run((None, job) for job in jobs)
 
     def _accept(self, result: Result, gradients: Tensors) -> None:
         terms = result.body["terms"]

@@ -85,7 +85,7 @@ class _NoDropout(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _state_restored(model: torch.nn.Module) -> Iterator[None]:
+def state_restored(model: torch.nn.Module) -> Iterator[None]:
     buffers = [(module, list(module._buffers.items())) for module in model.modules()]
     values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
@@ -113,16 +113,21 @@ def _state_restored(model: torch.nn.Module) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _trial(model: torch.nn.Module, call: Any, args: Any, kwargs: Any) -> _Outcome:
-    sources: list[torch.Tensor] = [x for x in model.parameters() if x.requires_grad]
+def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
+    """Copies, for a model to change as it likes. Those that get a gradient join `sources`."""
 
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
         leaf = tensor.detach().requires_grad_(tensor.requires_grad)
         sources.extend([leaf] if leaf.requires_grad else [])
         return leaf.clone()
 
-    with _state_restored(model):
-        args, kwargs = tree_map_only(torch.Tensor, fresh, (args, kwargs))
+    return tree_map_only(torch.Tensor, fresh, arguments)
+
+
+def _trial(model: torch.nn.Module, call: Any, args: Any, kwargs: Any) -> _Outcome:
+    sources: list[torch.Tensor] = [x for x in model.parameters() if x.requires_grad]
+    with state_restored(model):
+        args, kwargs = with_fresh_tensors((args, kwargs), sources)
         outputs = tensors_in(call(*args, **kwargs), deep=True)
         ends = [output for output in outputs if output.requires_grad]
         if ends and sources:

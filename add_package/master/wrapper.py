@@ -4,12 +4,12 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from add_package.cluster.client import Cluster
 from add_package.cluster.open import default_cluster
 from add_package.errors import BadType, Error
 from add_package.master.distribution import Distribution
@@ -21,7 +21,7 @@ _PICKLE_VERSION = 1
 
 def distribute(
     model: nn.Module,
-    cluster: Cluster | None = None,
+    cluster: Executor | None = None,
     *,
     split: str = "auto",
     tile: int | tuple[int, ...] | None = None,
@@ -34,7 +34,8 @@ def distribute(
     `model` still runs alone. `fast.last_run` says what the latest call did.
 
     Args:
-        cluster: By default the running one, or else a new local one.
+        cluster: By default the running one, or else a new local one. Any other `Executor`,
+            such as Dask's, also serves.
         split: Cut by "batch", "space" or "channel"; let "auto" choose; or "none".
         tile: The largest tile along an explicit split, in samples, input pixels or channels.
         norm: "tile" gives BatchNorm the statistics of groups of `tile` samples (default 16).
@@ -42,7 +43,9 @@ def distribute(
     """
     if not isinstance(model, nn.Module):
         raise BadType(f"distribute takes a torch.nn.Module, and got {_kind(model)}.")
-    if cluster is not None and not isinstance(cluster, Cluster):
+    if hasattr(cluster, "get_executor"):  # Dask's Client
+        cluster = cast(Any, cluster).get_executor(pure=False)
+    if cluster is not None and not isinstance(cluster, Executor):
         raise BadType(
             f"cluster is {_kind(cluster)}. Pass the result of ap.local() or ap.connect()."
         )
@@ -58,7 +61,7 @@ def _kind(value: object) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
 
 
-def _wrap(model: nn.Module, options: Options, cluster: Cluster | None) -> "Distributed":
+def _wrap(model: nn.Module, options: Options, cluster: Executor | None) -> "Distributed":
     return _wrapper_class(cast(type, type(model)))(Distribution(model, options, cluster))
 
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 
 from add_package.tiling.axes import Labels, Split, links
 from add_package.tiling.graph import Graph
 from add_package.tiling.program import Cut
 from add_package.tiling.rule import RULES, Link, Reduction
-from add_package.tiling.sizing import Crew, Load, even_tiles, tile_count
+from add_package.tiling.sizing import Crew, Load, even_tiles, fewest_tiles, tile_count
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Cutting:
     crew: Crew
     # The values that depend on no input. Each run computes those that it needs.
     constants: frozenset[int]
+    # Whether the tile size is part of the result, as with BatchNorm's groups.
+    is_tile_fixed: bool = False
+
+    @cached_property
+    def fits_uncut(self) -> bool:
+        return 4 * sum(node.nbytes for node in self.graph) < self.crew.memory
 
     def cuttable(self, value: int) -> Labels:
         shape = self.graph[value].shape
@@ -34,7 +42,8 @@ class Cutting:
         }
 
     def _never_cut(self, axis: int) -> bool:
-        return bool(self.tile and self.tile[axis] >= self.input_extent.get(axis, math.inf))
+        is_whole = bool(self.tile and self.tile[axis] >= self.input_extent.get(axis, math.inf))
+        return is_whole and (self.is_tile_fixed or self.fits_uncut)
 
     def is_barrier(self, value: int, axes: Sequence[int] | None = None) -> bool:
         """Whether the node reduces its operand along all of the (given) axes that cut it."""
@@ -75,6 +84,7 @@ class Run:
             self.load.all_values + node.nbytes,
             self.load.weights + weights,
             self.load.has_barriers or barrier,
+            self.load.has_backward or node.grad,
         )
         run = replace(self, halos={**self.halos, value: halo}, extent=extent, load=load)
         return None if run._is_outgrown(halo) and not self._ending_is_futile(run, halo) else run
@@ -115,13 +125,17 @@ class Run:
 
     def _tile_sizes(self) -> dict[int, int]:
         cutting = self.cutting
+        fewest = fewest_tiles(self.load, cutting.crew)
         if cutting.tile:
-            return {axis: cutting.tile[axis] for axis in self.extent}
+            sizes = {axis: cutting.tile[axis] for axis in self.extent}
+            if fewest == 1 or cutting.is_tile_fixed:
+                return sizes
+            fitting = even_tiles({axis: self._reference(axis) for axis in sizes}, fewest)
+            return {axis: min(size, fitting[axis]) for axis, size in sizes.items()}
         # A channel tile reads the whole input, so more tiles than workers only add traffic.
-        few = cutting.split == "channel"
-        return even_tiles(
-            self.extent, cutting.crew.size if few else tile_count(self.load, cutting.crew)
-        )
+        if cutting.split == "channel":
+            return even_tiles(self.extent, max(cutting.crew.size, fewest))
+        return even_tiles(self.extent, tile_count(self.load, cutting.crew))
 
     def grid(
         self, outputs: Sequence[int]
@@ -137,13 +151,18 @@ class Run:
         counts = {axis: -(-self._reference(axis) // size) for axis, size in tile_sizes.items()}
         barriers = [value for value in self.halos if cutting.is_barrier(value, list(counts))]
 
+        def bounds(axis: int) -> list[int]:
+            reference, shares = self._reference(axis), cutting.crew.shares
+            if [len(shares)] == [*counts.values()] and not cutting.tile:
+                return [round(reference * s / sum(shares)) for s in accumulate(shares, initial=0)]
+            return [min(i * tile_sizes[axis], reference) for i in range(counts[axis] + 1)]
+
         def cut(value: int, axis: int) -> Cut | None:
             dim = cutting.cuttable(value).get(axis)
             if dim is None:
                 return None
             size, reference = graph[value].shape[dim], self._reference(axis)
-            places = (min(i * tile_sizes[axis], reference) for i in range(counts[axis] + 1))
-            return dim, tuple(-(-place * size // reference) for place in places)
+            return dim, tuple(-(-place * size // reference) for place in bounds(axis))
 
         cuts = {}
         for value in (*outputs, *barriers):

@@ -1,22 +1,19 @@
 """Divides a recorded graph into segments: fused runs for the workers, and rests for the master."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from add_package.tiling.axes import Split, label
+from add_package.tiling.cost import REARRANGING
 from add_package.tiling.fusion import Cutting, Run
-from add_package.tiling.graph import INPUT, WEIGHT, Graph, Node, ancestors, operand_shapes
+from add_package.tiling.graph import INPUT, Node, ancestors
 from add_package.tiling.program import Program
-from add_package.tiling.rule import RULES
 from add_package.tiling.sizing import Crew
 
-# With split="auto", a run goes to the workers only with this much arithmetic, in all and for each
-# byte that it moves. Less is done here before the jobs would be back.
-_MIN_FLOPS, _MIN_FLOPS_PER_BYTE = 5e8, 200
-_TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
-_REARRANGING = ("reshape", "permute", "slice", "expand", "detach")
+_MOSTLY_WEIGHTS = "sending its weights would take longer than computing it"
+_NEEDS_STATE = "it needs a statistic of all tiles, which this executor's workers do not keep"
 
 
 class Request(NamedTuple):
@@ -30,7 +27,11 @@ class Request(NamedTuple):
     tile: tuple[int, ...] | None
     # Samples that BatchNorm treats as one batch, and that so belong in one tile.
     norm_group: int | None
-    crew: Crew
+    crew: Crew = Crew()
+    # The value from which on the master computes.
+    home: int | None = None
+    # Nothing may run on the master, which could not hold it.
+    all_remote: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +44,11 @@ class Segment:
     # Why it is there; empty for views, which cost nothing.
     reason: str = ""
 
-
-def flops(graph: Graph, value: int) -> int:
-    node = graph[value]
-    return 0 if node.is_leaf else RULES[node.op].flops(node, operand_shapes(graph, value))
+    def at_home(self, reason: str) -> "Segment":
+        return replace(self, split=None, reason=reason if self.split or self.reason else "")
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=256)
 def plan(request: Request) -> list[Segment]:
     graph = request.graph
     constants: set[int] = set()
@@ -68,52 +67,50 @@ def plan(request: Request) -> list[Segment]:
 
 
 def _cutting(request: Request, values: list[int], constants: frozenset[int]) -> Cutting:
-    graph = request.graph
+    graph, split = request.graph, request.split or "batch"
+    labels = label(graph, values, split)
+    extent: dict[int, int] = {}
+    for value, node in enumerate(graph):
+        if node.op == INPUT and split != "channel":
+            for axis, dim in labels[value].items():
+                extent[axis] = max(extent.get(axis, 0), node.shape[dim])
+    sizes = (request.norm_group,) if request.norm_group else request.tile
+    tile = {axis: sizes[max(axis, -len(sizes))] for axis in (-3, -2, -1)} if sizes else None
+    is_fixed = request.norm_group is not None
+    return Cutting(graph, split, labels, tile, extent, request.crew, constants, is_fixed)
 
-    def along(split: Split) -> Cutting:
-        labels = label(graph, values, split)
-        extent: dict[int, int] = {}
-        for value, node in enumerate(graph):
-            if node.op == INPUT and split != "channel":
-                for axis, dim in labels[value].items():
-                    extent[axis] = max(extent.get(axis, 0), node.shape[dim])
-        sizes = (request.norm_group,) if request.norm_group else request.tile
-        tile = {axis: sizes[max(axis, -len(sizes))] for axis in (-3, -2, -1)} if sizes else None
-        return Cutting(graph, split, labels, tile, extent, request.crew, constants)
 
-    if request.split or request.norm_group:
-        return along(request.split or "batch")
-    by_batch = along("batch")
-    samples, workers = by_batch.input_extent.get(-1, 1), request.crew.size
-    # Samples have no halo, but they must share out about evenly.
-    return by_batch if samples > 1 and -samples % workers <= samples / 4 else along("space")
+def _reason_to_stay(request: Request, cutting: Cutting, value: int) -> str | None:
+    if value in request.views:
+        return ""
+    if request.home is not None and value >= request.home:
+        return _MOSTLY_WEIGHTS
+    is_stateless = not (request.crew.keeps_tiles or request.all_remote)
+    return _NEEDS_STATE if is_stateless and cutting.is_barrier(value) else None
 
 
 def _runs(
     request: Request, cutting: Cutting, values: list[int]
-) -> Iterator[tuple[list[int], Run | None]]:
-    """Consecutive values, each time with their run, or None if they are views."""
+) -> Iterator[tuple[list[int], Run | str]]:
+    """Consecutive values, each time with their run, or the reason why they are on the master."""
     graph, families = request.graph, _gradient_families(request, values)
     members: list[int] = []
-    run: Run | None = None
+    present: set[int] = set()
+    run: Run | str = ""
     for value in values:
-        node = graph[value]
-        if value in request.views:
-            longer, joins = None, run is None
-        else:
-            reads_kept = any(
-                a in request.kept and graph[a].grad and a in members for a in node.args
-            )
-            family = {families[v] for v in (*members, value) if graph[v].grad}
-            apart = node.grad and (reads_kept or len(family) > 1)
-            longer = run.extended(value) if run and not apart else None
-            joins = longer is not None
-            longer = longer or Run(cutting).extended(value)
-        if members and not joins:
+        node, reason = graph[value], _reason_to_stay(request, cutting, value)
+        reads_kept = any(a in request.kept and graph[a].grad and a in members for a in node.args)
+        family = {families[value]} if node.grad else set()
+        apart = node.grad and reason != "" and (reads_kept or len(present | family) > 1)
+        longer: Run | str | None = reason
+        if reason is None:
+            longer = run.extended(value) if isinstance(run, Run) and not apart else None
+        if members and (apart or longer is None or (reason is not None and reason != run)):
             yield members, run
-            members = []
+            members, present = [], set()
         members.append(value)
-        run = longer
+        present |= family
+        run = (Run(cutting).extended(value) or "") if longer is None else longer
     if members:
         yield members, run
 
@@ -135,7 +132,7 @@ def _gradient_families(request: Request, values: list[int]) -> dict[int, int]:
 
 
 def _segment(
-    request: Request, cutting: Cutting, members: list[int], outputs: list[int], run: Run | None
+    request: Request, cutting: Cutting, members: list[int], outputs: list[int], run: Run | str
 ) -> Segment:
     graph = request.graph
     operands = {arg for value in members for arg in graph[value].args}
@@ -150,19 +147,11 @@ def _segment(
         for value in origins
     )
     uncut = Program(nodes, tuple(place[value] for value in outputs))
-    if run is None or all(graph[value].op in _REARRANGING for value in members):
+    if not request.all_remote and all(graph[value].op in REARRANGING for value in members):
         return Segment(uncut, origins, None)
-    if request.split is None and _is_too_light(uncut):
-        return Segment(uncut, origins, None, _TOO_LIGHT)
+    if isinstance(run, str):
+        return Segment(uncut, origins, None, run)
     grid, barriers, cuts = run.grid(outputs)
     placed = {place[value]: cut for value, cut in cuts.items()}
     program = Program(nodes, uncut.outputs, tuple(place[v] for v in barriers), grid, placed)
     return Segment(program, origins, cutting.split)
-
-
-def _is_too_light(program: Program) -> bool:
-    graph = program.graph
-    work = sum(flops(graph, value) for value in range(len(graph)))
-    trained = [value for value, node in enumerate(graph) if node.op == WEIGHT and node.grad]
-    moved = sum(graph[value].nbytes for value in (*program.inputs, *program.outputs, *trained))
-    return work < max(_MIN_FLOPS, _MIN_FLOPS_PER_BYTE * moved)

@@ -1,4 +1,4 @@
-"""How large tiles are when the user does not say."""
+"""How large tiles are when the user does not say, or when they would not fit."""
 
 import math
 from typing import NamedTuple
@@ -14,8 +14,16 @@ _STAGED_FACTOR = 8
 class Crew(NamedTuple):
     """The workers, as far as the size of tiles depends on them."""
 
-    size: int
-    all_gpus: bool
+    size: int = 1
+    all_gpus: bool = False
+    # Tiles are this many times the usual size. Infinity gives one per worker.
+    scale: float = 1
+    # Where each worker gets one tile, their sizes are in this proportion.
+    shares: tuple[int, ...] = ()
+    # The bytes that one tile's values should stay under.
+    memory: float = math.inf
+    # Whether a worker can hold a tile between its stages. If not, the master does the barriers.
+    keeps_tiles: bool = True
 
 
 class Load(NamedTuple):
@@ -25,21 +33,31 @@ class Load(NamedTuple):
     all_values: int = 0
     weights: int = 0
     has_barriers: bool = False
+    has_backward: bool = False
+
+
+def fewest_tiles(load: Load, crew: Crew) -> int:
+    """That fit in memory."""
+    need = 3 * load.largest_value + (load.all_values if load.has_backward else 0)
+    return max(math.ceil(need / crew.memory), 1)
 
 
 def tile_count(load: Load, crew: Crew) -> int:
-    target = _GPU_TILE_BYTES if crew.all_gpus else _CPU_TILE_BYTES
+    target = (_GPU_TILE_BYTES if crew.all_gpus else _CPU_TILE_BYTES) * crew.scale
     count = load.largest_value / (target * (_STAGED_FACTOR if load.has_barriers else 1))
     # Every tile reads all the weights, which must not become most of its work.
     count = min(count, load.all_values / max(load.weights, 1))
-    return max(round(count / crew.size), 1) * crew.size
+    return (
+        max(round(count / crew.size), math.ceil(fewest_tiles(load, crew) / crew.size)) * crew.size
+    )
 
 
 def even_tiles(extent: dict[int, int], count: int) -> dict[int, int]:
     """Tile sizes that cut `extent` into about `count` near-cubes, which have the least halo."""
     pieces = dict.fromkeys(sorted(extent), 1)
     while math.prod(pieces.values()) < min(count, math.prod(extent.values())):
-        pieces[max(pieces, key=lambda axis: extent[axis] / pieces[axis])] += 1
+        longest = max(pieces, key=lambda axis: extent[axis] / pieces[axis])
+        pieces[longest] += 1 + pieces[longest] // 128
     if count <= 7 and pieces:
         # A few strips share out evenly among as many workers; a 2x2 grid among three does not.
         longest = max(pieces, key=lambda axis: extent[axis])

@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -63,3 +63,19 @@ class Blob:
     def join(self) -> memoryview:
         """A writable copy."""
         return memoryview(bytearray().join(self._buffers))
+
+
+class Recipe(Blob):
+    """A blob that is made again if it is ever wanted."""
+
+    def __init__(self, ref: Ref, make: Callable[[], Blob]) -> None:
+        self.ref, self._make = ref, make
+        self._made: Blob | None = None
+
+    def pieces(self, index: int) -> list[memoryview]:
+        blob = self._made or self._make()
+        self._made = blob if index + 1 < self.ref.chunks else None
+        return blob.pieces(index)
+
+    def join(self) -> memoryview:
+        return self._make().join()

@@ -9,6 +9,7 @@ sent from where it lies, and used where it arrives.
 import contextvars
 import pickle
 import struct
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -94,12 +95,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = reducers.reduce(item)
         if reduced is NotImplemented:
             reduced = super().reducer_override(item)
-        if isinstance(item, type) and reduced is not NotImplemented and len(reduced) == 6:
-            if not self._is_reply:
-                _own_classes.add(item)
-                return reduced
+        if reduced is NotImplemented or not isinstance(item, type | types.FunctionType):
+            return reduced
+        is_class = isinstance(item, type) and len(reduced) == 6
+        if self._is_reply and is_class:
             return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_unless_own
+        if not self._is_reply and isinstance(item, type):
+            _own_classes.add(item)
+        if (
+            not self._is_reply
+            and item.__module__ == "__main__"
+            and item.__qualname__.isidentifier()
+        ):
+            return _in_main, (item.__qualname__, *reduced[:2]), *reduced[2:]
         return reduced
+
+
+def _in_main(name: str, make: Callable[..., Any], arguments: Any) -> Any:
+    """So that a task can pickle it in turn, as torch.save does."""
+    made = make(*arguments)
+    setattr(sys.modules["__main__"], name, made)
+    return made
 
 
 def _code_in_file(make: Callable[..., types.CodeType], fields: Any, file: str) -> types.CodeType:

@@ -1,5 +1,6 @@
 """How tensors, arrays and exceptions are pickled, where their own way would not do."""
 
+import functools
 import pickle
 import sys
 import types
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 # Less than this is copied into the pickle: it then owns its memory, and keeps no payload alive.
 SMALL_BYTES = 64 << 10
+_CACHED = type(functools.cache(abs))
 
 
 def reduce(item: Any) -> Any:
@@ -20,7 +22,13 @@ def reduce(item: Any) -> Any:
         return _reduce_array(item)
     if issubclass(type(item), getattr(sys.modules.get("torch"), "Tensor", ())):
         return _reduce_tensor(item)
+    if type(item) is _CACHED and (item.__module__ == "__main__" or "<" in item.__qualname__):
+        return _cached, (item.__wrapped__, item.cache_parameters())
     return NotImplemented
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reduce_array(array: Any) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from add_package import system
 from add_package.wire.blob import allocate
 
 # Less costs no more through Redis.
@@ -13,6 +14,8 @@ MIN_BYTES = 256 << 10
 
 def write(path: Path, buffers: Iterable[bytes | memoryview]) -> bool:
     """False if the disk is full, or the folder gone."""
+    if not system.is_private(path.parent):
+        return False
     try:
         with path.open("xb") as file:
             file.writelines(buffers)

@@ -81,7 +81,9 @@ class Agent:
         system.stay_awake()
 
     def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
-        self.supervisor = Supervisor(self._address, self.host.name, count, devices)
+        self.supervisor = Supervisor(
+            self._address, self.host.name, count, devices, is_at_center=self.host.link == "local"
+        )
         self.host = replace(self.host, ready=False)
         self.supervisor.tick()
         self._nvidia_gpus = count_nvidia_gpus()

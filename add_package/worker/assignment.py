@@ -1,5 +1,6 @@
 """How many workers a host runs, and with which device and how many threads each."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,6 +29,14 @@ class Assignment(NamedTuple):
 
 def hardware_without_gpus() -> Hardware:
     return Hardware([], system.usable_cores(), psutil.virtual_memory().total)
+
+
+def configured_memory() -> int:
+    """The bytes that the user allows each worker for tiles."""
+    text = os.environ.get("ADD_PACKAGE_MEMORY") or "1000000 GB"
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*) *([kmg])i?b?\s*", text.lower())):
+        raise BadOption(f"ADD_PACKAGE_MEMORY is {text!r}. Set it to a size, such as 2GB or 500MB.")
+    return max(int(float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9}[match[2]]), 1)
 
 
 def check_devices(names: Sequence[str]) -> None:

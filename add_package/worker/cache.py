@@ -21,11 +21,11 @@ class Cache:
         """Weights are worth keeping for a script's next run. A tile's state is not."""
         self._budget, self._outlives_masters = budget, outlives_masters
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()
-        self._size = 0
+        self.size = 0
         self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
-        return self._size + size <= self._budget
+        return self.size + size <= self._budget
 
     def get(self, key: Key, master: str) -> Any:
         with self._lock:
@@ -40,7 +40,7 @@ class Cache:
             entry = self._entries.pop(key, None)
             if entry is None:
                 return None
-            self._size -= entry.size
+            self.size -= entry.size
             return entry.value
 
     def put(self, key: Key, master: str, value: Any, size: int) -> None:
@@ -50,7 +50,12 @@ class Cache:
             while self._entries and not self.has_room(size):
                 self.pop(next(iter(self._entries)))
             self._entries[key] = _Entry(value, size, master)
-            self._size += size
+            self.size += size
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.size = 0
 
     def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
         """Drops what its master has let go of."""

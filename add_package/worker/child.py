@@ -26,7 +26,7 @@ _STALL_SECONDS = 15.0
 # Or when one tile takes this long, as it would in an endless loop or on a GPU that hangs.
 _TILE_SECONDS = 900.0
 _START_SECONDS = 600.0
-# The share of the host's memory below which a task that holds most of it is stopped, before the
+# The share of the host's memory below which a task that holds a tenth of it is stopped, before the
 # system begins to swap and nothing on the host answers any more.
 _LAST_MEMORY = 0.02
 
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 class Child:
     def __init__(self, host: str, name: str, settings: dict[str, Any]) -> None:
         self._host, self.name, self.id = host, name, new_id()
-        self._is_relief: bool = settings["is_relief"]
+        self._settings = settings
         with tempfile.TemporaryFile() as page:
             page.truncate(PAGE_BYTES)
             self._pulse = Pulse(page.fileno())
@@ -93,7 +93,9 @@ class Child:
             id=self.id,
             ready=self.is_ready,
             threads=facts.get("threads", 1),
-            is_relief=self._is_relief,
+            is_relief=self._settings["is_relief"],
+            is_at_center=self._settings["is_at_center"],
+            memory=facts.get("memory", 0),
             jobs_done=self._pulse.jobs_done,
         )
 
@@ -140,7 +142,7 @@ class Child:
             return None
         self._stalled = self._stalled + elapsed if is_stopped else 0
         host = psutil.virtual_memory()
-        if host.available < _LAST_MEMORY * host.total and self._memory > host.total / 2:
+        if host.available < _LAST_MEMORY * host.total and self._memory > host.total / 10:
             return Verdict(f"ran out of memory, holding {self._memory / 1e9:.0f} GB")
         return Verdict("stopped making progress") if self._stalled > _STALL_SECONDS else None
 

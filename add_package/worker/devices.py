@@ -1,8 +1,8 @@
 """A worker's device, and the way tensors get to it and back."""
 
-import psutil
 import torch
 
+from add_package import system
 from add_package.worker.assignment import Hardware, hardware_without_gpus
 
 
@@ -20,7 +20,7 @@ class Device:
         self.torch = torch.device(name)
 
     def memory(self) -> int:
-        return psutil.virtual_memory().available
+        return system.available_memory()
 
     def supports(self, dtype: torch.dtype) -> bool:
         return True
@@ -56,6 +56,7 @@ class _Cuda(Device):
         self._inward, self._outward = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
 
     def memory(self) -> int:
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -98,3 +99,16 @@ class _Mps(Device):
 
 def open_device(name: str) -> Device:
     return {"cuda": _Cuda, "mps": _Mps}.get(name.split(":")[0], Device)(name)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's has a type of its own."""
+    signs: tuple[str, ...] = (
+        "can't allocate memory",
+        "not enough memory",
+        "out of memory",
+        "bad_alloc",
+    )
+    signs += ("could not create a primitive", "could not execute a primitive", "ALLOC_FAILED")
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)

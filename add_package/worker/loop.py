@@ -124,24 +124,18 @@ class JobLoop:
         return not last or (len(self._ready) <= self._low_water and self._pace.batch(last) > 0)
 
     def _wait_for_room(self) -> None:
-        """Meanwhile, it gives back what waits behind a job that takes too long."""
-        while True:
-            with self._may_fetch:
+        """Meanwhile, it gives back what waits behind a task that takes too long."""
+        with self._may_fetch:
+            while True:
                 current = self._running or (self._ready[0].claim if self._ready else None)
-                patience = self._pace.patience(current) if current else 0
-                is_late = self._running and time.perf_counter() - self._started > patience
-                if self._has_room() and not (is_late and current and current.kind == TASK):
+                patience = current and self._pace.patience(current)
+                if self._running and patience and time.perf_counter() - self._started > patience:
+                    self._give_back()
+                    self._may_fetch.wait()
+                elif self._has_room():
                     return
-                if not (is_late and self._ready):
-                    self._may_fetch.wait(None if is_late else patience)
-                    continue
-            assert current
-            is_wanted_elsewhere = current.kind == TASK or _patiently(self._inward.another_is_idle)
-            with self._may_fetch:
-                if self._running is current:
-                    if is_wanted_elsewhere:
-                        self._give_back()
-                    self._may_fetch.wait(patience)
+                else:
+                    self._may_fetch.wait(patience or _SWEEP_SECONDS)
 
     def _give_back(self) -> None:
         self._low_water = -1
@@ -177,7 +171,7 @@ class JobLoop:
         self._pulse.set_claim("running", None)
         self._pulse.count_job()
         seconds = time.perf_counter() - self._started
-        was_late = claim.kind == TASK and seconds > self._pace.patience(claim)
+        was_late = seconds > (self._pace.patience(claim) or seconds)
         self._pace.note(claim, seconds, fetch_seconds + self._send_seconds)
         with self._may_send:
             self._running = None

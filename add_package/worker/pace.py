@@ -16,7 +16,6 @@ _BATCH_SECONDS, _MAX_BATCH = 0.02, 128
 _QUICK_SECONDS = 0.05
 # A slower task is fetched ahead if its transfers take this share of its time.
 _TRANSFER_SHARE = 0.05
-_TILE_PATIENCE_SECONDS = 1.0
 _FAMILIES = 16
 
 
@@ -46,10 +45,10 @@ class Pace:
         family = self._families.get(claim.family)
         return family.batch if family else int(claim.kind != TASK)
 
-    def patience(self, claim: Claim) -> float:
-        """The seconds after which the jobs behind this one should go to other workers."""
+    def patience(self, claim: Claim) -> float | None:
+        """The seconds after which the jobs behind this task should go to other workers."""
         if claim.kind != TASK:
-            return _TILE_PATIENCE_SECONDS
+            return None  # A tile that is late is raced by its master.
         family = self._families.get(claim.family)
         return _QUICK_SECONDS + (3 * family.seconds if family else 0)
 
@@ -69,8 +68,8 @@ class Pace:
                 del self._families[next(iter(self._families))]
 
     def _charge(self, master: str, seconds: float) -> None:
-        """Masters get equal time, not equal turns. Only the last job or second is held against
-        one, so a newcomer does not shut out a master that had the cluster to itself."""
-        own = min(self._debts.get(master, 0) + seconds, max(seconds, 1.0))
+        """Masters get equal time, not equal turns. Only the last jobs or second are held
+        against one, so a newcomer does not shut out a master that had the cluster to itself."""
+        own = min(self._debts.get(master, 0) + seconds, max(2 * seconds, 1.0))
         self._debts = {m: debt - seconds for m, debt in self._debts.items() if debt > seconds}
         self._debts[master] = own

@@ -12,28 +12,37 @@ from add_package.wire.blob import Ref
 from add_package.worker.devices import Device
 from add_package.worker.handling import Compute, Fetch, Finish
 
+# Long enough for a CPU quota, or a second worker on the same core, to show.
+_SECONDS = 0.2
+
+
+def _operands(device: Device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Small integers, so that every device must be exact."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randint(-2, 3, shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in ((1, 64, size, size), (64, 64, 3, 3))
+    )
+    return device.upload_weight(x).to(device.torch), device.upload_weight(weight).to(device.torch)
+
 
 def check_convolution(device: Device) -> None:
     """Catches a GPU that this torch has no kernels for, and loads them before the first job."""
-    _convolve(device, size=8)
-
-
-def _convolve(device: Device, size: int) -> float:
-    """Returns GFLOP/s. The operands are small integers, so every device must be exact."""
-    generator = torch.Generator().manual_seed(0)
-    x, weight = (
-        torch.randint(-2, 3, shape, generator=generator).float()
-        for shape in ((1, 64, size, size), (64, 64, 3, 3))
-    )
-    there = device.upload(x).to(device.torch), device.upload_weight(weight).to(device.torch)
-    started = time.perf_counter()
-    result = F.conv2d(*there)
-    device.finish()
-    seconds = time.perf_counter() - started
-    corner = (weight * x[..., :3, :3]).sum((1, 2, 3))
-    if not (result[0, :, 0, 0].cpu() - corner).abs().max() < 0.1:
+    x, weight = _operands(device, size=8)
+    corner = (weight.cpu() * x.cpu()[..., :3, :3]).sum((1, 2, 3))
+    if not (F.conv2d(x, weight)[0, :, 0, 0].cpu() - corner).abs().max() < 0.1:
         raise Error(f"a convolution on {device.torch} gives wrong numbers. Reinstall torch there.")
-    return 2 * result.numel() * weight[0].numel() / seconds / 1e9
+
+
+def measure_speed(device: Device) -> float:
+    """In GFLOP/s."""
+    x, weight = _operands(device, size=64 if device.torch.type == "cpu" else 256)
+    flops = 2 * F.conv2d(x, weight).numel() * weight[0].numel()
+    started, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < _SECONDS:
+        F.conv2d(x, weight)[0, 0, 0, 0].item()  # Waits for a GPU.
+        count += 1
+    return count * flops / seconds / 1e9
 
 
 def prepare_probe(device: Device, claim: Claim, fetch: Fetch) -> Compute:
@@ -42,7 +51,9 @@ def prepare_probe(device: Device, claim: Claim, fetch: Fetch) -> Compute:
     body: dict[str, Any] = {"download_seconds": time.perf_counter() - started}
 
     def compute() -> Finish:
-        body["gflops"] = max(_convolve(device, size=96) for _ in range(3))
+        if claim.body["compute"]:
+            check_convolution(device)
+            body["gflops"] = measure_speed(device)
         return lambda: (body, None)
 
     return compute

@@ -22,8 +22,9 @@ from add_package.broker.link import Link
 from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
 from add_package.worker import context
-from add_package.worker.assignment import assign
+from add_package.worker.assignment import assign, configured_memory
 from add_package.worker.handling import TASK
+from add_package.worker.output import open_output
 from add_package.worker.pulse import Pulse
 
 _OLDEST_TORCH = "2.9"
@@ -50,8 +51,7 @@ def _free_standard_streams() -> int:
     pipe = os.dup(sys.stdin.fileno())
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
-    sys.stdout = open(1, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
-    sys.stderr = open(2, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
+    open_output()
     return pipe
 
 
@@ -80,7 +80,8 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     check_convolution(device)
 
     sharers = sum(other.device == mine.device for other in assignments)
-    tiles = TileJobs(device, device.memory() // sharers)
+    memory = min(device.memory() // sharers, configured_memory())
+    tiles = TileJobs(device, memory)
     shelf = Shelf(Path(settings["shelf"]))
     tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
     lanes = served(PYTHON, mine.device, settings["is_relief"])
@@ -102,6 +103,7 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
         pid=os.getpid(),
         device=mine.device,
         threads=mine.threads,
+        memory=memory,
         count=len(assignments),
         torch=str(torch.__version__),
         built_for_cuda=torch.backends.cuda.is_built(),

@@ -3,16 +3,20 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
+from add_package import system
 from add_package.wire.blob import Ref
 from add_package.worker.handling import Fetch
 
 # A smaller blob costs less to fetch again than to file.
 MIN_BYTES = 256 << 10
+_STALLED_SECONDS = 3.0
 
 
 class Shelf:
@@ -27,11 +31,13 @@ class Shelf:
 
     def _one(self, master: str, fetch: Fetch, ref: Ref) -> memoryview:
         path = self._folder / f"{master}-{ref.digest.hex()}"
+        if not system.is_private(self._folder):  # It was cleaned away.
+            return fetch([ref])[ref]
         with contextlib.suppress(OSError):
             return _mapped(path)
         data = None
-        # If the disk is full, or the folder was cleaned away, the blob is simply not kept.
-        with contextlib.suppress(OSError), filelock.FileLock(path.with_suffix(".lock")):
+        # If the disk is full, the blob is simply not kept.
+        with contextlib.suppress(OSError), _turn(path.with_suffix(".lock")):
             if not path.exists():
                 data = fetch([ref])[ref]
                 _write(path, data)
@@ -48,6 +54,33 @@ class Shelf:
             if digest not in live[master]:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+@contextlib.contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Raises TimeoutError if the worker whose turn it is has stalled: its task may hold the GIL."""
+    lock, done, sign = filelock.FileLock(path), threading.Event(), path.with_suffix(".alive")
+    seen, since = None, time.monotonic()
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5, poll_interval=0.01)
+        except filelock.Timeout:
+            if (latest := sign.exists() and sign.stat().st_mtime_ns) != seen:
+                seen, since = latest, time.monotonic()
+            elif time.monotonic() - since > _STALLED_SECONDS:
+                raise
+
+    def show_life() -> None:
+        with contextlib.suppress(OSError):
+            while not done.wait(0.5):
+                sign.touch()
+
+    threading.Thread(target=show_life, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        lock.release()
 
 
 def _write(path: Path, data: memoryview) -> None:

@@ -53,7 +53,13 @@ class Supervisor:
     """Its owner calls `tick` every `pause` seconds."""
 
     def __init__(
-        self, address: Address, host: str, workers: int | None, devices: Sequence[str]
+        self,
+        address: Address,
+        host: str,
+        workers: int | None,
+        devices: Sequence[str],
+        *,
+        is_at_center: bool,
     ) -> None:
         self._address, self._host = address, host
         self._shelf = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
@@ -61,6 +67,7 @@ class Supervisor:
             "url": address.url(),
             "workers": workers,
             "devices": list(devices),
+            "is_at_center": is_at_center,
             "shelf": self._shelf.name,
         }
         # Runs tiles while long tasks hold all the others. Nothing else would ever free a worker.

@@ -2,38 +2,43 @@
 
 import contextlib
 import os
+import random
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
+import numpy
 import torch
 
+from add_package.system import working_folder
 from add_package.tiling import precision
-from add_package.worker.modules import OwnModules
+from add_package.worker.importer import Importer
+from add_package.worker.output import open_output
 
 
 class Surroundings:
     def __init__(self) -> None:
         self._precision, self._threads = precision.read(), torch.get_num_threads()
-        self._modules: OwnModules | None = None
+        self._modules: Importer | None = None
+        self._environment, self._filters = dict(os.environ), list(warnings.filters)
+        self._numpy_errors = numpy.geterr()
         self._folder: str | None = None
         self._in_use = threading.Lock()
 
     @contextlib.contextmanager
-    def of_master(self, modules: OwnModules) -> Iterator[None]:
-        """Its own modules, its working folder on a host that has that, and torch's defaults."""
+    def of_master(self, modules: Importer, dtype: str) -> Iterator[None]:
+        """Its own modules, its default dtype, and its working folder on a host that has that."""
         with self._in_use:
             if modules is not self._modules:
-                if self._modules:
-                    self._modules.leave()
-                modules.enter()
-                self._modules, self._folder = modules, None
-            if self._folder is None:
+                self._change_to(modules)
+            if self._folder is None or self._folder != working_folder():
                 self._enter(modules.folder)
-            precision.apply(self._precision)
+            precision.apply((dtype, *self._precision[1:]))
             try:
                 yield
             finally:
                 self._restore_torch()
+                open_output()
 
     def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
         """Windows could not delete a folder that an idle worker stays in."""
@@ -42,11 +47,26 @@ class Surroundings:
             self._folder = None
             self._in_use.release()
 
+    def _change_to(self, modules: Importer) -> None:
+        """Above all, no master may inherit the seeds of another."""
+        if self._modules:
+            self._modules.leave()
+            os.environ.clear()
+            os.environ.update(self._environment)
+            warnings.resetwarnings()
+            warnings.filters[:] = self._filters  # type: ignore[index]
+            numpy.seterr(**self._numpy_errors)
+            random.seed()
+            numpy.random.seed()
+            torch.seed()
+        modules.enter()
+        self._modules, self._folder = modules, None
+
     def _enter(self, folder: str) -> None:
-        self._folder = folder
         for place in (os.sep, folder):
             with contextlib.suppress(OSError):
                 os.chdir(place)
+        self._folder = working_folder()
 
     def _restore_torch(self) -> None:
         """Tiles apply the switches of `precision` themselves."""

@@ -19,7 +19,7 @@ from add_package.wire.blob import Blob, Ref
 from add_package.wire.reducers import rebuild_exception
 from add_package.worker.cache import Cache
 from add_package.worker.handling import Compute, Fetch, Finish, Sweepable
-from add_package.worker.modules import OwnModules
+from add_package.worker.importer import Importer
 from add_package.worker.shelf import MIN_BYTES, Shelf
 from add_package.worker.surroundings import Surroundings
 
@@ -43,7 +43,7 @@ class TaskJobs:
             blobs[ref] = self._stored(claim.master, ref, fetch)
         bundle = Ref(*body["modules"])
         if not (modules := self._cache.get((bundle.digest, claim.master), claim.master)):
-            modules = OwnModules(self._shelf.fetch(claim.master, fetch, [bundle])[bundle])
+            modules = Importer(self._shelf.fetch(claim.master, fetch, [bundle])[bundle])
             self._cache.put((bundle.digest, claim.master), claim.master, modules, 0)
         return partial(self._run, claim, modules, blobs)
 
@@ -55,9 +55,9 @@ class TaskJobs:
             self._cache.put((ref.digest, None), master, data, ref.size)
         return memoryview(bytearray(data))
 
-    def _run(self, claim: Claim, modules: OwnModules, blobs: dict[Ref | str, memoryview]) -> Finish:
+    def _run(self, claim: Claim, modules: Importer, blobs: dict[Ref | str, memoryview]) -> Finish:
         body = {}
-        with self._surroundings.of_master(modules):
+        with self._surroundings.of_master(modules, claim.body["dtype"]):
             try:
                 call, (args, kwargs) = self._load(
                     [claim.body["function"], claim.body["arguments"]], blobs
@@ -66,8 +66,6 @@ class TaskJobs:
             except BaseException as error:
                 body["traceback"] = _describe(error)
                 reply = _dump_error(error)
-        if sys.stdout:
-            sys.stdout.flush()
         if reply.has_bytecode:
             body["python"] = PYTHON
         if claim.body["spool"] and reply.size >= spool.MIN_BYTES:

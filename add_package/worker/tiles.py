@@ -5,6 +5,7 @@ result. A worker that ran the earlier steps goes on from there. Any other replay
 the state that a worker holds is never more than a cache.
 """
 
+import time
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,9 +21,12 @@ from add_package.tiling.regions import volume
 from add_package.wire.blob import Blob, Ref
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.cache import Cache, Key
-from add_package.worker.devices import Device
+from add_package.worker.devices import Device, is_out_of_memory
 from add_package.worker.handling import Compute, Fetch, Finish
 from add_package.worker.kits import Kit, Kits
+
+# Without barriers, a tile is cheap to compute again. A CPU's memory is also its user's.
+_CPU_STATE_BYTES = 768 << 20
 
 
 @dataclass
@@ -54,15 +58,47 @@ class _Sum:
 
 
 class TileJobs:
-    def __init__(self, device: Device, memory: int) -> None:
+    def __init__(self, device: Device, memory: int, *, keeps_tiles: bool = True) -> None:
         """`memory` is this worker's share of the device's, in bytes."""
         self._kits = Kits(device, memory // 4)
-        self._states = Cache(memory // 2, outlives_masters=False)
+        self._states = Cache(memory // 2 if keeps_tiles else -1, outlives_masters=False)
         self._sums = Cache(memory // 4, outlives_masters=False)
         self._device = device
         self.caches = [self._kits.cache, self._states, self._sums]
 
     def prepare_tile(self, claim: Claim, fetch: Fetch) -> Compute:
+        started = time.perf_counter()
+        try:
+            compute = self._prepare(claim, fetch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return self._out_of_memory
+        return partial(self._timed, compute, time.perf_counter() - started)
+
+    def _timed(self, compute: Compute, fetch_seconds: float) -> Finish:
+        started, finish = time.perf_counter(), None
+        try:
+            finish = compute()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if not finish:  # Only now are the tensors of the traceback free.
+            return self._out_of_memory()
+        times = {"seconds": time.perf_counter() - started, "fetch_seconds": fetch_seconds}
+
+        def finish_with_times() -> tuple[dict[str, Any], Blob | None]:
+            body, payload = finish()
+            return body | times, payload
+
+        return finish_with_times
+
+    def _out_of_memory(self) -> Finish:
+        self._states.clear()
+        body = {"free_memory": self._device.memory()}
+        return lambda: (body, encode(None))
+
+    def _prepare(self, claim: Claim, fetch: Fetch) -> Compute:
         body = claim.body
         kit = self._kits.load(claim.master, Ref(*body["program"]), Ref(*body["weights"]), fetch)
         steps = [Ref(*ref) for ref in body["steps"]]
@@ -109,12 +145,18 @@ class TileJobs:
             state.done.append(ref)
 
         goes_on = len(state.done) < (len(program.steps) if state.grad else len(program.stages))
-        if goes_on and self._states.has_room(state.size):
+        if goes_on and self._has_room(kit, state.size):
             self._states.put((body["run"], body["tile"]), claim.master, state, state.size)
         wire = body["wire"] and getattr(torch, body["wire"])
         results = {v: t if v in program.barriers else narrowed(t, wire) for v, t in results.items()}
         total = self._sums.pop(_sum_key(claim)) if body["send_sum"] else None
         return _package(kit.device, results, total, replayed=len(todo) > 1)
+
+    def _has_room(self, kit: Kit, size: int) -> bool:
+        is_modest = kit.device.torch.type == "cpu" and not kit.program.barriers
+        return self._states.has_room(size) and not (
+            is_modest and self._states.size > _CPU_STATE_BYTES - size / 2
+        )
 
     def _start(self, kit: Kit, tile: Tile, is_backward: bool) -> _State:
         """Keeps what backward needs if that fits, and otherwise recomputes it then."""
@@ -124,7 +166,7 @@ class TileJobs:
             for value, region in layout.held.items()
             if value not in kit.weights
         ]
-        grad = is_backward or (program.has_backward and self._states.has_room(sum(sizes)))
+        grad = is_backward or (program.has_backward and self._has_room(kit, sum(sizes)))
         run = TileRun(
             program, tile, kit.weights, grad, None if program.has_backward else kit.shortcuts
         )

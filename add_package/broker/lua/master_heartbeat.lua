@@ -8,10 +8,11 @@ local was_known = redis.call('ZSCORE', masters_key(), master)
 redis.call('ZADD', masters_key(), now + LEASE_MS, master)
 redis.call('ZREMRANGEBYSCORE', masters_key(), '-inf', now + LEASE_MS - EXPIRY_MS)
 
-local leased, revoked, vanished = {}, {}, {}
+local leased, revoked, vanished, has_our_tile = {}, {}, {}, {}
 for job, lease in pairs(read_hash(leases_key(master))) do
   if is_alive(workers_key(), lease_worker(lease)) then
     table.insert(leased, job)
+    if string.sub(job, 1, 4) == '0000' then has_our_tile[lease_worker(lease)] = true end
   else
     table.insert(lease == '' and revoked or vanished, job)
     redis.call('HDEL', leases_key(master), job)
@@ -19,7 +20,7 @@ for job, lease in pairs(read_hash(leases_key(master))) do
 end
 
 -- A pinned job (always a tile, which is the first lane) is anybody's once its worker is gone, or is
--- busy while another has nothing to do.
+-- busy with other work while another has nothing to do.
 local waiting, idle = read_hash(waiting_key()), 0
 for _, since in pairs(waiting) do
   if since ~= '0' and now - since > IDLE_MS then idle = idle + 1 end
@@ -28,15 +29,20 @@ local queue, queued = lane_key(master, lanes[1]), 0
 for _, worker in ipairs(pins) do
   local pinned, gone = pinned_key(master, worker), not is_alive(workers_key(), worker)
   if recall then redis.call('DEL', pinned) end
-  local busy = (waiting[worker] or '0') == '0'
+  local busy = (waiting[worker] or '0') == '0' and not has_our_tile[worker]
   while (gone or (idle > 0 and busy)) and redis.call('RPOPLPUSH', pinned, queue) do
     idle = idle - 1
   end
   queued = queued + redis.call('LLEN', pinned)
   renew(pinned)
 end
+local recalled = {}
 for _, lane in ipairs(lanes) do
-  if recall then redis.call('DEL', lane_key(master, lane)) end
+  while recall do
+    local record = redis.call('LPOP', lane_key(master, lane))
+    if not record then break end
+    table.insert(recalled, string.sub(record, 4, 19))
+  end
   queued = queued + redis.call('LLEN', lane_key(master, lane))
   renew(lane_key(master, lane))
 end
@@ -59,4 +65,4 @@ redis.call('RPUSH', inbox_key(master), mark)
 renew(masters_key(), budget_key(), leases_key(master), blobs_key(master), inbox_key(master))
 local has_live = redis.call('PEXPIRE', live_key(master), EXPIRY_MS)
 local workers = describe_alive(workers_key(), roster_key())
-return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, vanished, workers}
+return {was_known and 1 or 0, has_live, granted, queued, leased, revoked, vanished, recalled, workers}

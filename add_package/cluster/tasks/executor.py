@@ -74,10 +74,11 @@ class TaskExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks. `cancel_futures` cancels those that no worker has started."""
-        self._stop_taking(feed_maps=not cancel_futures)
+        wait = wait and not self._ledger.is_own_thread
+        self._stop_taking(feed_maps=not cancel_futures, may_wait=wait)
         if cancel_futures:
             self._ledger.cancel(self._unfinished())
-        if wait and not self._ledger.is_own_thread:
+        if wait:
             self._ledger.wait(self._unfinished())
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
@@ -95,11 +96,11 @@ class TaskExecutor(Executor):
     def _unfinished(self) -> list[TaskFuture]:
         return self._ledger.unfinished(self._owns)
 
-    def _stop_taking(self, *, feed_maps: bool) -> None:
+    def _stop_taking(self, *, feed_maps: bool, may_wait: bool = False) -> None:
         for feed, executor in list(self._feeds.items()):
             if self._owns(executor):
                 if feed_maps and not feed.is_being_read:
-                    feed.send_all()
+                    feed.send_all(may_wait=may_wait)
                 feed.stop(ShutDown(f"A map has input left, but {_SHUT_DOWN}"))
         with self._lock:
             self._is_shut_down = True

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 from joblib import parallel_config
 from joblib.parallel import ParallelBackendBase
 
 from add_package.cluster.client import Cluster, latest_cluster
 from add_package.cluster.open import default_cluster
+from add_package.cluster.tasks.mapping import failed
+from add_package.errors import Error
 
 # An argument this large is stored, so that a search's data set crosses to each host once.
 _STORED_BYTES = 64 << 10
@@ -18,6 +21,23 @@ _STORED_BYTES = 64 << 10
 def _run_calls(calls: list[tuple[Callable[..., Any], Any, Any]]) -> list[Any]:
     with parallel_config(backend="sequential"):  # The host's other workers have its other cores.
         return [function(*args, **kwargs) for function, args, kwargs in calls]
+
+
+class _Mapped:
+    """A memmap arrives as a read-only copy. joblib's users write results to them, which would
+    otherwise be lost in silence."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _read_only, (self._array,)
+
+
+def _read_only(array: Any) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 class Backend(ParallelBackendBase):  # type: ignore[misc]
@@ -39,11 +59,18 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         return n_jobs if n_jobs and n_jobs > 0 else max(len(self._cluster._queue.workers), 2)
 
     def submit(self, batch: Any, callback: Callable[[Any], None] | None = None) -> Future[Any]:
-        calls = [
-            (function, [*map(self._stored, args)], {k: self._stored(v) for k, v in kwargs.items()})
-            for function, args, kwargs in batch.items
-        ]
-        future = self._cluster.submit(_run_calls, calls)
+        try:
+            calls = [
+                (
+                    function,
+                    [*map(self._stored, args)],
+                    {k: self._stored(v) for k, v in kwargs.items()},
+                )
+                for function, args, kwargs in batch.items
+            ]
+            future = self._cluster.submit(_run_calls, calls)
+        except Error as error:  # joblib also submits from callbacks, where it would be lost.
+            future = failed(error)
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         if callback:
@@ -56,7 +83,7 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._cluster._ledger.cancel(self._futures.copy())
+        self._cluster._ledger.cancel(self._futures.copy(), even_running=True)
 
     def terminate(self) -> None:
         self._recent.clear()
@@ -65,6 +92,8 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         """Arrays, tensors, sparse matrices and data frames have a `shape`."""
         if isinstance(value, type) or not hasattr(value, "shape"):
             return value
+        if isinstance(value, np.memmap):
+            return _Mapped(self._stored(np.asarray(value)))
         handle = self._cluster.put(value)
         if handle._blob.ref.size < _STORED_BYTES:
             return value

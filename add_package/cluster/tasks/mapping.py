@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -25,7 +25,7 @@ class Channel(NamedTuple):
 
     # Takes the arguments of each call in one chunk.
     send: Callable[[list[tuple[Any, ...]]], Sent]
-    cancel: Callable[[Iterable[Future[Any]]], None]
+    cancel: Callable[..., None]
     count_workers: Callable[[], int]
 
 
@@ -46,7 +46,8 @@ class Feed:
     ) -> None:
         self.channel, self._chunksize, self._on_end = channel, chunksize, on_end
         self.total = _length(iterables)
-        self._input: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
+        fixed = (list(items) if type(items) is list else items for items in iterables)
+        self._input: Iterator[tuple[Any, ...]] | None = zip(*fixed, strict=False)
         self.sent: deque[Sent] = deque()
         self._bytes = 0
         # Counted by whichever thread completes a future.
@@ -68,14 +69,15 @@ class Feed:
             if self.total is None and len(self.sent) >= enough and self.sent[0].future.done():
                 return
 
-    def send_all(self) -> None:
+    def send_all(self, *, may_wait: bool) -> None:
         """Nobody reads the results, but the standard library would do the work."""
         unfinished = deque(self.sent)
         while self._send_one():
             unfinished.append(self.sent[-1])
-            while len(unfinished) > _AHEAD or (self._bytes > _AHEAD_BYTES and len(unfinished) > 8):
+            while may_wait and len(unfinished) > (8 if self._bytes > _AHEAD_BYTES else _AHEAD):
                 oldest = unfinished.popleft()
-                oldest.future.exception()
+                while not wait([oldest.future], 0.2).done:  # On Windows, for Ctrl-C.
+                    pass
                 self._bytes -= oldest.size
 
     def pop(self) -> None:
@@ -83,11 +85,10 @@ class Feed:
 
     def stop(self, error: Exception | None = None) -> None:
         """Reads no more input. The reader gets `error` after the results of what was sent."""
-        with self._lock:
-            if error and self._input:
-                self.sent.append(Sent(failed(error), 0))
-            self._input = None
-            self._on_end()
+        had_input, self._input = self._input, None
+        if error and had_input:
+            self.sent.append(Sent(failed(error), 0))
+        self._on_end()
 
     def _send_one(self) -> bool:
         with self._lock:
@@ -137,8 +138,8 @@ class Results(Iterator[Any]):
                 value = self._wait_for(feed.sent[0].future)
                 feed.pop()
                 self._values.extend(value if self._is_chunked else [value])
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.close(even_running=isinstance(error, KeyboardInterrupt))
             raise
         return self._values.popleft()
 
@@ -147,14 +148,16 @@ class Results(Iterator[Any]):
             self._progress.show(self._feed.finished)
             left = 1 if self._deadline is None else self._deadline - time.monotonic()
             try:
-                future.exception(max(min(left, 0.2), 0))
+                error = future.exception(max(min(left, 0.2), 0))
             except TimeoutError:
                 if left <= 0:
                     raise
             else:
+                if isinstance(error, StopIteration):  # It would end the results, in silence.
+                    raise RuntimeError("a task raised StopIteration") from error
                 return future.result()
 
-    def close(self) -> None:
+    def close(self, *, even_running: bool = False) -> None:
         """Cancels the tasks that have not started."""
         self._feed.stop()
         self._progress.close()
@@ -162,7 +165,7 @@ class Results(Iterator[Any]):
         futures = [sent.future for sent in self._feed.sent]
         self._feed.sent.clear()
         if futures:
-            self._feed.channel.cancel(futures)
+            self._feed.channel.cancel(futures, even_running=even_running)
 
     def __del__(self) -> None:
         if self._feed.is_being_read:

@@ -10,6 +10,7 @@ import importlib.machinery
 import logging
 import os
 import site
+import struct
 import sys
 import sysconfig
 import time
@@ -18,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from add_package.system import working_folder
 from add_package.wire.blob import Blob
 from add_package.wire.packing import pack
 
@@ -54,7 +56,7 @@ class OwnModules:
             for name, spec in self._specs.items()
             if getattr(sys.modules.get(name), "__spec__", None) is not spec
         ]
-        surroundings = len(sys.modules), list(sys.path), _working_folder()
+        surroundings = len(sys.modules), list(sys.path), working_folder()
         is_stale = is_idle and time.monotonic() > self._stale_at
         if not self._bundle or reloaded or is_stale or surroundings != self._surroundings:
             started = time.monotonic()
@@ -90,20 +92,17 @@ class OwnModules:
                     log.warning("%s does not travel: own modules exceed 32 MiB.", module.file)
                     continue
                 source = self._sources.get(name) if name in unchanged else None
+                if source is None and name in imported and _was_edited(name):
+                    log.warning("%s changed after its import. Tasks run the new code.", module.file)
                 sources[name] = source or (Path(module.file).read_bytes() if module.file else b"")
                 room -= len(sources[name])
         self._specs = {name: getattr(sys.modules.get(name), "__spec__", None) for name in imported}
         self._sources = {name: sources[name] for name in imported.keys() & sources.keys()}
         table = {n: (modules[n].file, sources[n], modules[n].folders) for n in sorted(sources)}
         paths = [str(root) for root in roots]
-        return Blob([zlib.compress(pack((_working_folder(), paths, table)), 1)])
-
-
-def _working_folder() -> str:
-    try:
-        return os.getcwd()  # noqa: PTH109
-    except OSError:
-        return ""
+        return Blob(
+            [zlib.compress(pack((working_folder(), list(map(str, sys.argv)), paths, table)), 1)]
+        )
 
 
 def _installed_folders() -> tuple[str, ...]:
@@ -143,6 +142,17 @@ def _imported() -> Iterator[tuple[str, _Module]]:
             yield name, module
             while (name := name.rpartition(".")[0]) and name not in own:
                 yield name, _Module("", tuple(getattr(sys.modules.get(name), "__path__", ())))
+
+
+def _was_edited(name: str) -> bool:
+    """Its cached bytecode says which version of the file was imported."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    with contextlib.suppress(OSError, struct.error):
+        if spec and spec.cached and not sys.dont_write_bytecode:
+            status = Path(spec.origin).stat()
+            flags, *then = struct.unpack_from("<3I", Path(spec.cached).read_bytes(), 4)
+            return not flags and then != [int(status.st_mtime) % 2**32, status.st_size]
+    return False
 
 
 def _resolves_in(name: str, root: Path) -> bool:

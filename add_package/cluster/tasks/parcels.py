@@ -3,6 +3,7 @@
 import functools
 import linecache
 import re
+import sys
 import threading
 import time
 import weakref
@@ -105,6 +106,7 @@ class Parcels:
             "own": [blob.ref for blob in own],
             "stored": [blob.ref for blob in stored],
             "modules": modules.ref,
+            "dtype": _default_dtype(),
             "time_limit": settings.time_limit,
         }
         has_bytecode = function.has_bytecode or pickled.has_bytecode
@@ -121,7 +123,7 @@ class Parcels:
             advice=_ADVICE,
         )
         if file:
-            weakref.finalize(job, spool.remove, file)
+            weakref.finalize(job, spool.remove, file).atexit = False  # A fork's exit is not ours.
         return job
 
     def _spool(self, pickled: Pickled) -> Path | None:
@@ -139,6 +141,11 @@ class Parcels:
             for file in files:
                 if file.name.partition(".")[0] not in wanted:
                     spool.remove(file)
+
+
+def _default_dtype() -> str:
+    ask = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return str(ask()).removeprefix("torch.") if ask else "float32"
 
 
 def name_of(function: object) -> str:

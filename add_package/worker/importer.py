@@ -15,12 +15,15 @@ from types import ModuleType
 from add_package.wire.packing import unpack
 
 
-class OwnModules(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, bundle: memoryview) -> None:
         """The bundle is made by `cluster/tasks/own_modules.py`."""
-        self.folder, self._paths, self._sources = unpack(zlib.decompress(bundle))
+        self.folder, self._argv, self._paths, self._sources = unpack(zlib.decompress(bundle))
         self._by_file = {file: source for file, source, _ in self._sources.values()}
-        self._loaded: dict[str, ModuleType] = {}
+        # The script's functions and classes are entered in `__main__` as they arrive.
+        self._loaded = {"__main__": ModuleType("__main__")}
+        # The worker's own modules of the same names.
+        self._hidden: dict[str, ModuleType] = {}
         self._added_paths: list[str] = []
 
     def enter(self) -> None:
@@ -28,12 +31,17 @@ class OwnModules(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # t
         # Where the host has the master's folders, compiled modules in them work as well.
         self._added_paths = [p for p in self._paths if p not in sys.path and os.path.isdir(p)]  # noqa: PTH112
         sys.path += self._added_paths
+        sys.argv = list(self._argv)
+        tops = {"__main__", *self._sources} - {"torch", "numpy"}
+        names = [name for name in list(sys.modules) if name.partition(".")[0] in tops]
+        self._hidden = {name: sys.modules.pop(name) for name in names}
         sys.modules.update(self._loaded)
 
     def leave(self) -> None:
         sys.meta_path.remove(self)
         sys.path[:] = [path for path in sys.path if path not in self._added_paths]
         self._loaded = {n: sys.modules.pop(n) for n in self._loaded if n in sys.modules}
+        sys.modules.update(self._hidden)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,0 +1,133 @@
+"""Who should compute each tile of a segment, and how long that will take."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from add_package.master.speeds import Member
+from add_package.tiling import cost
+from add_package.tiling.program import Program, Tile
+
+# A job's own cost on the master, as a share of the latency of one that does nothing.
+_JOB_SHARE = 0.4
+# A tile that keeps no state is computed again for its backward pass.
+_KEPT_SHARE = 0.5
+
+
+class Conditions(NamedTuple):
+    # How many times the model's estimate this graph takes to compute on workers.
+    compute_factor: float = 1.0
+    # The share of the activations' bytes that `wire` leaves.
+    wire_share: float = 1.0
+    # The share of the weights' one journey that is charged to this call, if they do not change.
+    weights_share: float = 0.0
+
+
+class Forecast(NamedTuple):
+    """In seconds, along the critical path."""
+
+    compute: float
+    # Activations, as far as computing does not hide them.
+    activations: float
+    weights: float
+    # Barriers and jobs.
+    round_trips: float
+    # Tiles that are computed again, because their state does not fit.
+    replays: float
+    # What earlier runs took beyond their forecast.
+    excess: float
+    # For each worker that is used: its tiles, and what the typical one takes there.
+    tiles: dict[Member, list[Tile]]
+    tile_seconds: dict[Member, float]
+    compute_seconds: dict[Member, float]
+    compute_factor: float
+    footprint: cost.Footprint
+    # A tile's work, as a multiple of the typical one's.
+    loads: dict[Tile, float]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self[:6])
+
+
+_LIMITS = {
+    "compute": "the workers' arithmetic",
+    "activations": "the link, which carries activations",
+    "weights": "the link, which carries weights and gradients",
+    "round_trips": "round trips",
+    "replays": "recomputing tiles that do not fit in memory",
+}
+
+
+def limit_of(forecasts: Sequence[Forecast]) -> str:
+    return _LIMITS[max(_LIMITS, key=lambda part: sum(getattr(f, part) for f in forecasts))]
+
+
+def forecast(program: Program, members: Sequence[Member], conditions: Conditions) -> Forecast:
+    typical = cost.typical_tile(program)
+    size, unit = cost.footprint(program, typical), cost.share(program, typical)
+    efforts = {
+        machine: cost.effort(program, machine, typical) for machine in {m.machine for m in members}
+    }
+    compute = {m: efforts[m.machine].total * conditions.compute_factor / m.flops for m in members}
+    moved = max(size.inputs, size.outputs)  # Links are duplex.
+    if program.has_backward:
+        has_gradient = any(program.graph[value].grad for value in program.inputs)
+        moved = size.inputs * (1 + has_gradient) + 2 * size.outputs
+    transfer = {m: moved * conditions.wire_share / m.bytes_per_second for m in members}
+    # The remote ones share the center's link, and so slow each other once it is full.
+    crowding = sum(transfer[m] / max(compute[m], transfer[m], 1e-9) for m in members if m.is_remote)
+    each = {
+        m: max(compute[m], transfer[m], 1e-6) * (max(crowding, 1) if m.is_remote else 1)
+        for m in members
+    }
+
+    is_uniform = len(program.tiles) > 64
+    loads = {tile: 1 if is_uniform else cost.share(program, tile) / unit for tile in program.tiles}
+    tiles = _deal(loads, each)
+    busy = {member: sum(map(loads.__getitem__, own)) for member, own in tiles.items()}
+    computing = max(load * compute[member] for member, load in busy.items())
+    # The first tiles' inputs and the last ones' outputs overlap nothing.
+    exposed = sum(transfer[member] for member in tiles)
+    activations = max(load * each[member] for member, load in busy.items()) - computing + exposed
+
+    journeys = size.trained * 2 + (size.weights - size.trained) * conditions.weights_share
+    latency = max(member.latency for member in tiles)
+    round_trips = len(program.steps) * latency * (1 + _JOB_SHARE * min(len(loads), 4 * len(tiles)))
+    state = size.kept or (size.peak - size.weights) / 2
+    lost = max(1 - _KEPT_SHARE * m.memory / max(load * state, 1) for m, load in busy.items())
+    replays = computing * max(lost, 0) * (len(program.steps) - 1) / 3 if program.steps[1:] else 0
+    weights = sum(journeys / member.bytes_per_second for member in tiles)
+    return Forecast(
+        computing,
+        activations,
+        weights,
+        round_trips,
+        replays,
+        0,
+        tiles,
+        {m: each[m] for m in tiles},
+        compute,
+        conditions.compute_factor,
+        size,
+        loads,
+    )
+
+
+def _deal(loads: dict[Tile, float], seconds: dict[Member, float]) -> dict[Member, list[Tile]]:
+    """The largest tile first, each to the worker that would be done with it soonest."""
+    members, tiles = list(seconds), dict[Member, list[Tile]]()
+    if len(set(loads.values())) == 1:
+        ends = [(seconds[member], index) for index, member in enumerate(members)]
+        heapq.heapify(ends)
+        for tile in loads:
+            end, index = ends[0]
+            heapq.heapreplace(ends, (end + seconds[members[index]], index))
+            tiles.setdefault(members[index], []).append(tile)
+        return tiles
+    busy = dict.fromkeys(members, 0.0)
+    for tile in sorted(loads, key=loads.__getitem__, reverse=True):
+        best = min(members, key=lambda member: busy[member] + loads[tile] * seconds[member])
+        busy[best] += loads[tile] * seconds[best]
+        tiles.setdefault(best, []).append(tile)
+    return tiles

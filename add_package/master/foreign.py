@@ -1,0 +1,84 @@
+"""Tile jobs on somebody else's Executor, such as Dask's. It schedules; we only pack and unpack.
+
+Its workers keep nothing of a tile, so barriers run on the master and backward recomputes. They do
+keep weights: Dask scatters them, and any other worker says when it lacks them.
+"""
+
+import os
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, Protocol
+
+from add_package.broker.jobs import Job, Result
+from add_package.broker.roster import Worker
+from add_package.errors import WorkerError
+from add_package.wire.blob import Blob
+from add_package.worker import stateless
+
+
+class Transport(Protocol):
+    """What carries jobs: our own `MasterQueue`, or a `Foreign`."""
+
+    @property
+    def workers(self) -> list[Worker]: ...
+    def submit(self, job: Job) -> None: ...
+    def cancel(self, jobs: Iterable[Job]) -> None: ...
+
+
+class Foreign:
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._name = weakref.proxy(executor), type(executor).__name__
+        client = getattr(executor, "_client", None)
+        self._dask: Any = client if hasattr(client, "scatter") else None
+        count = (
+            sum(self._dask.nthreads().values())
+            if self._dask
+            else getattr(executor, "_max_workers", 0)
+        )
+        # They are only counted: nothing can be pinned to them.
+        self.workers = [
+            Worker(f"slot-{i}", "executor", 0, "cpu", str(i), ready=True, is_at_center=True)
+            for i in range(count or os.cpu_count() or 1)
+        ]
+        self._scattered: weakref.WeakKeyDictionary[Blob, Any] = weakref.WeakKeyDictionary()
+        self._futures: dict[Job, Future[Any]] = {}
+
+    def submit(self, job: Job, *, with_weights: bool = False) -> None:
+        sent = [*job.inputs, *job.spare, *(job.shared if with_weights else ())]
+        blobs: list[Any] = [blob.join().obj for blob in sent]
+        job.bytes_sent += sum(blob.ref.size for blob in sent)
+        if self._dask:
+            new = [blob for blob in dict.fromkeys(job.shared) if blob not in self._scattered]
+            data = [bytes(blob.join()) for blob in new]
+            futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
+            self._scattered.update(zip(new, futures, strict=True))
+            job.bytes_sent += sum(map(len, data))
+            sent += job.shared
+            blobs += [self._scattered[blob] for blob in job.shared]
+        digests = b"".join(blob.ref.digest for blob in sent)
+        future = self._executor.submit(stateless.run_tile, stateless.pack_job(job), digests, blobs)
+        self._futures[job] = future
+        future.add_done_callback(partial(self._done, job))
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        for job in list(jobs):
+            if future := self._futures.pop(job, None):
+                future.cancel()
+
+    def _done(self, job: Job, future: Future[Any]) -> None:
+        if not self._futures.pop(job, None):
+            return
+        try:
+            if (answer := future.result()) is None:
+                self.submit(job, with_weights=True)
+                return
+        except BaseException as cause:
+            error = WorkerError(f"A tile failed on the {self._name}: {cause!r}")
+            error.__cause__ = cause
+            job.on_done(job, error)
+            return
+        name, body, payload = answer
+        data = memoryview(bytearray(payload))
+        job.on_done(job, Result(name, name, stateless.unpack(body), data, len(data)))

@@ -1,0 +1,46 @@
+"""Keeps a plan for each recorded graph, and makes it anew when what it rests on has changed."""
+
+import threading
+import time
+from collections import OrderedDict
+
+import torch
+
+from add_package.master.choice import Choice as Choice
+from add_package.master.search import Search
+from add_package.master.speeds import Speeds
+from add_package.tiling.plan import Request
+
+_REPLAN_SECONDS = 60.0
+_REMEMBERED = 64
+
+
+class Planner:
+    """Of one distributed model."""
+
+    def __init__(self, speeds: Speeds, wire: torch.dtype | None) -> None:
+        self.speeds, self._wire = speeds, wire
+        self._choices: OrderedDict[Request, Choice] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def choose(self, request: Request, device: torch.device, *, measure: bool = False) -> Choice:
+        """`measure` wants true seconds, even where the choice does not depend on them."""
+        with self._lock:
+            choice = self._choices.get(request)
+            if measure or not choice or self._is_stale(choice):
+                choice = Search(request, self.speeds, device, self._wire, choice, measure).run()
+            self._choices[request] = choice
+            self._choices.move_to_end(request)
+            if len(self._choices) > _REMEMBERED:
+                self._choices.popitem(last=False)
+            return choice
+
+    def _is_stale(self, choice: Choice) -> bool:
+        calls, before, now = choice.lessons.calls, choice.members, self.speeds.members()
+        if [(m.id, m.memory) for m in before] != [(m.id, m.memory) for m in now]:
+            return True
+        has_drifted = any(
+            not 0.8 < a.flops / b.flops < 1.25 for a, b in zip(before, now, strict=True)
+        )
+        is_old = time.monotonic() - choice.made > _REPLAN_SECONDS
+        return has_drifted or is_old or calls <= 4 or calls.bit_count() == 1

@@ -1,0 +1,50 @@
+"""Remembers the calls that the planner kept on the master, so that they are not recorded again."""
+
+import time
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from add_package.master.context import Context
+from add_package.master.recorder import tensors_in
+
+_SECONDS = 60.0
+_REMEMBERED = 256
+
+
+class _Verdict(NamedTuple):
+    on_master: dict[str, str]
+    workers: list[str]
+    until: float
+
+
+class Staying:
+    def __init__(self) -> None:
+        self._verdicts: dict[Hashable, _Verdict] = {}
+
+    @staticmethod
+    def signature(model: torch.nn.Module, arguments: Any) -> Hashable:
+        """A wrong match costs speed, never a wrong number: the model itself is what runs."""
+        tensors = tensors_in(arguments, deep=True)
+        forms = ((x.shape, x.dtype, x.device) for x in tensors if not x.is_nested)
+        return model.training, torch.is_grad_enabled(), *forms
+
+    def reasons(self, signature: Hashable, context: Context) -> dict[str, str] | None:
+        verdict = self._verdicts.get(signature)
+        if verdict and time.monotonic() < verdict.until and verdict.workers == _ready(context):
+            return dict(verdict.on_master)
+        return None
+
+    def note(self, signature: Hashable, context: Context) -> None:
+        choices = context.choices
+        # With norm="tile", the model alone would compute something else.
+        if choices and not context.options.norm_group and all(c.is_settled for c in choices):
+            if len(self._verdicts) >= _REMEMBERED:
+                self._verdicts.clear()
+            until = time.monotonic() + _SECONDS
+            self._verdicts[signature] = _Verdict(context.report.on_master, _ready(context), until)
+
+
+def _ready(context: Context) -> list[str]:
+    return [worker.id for worker in context.transport.workers if worker.ready]

@@ -1,0 +1,153 @@
+"""One step of all of a segment's tiles: who gets which, and what their timings teach."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from add_package.broker.jobs import Result
+from add_package.cluster.progress import Progress
+from add_package.errors import Error, WorkerLost
+from add_package.master.choice import Lessons, Step
+from add_package.master.context import Context
+from add_package.master.dealer import Dealer
+from add_package.master.dispatch import Dispatch
+from add_package.master.lineage import Lineage
+from add_package.tiling.execute import Tensors
+from add_package.tiling.program import Tile
+from add_package.wire.tensors import decode
+
+# Over a link that has not been measured, weights are not overdue before they could cross this one.
+_SLOW_BYTES_PER_SECOND = 2e6
+
+
+class TooLarge(Error):
+    """A tile did not fit. The planner has been told, and will now make smaller ones."""
+
+
+class Stepper:
+    def __init__(
+        self, context: Context, step: Step, lineage: Lineage, lessons: Lessons | None
+    ) -> None:
+        assert step.forecast
+        self._context, self._step, self._lineage, self._lessons = context, step, lineage, lessons
+        self._program, self._forecast = step.segment.program, step.forecast
+        self._size = self._forecast.footprint
+        # Seconds of computing so far: by tile, and by worker id with its share of the steps' work.
+        self._invested: dict[Tile, float] = defaultdict(float)
+        self._took: dict[str, float] = defaultdict(float)
+        self._load: dict[str, float] = defaultdict(float)
+        self._seconds = 0.0
+        self._is_disturbed = False
+
+    @contextlib.contextmanager
+    def one_pass(self, name: str, steps: int, *, is_last: bool) -> Iterator[None]:
+        started, self._done = time.perf_counter(), 0
+        self._progress = Progress(name, steps * len(self._program.tiles), "tile")
+        with contextlib.closing(self._progress):
+            yield
+        self._seconds += time.perf_counter() - started
+        if is_last:
+            self._learn()
+
+    def run(
+        self,
+        step: int,
+        job: Callable[[Tile], dict[str, Any]],
+        accept: Callable[[Tile, Result, dict[str, Tensors]], None],
+    ) -> None:
+        transport = self._context.transport
+        dealer = None
+        if (
+            len(self._program.steps) == 1
+            and self._lineage.shares_weights
+            and self._context.planner.speeds.is_own_cluster
+        ):
+            dealer = Dealer(
+                self._forecast,
+                lambda: {w.id for w in transport.workers if w.ready and not w.is_relief},
+            )
+
+        def orders() -> Iterator[tuple[tuple[Tile, str | None], dict[str, Any]] | None]:
+            for tile in self._program.tiles:
+                pin = None
+                if dealer:
+                    while not (dealt := dealer.deal())[0]:
+                        yield None
+                    pin = dealt[1]
+                fields = job(tile)
+                fields["pin"] = pin or fields["pin"]
+                yield (tile, fields["pin"]), fields
+
+        def receive(label: tuple[Tile, str | None], result: Result) -> None:
+            tile, pin = label
+            if "free_memory" in result.body:
+                self._shrink(result.worker_id, result.body["free_memory"])
+            assert result.payload
+            if dealer:
+                dealer.note_done(pin)
+            self._note(tile, pin, result)
+            accept(tile, result, decode(result.payload))
+
+        dispatch = Dispatch(
+            transport,
+            self._context.report,
+            receive,
+            job_bytes=self._size.inputs + self._size.outputs,
+            head_start=self._head_start(step),
+            on_wait=lambda: self._progress.show(self._done),
+        )
+        try:
+            dispatch.run(orders())
+        except WorkerLost:
+            poorest = min(self._forecast.tiles, key=lambda member: member.memory)
+            if self._size.peak < poorest.memory / 8:
+                raise
+            self._shrink(poorest.id, poorest.memory)  # It was killed for its memory, most likely.
+
+    def _shrink(self, worker_id: str, free: int) -> None:
+        """The planner leaves half of a worker's memory to spare, so tiles will at least halve."""
+        peak = self._size.peak
+        self._context.planner.speeds.limit_memory(worker_id, min(peak - 1, max(free, peak // 4)))
+        raise TooLarge
+
+    def _head_start(self, step: int) -> float:
+        """Another worker would have to replay the tile. And its own may be getting the weights."""
+        members, is_first_or_last = self._forecast.tiles, step in (0, len(self._program.steps) - 1)
+        speeds = self._context.planner.speeds
+        rates = [
+            m.bytes_per_second if speeds.knows_link(m) else _SLOW_BYTES_PER_SECOND
+            for m in members
+            if m.is_remote
+        ]
+        journeys = sum(self._size.weights / rate for rate in rates) * is_first_or_last
+        return journeys + max(self._invested.values(), default=0)
+
+    def _note(self, tile: Tile, pin: str | None, result: Result) -> None:
+        self._done += 1
+        self._lineage.note(tile, result)
+        worker, seconds = result.worker_id, result.body["seconds"]
+        self._context.report._computed += seconds
+        self._context.report._transferred += result.body.get("fetch_seconds", 0)
+        if result.body["replayed"]:
+            self._is_disturbed = True
+        elif len(self._program.steps) > 1:
+            self._invested[tile] += seconds
+        self._took[worker] += seconds
+        self._load[worker] += self._forecast.loads[tile] / len(self._program.steps)
+        if pin and pin != worker and result.is_twin:
+            self._is_disturbed = True
+            self._context.planner.speeds.note_straggler(pin)
+
+    def _learn(self) -> None:
+        timings = {
+            member: (self._load[member.id] * seconds, self._took[member.id])
+            for member, seconds in self._forecast.compute_seconds.items()
+            if member.id in self._took
+        }
+        if not self._is_disturbed:
+            self._context.planner.speeds.note(timings)
+            if self._lessons:
+                self._lessons.note(self._step, self._seconds, timings)
+        self._is_disturbed = True  # A second backward pass teaches nothing.

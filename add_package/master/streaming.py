@@ -1,0 +1,223 @@
+"""`infer_into`: inference from one array to another, neither of which need fit in memory."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from add_package import system
+from add_package.errors import BadOption, BadType, Error
+from add_package.master.choice import Step
+from add_package.master.context import Context
+from add_package.master.deferred import is_pending
+from add_package.master.evaluation import device_of, note_where, request_for, smaller_steps
+from add_package.master.passes import Passes
+from add_package.master.pending import Pending
+from add_package.master.recorder import Recorder, active_recorder
+from add_package.master.stepping import TooLarge
+from add_package.master.wrapper import Distributed
+from add_package.tiling.execute import Tensors
+from add_package.tiling.graph import Node, Shape
+from add_package.tiling.plan import Request
+
+# A value up to this size may be in the master's memory.
+_SMALL_BYTES = 128 << 20
+_RELEASE_BYTES = 16 << 20
+
+
+class _Window:
+    """An array outside memory, as the tensor of `node`, which may have more leading axes of 1."""
+
+    def __init__(self, array: Any, node: Node) -> None:
+        self._array, self._dtype = array, node.dtype
+        self._added = len(node.shape) - len(array.shape)
+        self._moved = 0
+
+    def __getitem__(self, region: tuple[slice, ...]) -> torch.Tensor:
+        part = self._array[self._own(region)]
+        if not isinstance(part, torch.Tensor):
+            part = np.asarray(part)
+            part = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
+        self._count(part)
+        return part.to(self._dtype).reshape([axis.stop - axis.start for axis in region])
+
+    def __setitem__(self, region: tuple[slice, ...], part: torch.Tensor) -> None:
+        own = self._own(region)
+        part = part.reshape([axis.stop - axis.start for axis in own])
+        if isinstance(self._array, torch.Tensor):
+            self._array[own] = part
+        else:
+            self._array[own] = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+        self._count(part)
+
+    def _own(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        return (slice(0, 1),) * -self._added + region[max(self._added, 0) :]
+
+    def _count(self, part: torch.Tensor) -> None:
+        """The pages of a mapped file would otherwise pile up in this process."""
+        self._moved += part.nbytes
+        if self._moved > _RELEASE_BYTES and isinstance(self._array, np.memmap):
+            self._moved = 0
+            if self._array.mode not in ("c", None):
+                system.release_pages(self._array._mmap)  # type: ignore[attr-defined]
+
+
+def infer_into(fast: Distributed, source: Any, out: Any) -> None:
+    """Computes `out[...] = fast(source)` without gradients, reading and writing tile by tile.
+
+    Both have `shape`, `dtype` and NumPy's slicing, as a memmap, zarr and HDF5 do. Their axes are
+    in the model's order; leading ones of size 1 may be left out. Values are cast, not scaled.
+    """
+    if not isinstance(fast, Distributed) or fast._add_package.options.split == "none":
+        raise BadType(
+            "infer_into takes the result of ap.distribute, with a split that is not 'none'."
+        )
+    for name, array, method in (("source", source, "__getitem__"), ("out", out, "__setitem__")):
+        if not all(hasattr(array, attribute) for attribute in ("shape", "dtype", method)):
+            raise BadType(f"{name} is a {type(array).__name__}. Give an array, such as a memmap.")
+    if not getattr(getattr(out, "flags", None), "writeable", True):
+        raise BadOption("out is read-only. Open it with mode 'r+' or 'w+'.")
+    if _overlap(source, out):
+        raise BadOption(
+            "out is source, and tiles read their neighbours' pixels. Use another array."
+        )
+    own = fast._add_package
+    stream = _Stream(source, out)
+    with torch.no_grad():
+        context, _ = own.record(stream.evaluate, stream.run, [own.model], {})
+    own.last_run = context.report
+    if isinstance(out, np.memmap):
+        out.flush()
+
+
+def _overlap(source: Any, out: Any) -> bool:
+    are_arrays = isinstance(source, np.ndarray) and isinstance(out, np.ndarray)
+    return source is out or (are_arrays and np.may_share_memory(source, out))
+
+
+class _Stream:
+    def __init__(self, source: Any, out: Any) -> None:
+        self._source, self._out = source, out
+        # The value that goes to `out`, once the model has returned it.
+        self._result: int | None = None
+
+    def run(self, model: torch.nn.Module) -> None:
+        recorder = active_recorder()
+        result = model(self._placeholder(recorder, model))
+        if not isinstance(result, torch.Tensor):
+            raise BadType(
+                f"The model returns a {type(result).__name__}, and infer_into writes one tensor. "
+                "Wrap the model in one that picks it."
+            )
+        if _without_leading_ones(result.shape) != _without_leading_ones(self._out.shape):
+            shapes = tuple(self._out.shape), tuple(result.shape)
+            raise BadOption("out has the shape {}, and the model's result {}.".format(*shapes))
+        if is_pending(result) and not (node := result._graph[result._value]).is_leaf:  # type: ignore[attr-defined]
+            self._result = result._value  # type: ignore[attr-defined]
+            recorder.flush()
+        else:
+            with recorder.standing_by():
+                result = result.cpu()
+                node = Node("", (), (), tuple(result.shape), result.dtype, False)
+                _Window(self._out, node)[_whole(node.shape)] = result
+
+    def _placeholder(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
+        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+        filters = next((weight for weight in weights if weight.dim() > 2), None)
+        shape = tuple(self._source.shape)
+        shape = (1,) * (0 if filters is None else filters.dim() - len(shape)) + shape
+        like = weights[0] if weights else torch.empty(0)
+        if not weights and "64" in str(self._source.dtype):
+            like = like.double()
+        return recorder.placeholder(shape, like.dtype, like.device)
+
+    def evaluate(self, context: Context, pending: Pending, held: set[int]) -> Tensors:
+        graph = pending.graph
+        if pending.updates:
+            raise BadOption("The model's BatchNorm is in training mode. Call model.eval() first.")
+        wanted = held if self._result is None else {self._result}
+        if large := [v for v in wanted if graph[v].nbytes > _SMALL_BYTES and v != self._result]:
+            raise Error(
+                f"The op in the traceback above must run on the master, which would have to hold "
+                f"a tensor of the shape {graph[large[0]].shape}. Move that op out of the model."
+            )
+        known: dict[int, Any] = {value: leaf.tensor for value, leaf in pending.leaves.items()}
+        for value in pending.placeholders:
+            known[value] = _Window(self._source, graph[value])
+        if self._result is not None:
+            known[self._result] = _Window(self._out, graph[self._result])
+        computed = {value for value in wanted if not graph[value].is_leaf}
+        request = request_for(context, pending, computed)
+        request = request._replace(views=frozenset(), all_remote=True)
+        with contextlib.ExitStack() as files:
+            if computed:
+                steps = context.planner.choose(request, device_of(pending)).steps
+                self._run(context, pending, request, steps, known, files)
+                note_where(context, pending, steps)
+
+            def tensor(value: int) -> torch.Tensor:
+                node, device = graph[value], pending.devices[value]
+                if self._result is not None:  # Nobody will look at it.
+                    return (
+                        torch.zeros((), dtype=node.dtype, device=device).expand(node.shape).detach()
+                    )
+                fresh = torch.empty_strided(
+                    node.shape, pending.strides[value], dtype=node.dtype, device=device
+                )
+                return fresh.copy_(known[value][_whole(node.shape)])
+
+            return {value: tensor(value) for value in held}
+
+    def _run(
+        self,
+        context: Context,
+        pending: Pending,
+        request: Request,
+        steps: Sequence[Step],
+        known: dict[int, Any],
+        files: contextlib.ExitStack,
+    ) -> None:
+        for step in steps:
+            program, origins = step.segment.program, step.segment.origins
+            for value in program.outputs:
+                if origins[value] not in known:
+                    known[origins[value]] = files.enter_context(_scratch(program.graph[value]))
+            leaves = (pending.leaves[origins[value]] for value in program.weights)
+            weights = {
+                v: leaf.snapshot
+                for v, leaf in zip(program.weights, leaves, strict=True)
+                if leaf.snapshot
+            }
+            inputs, into = (
+                {v: known[origins[v]] for v in ends} for ends in (program.inputs, program.outputs)
+            )
+            try:
+                Passes(context, step, weights).forward(inputs, {}, into)
+            except TooLarge:
+                smaller = smaller_steps(context, request, step.segment, torch.device("cpu"))
+                self._run(context, pending, request, smaller, known, files)
+
+
+@contextlib.contextmanager
+def _scratch(node: Node) -> Iterator[Any]:
+    """For a value between two runs of layers: in a temporary file, unless it is small."""
+    if node.nbytes <= _SMALL_BYTES:
+        yield torch.empty(node.shape, dtype=node.dtype, device="cpu")
+        return
+    dtype = torch.float32 if node.dtype == torch.bfloat16 else node.dtype
+    with tempfile.TemporaryFile(prefix="add-package-") as file:
+        system.reserve(file, math.prod(node.shape) * dtype.itemsize)
+        array = np.memmap(file, torch.empty(0, dtype=dtype).numpy().dtype, "r+", shape=node.shape)
+        yield _Window(array, node)
+
+
+def _whole(shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
+
+
+def _without_leading_ones(shape: Sequence[int]) -> Shape:
+    return tuple(shape[next((i for i, size in enumerate(shape) if size != 1), len(shape)) :])
