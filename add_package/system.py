@@ -30,6 +30,23 @@ def home() -> Path:
     return Path(chosen or platformdirs.user_state_dir("add-package", appauthor=False)).absolute()
 
 
+def center_folder() -> Path:
+    return home() / "center"
+
+
+def connect_by_file(path: Path, timeout: float | None) -> socket.socket | None:
+    """None where no such Unix socket listens."""
+    if sys.platform != "win32":
+        near = socket.socket(socket.AF_UNIX)
+        near.settimeout(timeout)
+        with contextlib.suppress(OSError):
+            near.connect(str(path))
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
+            return near
+        near.close()
+    return None
+
+
 def working_folder() -> str:
     """Empty if it has been deleted."""
     try:
@@ -302,6 +319,7 @@ def compute_environment() -> dict[str, str]:
     the page faults again.
     """
     wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 

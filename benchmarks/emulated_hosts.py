@@ -152,18 +152,22 @@ class EmulatedHosts:
             _run(f"ip netns add {name}")
             cleanup.callback(_run, f"ip netns delete {name}")
         _run(f"ip -n {switch} link add bridge0 up type bridge")
-        number, unit = re.fullmatch(r"([\d.]+)([kmg])bit", self._rate.lower()).groups()
-        bytes_per_second = float(number) * {"k": 1e3, "m": 1e6, "g": 1e9}[unit] / 8
-        burst = int(min(max(bytes_per_second / 50, 4 << 10), 256 << 10))
-        shaping = f"tbf rate {self._rate} burst {burst} latency 50ms"
         for index, (name, address) in enumerate(zip(self.namespaces, ADDRESSES, strict=True)):
             _run(f"ip -n {switch} link add port{index} type veth peer name eth0 netns {name}")
             _run(f"ip -n {switch} link set port{index} up master bridge0")
             _run(f"ip -n {name} address add {address}/24 dev eth0")
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
-            for side, device in ((switch, f"port{index}"), (name, "eth0")):
-                _run(f"tc -n {side} qdisc add dev {device} root {shaping}")
+        self.set_rate(self._rate)
+
+    def set_rate(self, rate: str) -> None:
+        number, unit = re.fullmatch(r"([\d.]+)([kmg])bit", rate.lower()).groups()
+        bytes_per_second = float(number) * {"k": 1e3, "m": 1e6, "g": 1e9}[unit] / 8
+        burst = int(min(max(bytes_per_second / 50, 4 << 10), 256 << 10))
+        shaping = f"tbf rate {rate} burst {burst} latency 50ms"
+        for index, name in enumerate(self.namespaces):
+            for side, device in ((f"{self._name}-switch", f"port{index}"), (name, "eth0")):
+                _run(f"tc -n {side} qdisc replace dev {device} root {shaping}")
 
     def _limit(self, cleanup: contextlib.ExitStack) -> None:
         assert self._quota
@@ -176,11 +180,15 @@ class EmulatedHosts:
             cleanup.callback(self._groups[host].rmdir)
             self.set_quota(host, self._quota)
 
+    def _has_members(self) -> bool:
+        """A process leaves its cgroup a moment after its namespace."""
+        return any((group / "cgroup.procs").read_text() for group in self._groups)
+
     def _end_processes(self) -> None:
         """Only we start anything in these namespaces."""
         deadline = time.monotonic() + 10
-        while (pids := self.pids()) and time.monotonic() < deadline:
-            for pid in pids:
+        while (self.pids() or self._has_members()) and time.monotonic() < deadline:
+            for pid in self.pids():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, 9)
             time.sleep(0.05)

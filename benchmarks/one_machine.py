@@ -11,47 +11,22 @@ import copy
 import sys
 
 import torch
-from torch import nn
 
 import add_package as ap
-from add_package.bench.models import denoiser, resnet18
+from add_package.bench import works
 from add_package.bench.timing import median_seconds
-
-
-def in_pixel_tiles(
-    model: nn.Module, x: torch.Tensor, size: int = 128, halo: int = 8
-) -> torch.Tensor:
-    out = torch.empty_like(x)
-    for top in range(0, x.shape[2], size):
-        for left in range(0, x.shape[3], size):
-            up, back = min(top, halo), min(left, halo)
-            tile = model(x[..., top - up : top + size + halo, left - back : left + size + halo])
-            out[..., top : top + size, left : left + size] = tile[
-                ..., up : up + size, back : back + size
-            ]
-    return out
-
-
-def in_sample_tiles(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    return torch.cat([model(samples) for samples in x.split(2)])
-
-
-WORK = {
-    "Denoiser, 1x3x768x768": (denoiser, (1, 3, 768, 768), in_pixel_tiles),
-    "ResNet-18, 48x3x224x224": (resnet18, (48, 3, 224, 224), in_sample_tiles),
-}
 
 
 @torch.no_grad()
 def measure(name: str, cluster: ap.Cluster, device: str, rounds: int) -> None:
-    build, shape, tiled = WORK[name]
-    model, x = build().eval(), torch.randn(shape)
+    work = works.WORKS[name]
+    name, model, x = work.title, work.model(), work.input()
     plain = copy.deepcopy(model).to(device)
-    tuned = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    tuned = works.tuned(copy.deepcopy(plain))
     fast = ap.distribute(model, cluster)
     contestants = {
         "plain": lambda: plain(x.to(device)).cpu(),
-        "tuned": lambda: tiled(tuned, x.to(device)).cpu(),
+        "tuned": lambda: tuned(x.to(device)).cpu(),
         "workers": lambda: fast(x),
     }
     seconds, results = median_seconds(contestants, rounds)
@@ -85,7 +60,7 @@ def main() -> None:
     with ap.local(2 if device == "cpu" else None, device=device) as cluster:
         print(f"torch {torch.__version__}, {len(cluster.workers())} workers on {device}; seconds")
         print(f"{'':<25}   plain   tuned  workers  vs plain  vs tuned  tiles  sent/input")
-        for name in WORK:
+        for name in ("denoiser", "resnet-inference"):
             measure(name, cluster, device, options.rounds)
 
 

@@ -26,7 +26,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def no_process_is_left():
     yield
-    wait_until(lambda: not any(map(system.is_running, psutil.Process().children(recursive=True))))
+
+    def is_left(process):
+        with contextlib.suppress(psutil.Error):  # Dask has multiprocessing start its tracker.
+            return system.is_running(process) and "resource_tracker" not in str(process.cmdline())
+
+    wait_until(lambda: not any(map(is_left, psutil.Process().children(recursive=True))))
 
 
 @pytest.fixture(autouse=True)

@@ -114,7 +114,7 @@ def test_inference_shortcuts_change_only_rounding(cluster, split):
 def test_a_second_call_sends_no_weights(cluster, build, shape):
     model, x = build().eval(), torch.randn(shape)
     weights = sum(p.nbytes for p in model.parameters() if p.dim() > 1)
-    fast = ap.distribute(model, cluster)
+    fast = ap.distribute(model, cluster, split="batch" if len(x) > 1 else "space")
     with torch.no_grad():
         fast(x)
         first = fast.last_run

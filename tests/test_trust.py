@@ -136,7 +136,7 @@ def test_damaged_tensors_decode_or_are_malformed(data):
         repr(decode(memoryview(bytearray(data))))
 
 
-@given(PLAIN | st.tuples(st.lists(st.tuples(*[PLAIN] * 6)).map(tuple), *[PLAIN] * 4))
+@given(PLAIN | st.tuples(st.lists(st.tuples(*[PLAIN] * 6)).map(tuple), *[PLAIN] * 5))
 def test_any_data_is_a_program_or_malformed(data):
     with contextlib.suppress(Malformed):
         assert Program.from_data(data).stages

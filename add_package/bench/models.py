@@ -43,3 +43,45 @@ def resnet18(classes: int = 10, width: int = 64) -> nn.Sequential:
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, classes)
     )
+
+
+def wide_layers(first: int = 500, second: int = 1500) -> nn.Sequential:
+    """The CIFAR-10 network of Marques, Falcão and Alexandre (2017), in its largest size."""
+    return nn.Sequential(*_two_layers(3, first, second), nn.Linear(25 * second, 10))
+
+
+def lenet() -> nn.Sequential:
+    dense = nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)
+    return nn.Sequential(*_two_layers(1, 6, 16), *dense)
+
+
+def _two_layers(*channels: int) -> list[nn.Module]:
+    pairs = ([nn.Conv2d(a, b, 5), nn.ReLU(), nn.MaxPool2d(2)] for a, b in pairwise(channels))
+    return [*(layer for layers in pairs for layer in layers), nn.Flatten()]
+
+
+class UNet(nn.Module):
+    """Ronneberger et al. (2015), with padding and BatchNorm. Sizes must divide by 2**depth."""
+
+    def __init__(self, width: int = 8, depth: int = 4, before: int = 1, after: int = 1) -> None:
+        super().__init__()
+        widths = [width << level for level in range(depth + 1)]
+        self.down = nn.ModuleList(self._block(a, b) for a, b in pairwise([before, *widths]))
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[-2::-1])
+        self.up = nn.ModuleList(self._block(2 * w, w) for w in widths[-2::-1])
+        self.head = nn.Conv2d(width, after, 1)
+
+    @staticmethod
+    def _block(before: int, after: int) -> nn.Sequential:
+        first, second = _conv_norm(before, after, 3, 1), _conv_norm(after, after, 3, 1)
+        return nn.Sequential(*first, nn.ReLU(inplace=True), *second, nn.ReLU(inplace=True))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skipped = []
+        for block in self.down[:-1]:
+            skipped.append(block(x))
+            x = nn.functional.max_pool2d(skipped[-1], 2)
+        x = self.down[-1](x)
+        for widen, block in zip(self.widen, self.up, strict=True):
+            x = block(torch.cat([skipped.pop(), widen(x)], 1))
+        return self.head(x)

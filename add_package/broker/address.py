@@ -36,6 +36,11 @@ class Address:
     def is_loopback(self) -> bool:
         return self.host in ("localhost", "::1") or self.host.startswith("127.")
 
+    @property
+    def socket_name(self) -> str:
+        """Of the Unix socket by which the center reaches its own Redis without TLS."""
+        return f"{self.port}-{self.cluster}.sock"
+
     def __str__(self) -> str:
         """Safe to print."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from add_package.broker.address import Address
@@ -12,6 +13,7 @@ from add_package.broker.jobs import MARK, PART, PART_HEADER, to_master
 from add_package.broker.link import Link
 from add_package.errors import Error, Malformed, RedisUnavailable
 from add_package.wire.blob import CHUNK_BYTES, Ref, allocate
+from add_package.wire.shelf import Shelf
 from add_package.wire.signing import unseal
 
 log = logging.getLogger(__name__)
@@ -104,6 +106,14 @@ class Inbox:
         job_id, body = unseal(self._link.address.key, self._context, raw)
         if "inline" in body:
             return Message(job_id, body, memoryview(bytearray(body["inline"])), len(raw))
+        if "shelf" in body:
+            try:
+                data = Shelf(Path(body["shelf"])).take_result(job_id + body["token"])
+            except OSError as error:
+                raise Malformed(
+                    f"a result's file is gone ({error}), so its job will run again"
+                ) from None
+            return Message(job_id, body, data, len(raw) + len(data))
         if "parts" not in body:
             return Message(job_id, body, None, len(raw))
         token, ref = body["token"].encode(), Ref(*body["parts"])

@@ -13,6 +13,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.keys import EXPIRY_MS, Keys
 from add_package.broker.scripts import scripts
@@ -41,6 +42,10 @@ class _Connection(redis.Connection):
         )
 
     def _connect(self) -> socket.socket:
+        if self._address.pin and self._address.is_loopback:
+            path = system.center_folder() / self._address.socket_name
+            if near := system.connect_by_file(path, self.socket_timeout):
+                return near
         plain = super()._connect()
         return _secure(plain, self._address) if self._address.tls else plain
 

@@ -89,6 +89,12 @@ class MasterQueue:
         self._thread = threading.Thread(target=self._serve, name="add_package queue", daemon=True)
         self._thread.start()
 
+    @property
+    def shelf(self) -> str | None:
+        """The folder in which workers on this computer may leave large results."""
+        shelf = self._store.shelf
+        return str(shelf.folder) if shelf else None
+
     def submit(self, job: Job) -> None:
         if os.getpid() != self._pid:
             raise Error("A cluster does not survive a fork. Call ap.connect() in this process.")
@@ -275,6 +281,7 @@ class MasterQueue:
         unleased = {job_id: number for job_id, number in self._sent.items() if job_id not in held}
         self._audits.append(_Audit(mark, unleased, queued, recalled))
         self.workers = roster.parse(self.address.key, workers)
+        self._store.note_workers(self.workers, is_at_center=self.address.is_loopback)
         for lane, error in self._staffing.hopeless(self._waiting.lanes(), self.workers):
             self._fail_all(error, lane)
         self._watch_tiles(held)

@@ -28,6 +28,8 @@ class Worker:
     threads: int = field(default=1, repr=False)
     # The bytes of its device that were free for it at its start.
     memory: int = field(default=0, repr=False)
+    # Its host's `Shelf`, if a master on the same computer may use that instead of Redis.
+    shelf: str = field(default="", repr=False)
     is_at_center: bool = field(default=False, repr=False)
     python: str = field(default=PYTHON, repr=False)
     # Started for a while, to run tiles while the host's other workers are held by long tasks.

@@ -76,6 +76,8 @@ class Server:
         if address.tls:
             settings += [f"tls-port {address.port}", "tls-auth-clients no"]
             settings += [f"tls-cert-file {CERTIFICATE}", f"tls-key-file {CERTIFICATE}"]
+            if hasattr(socket, "AF_UNIX"):
+                settings += [f"unixsocket {address.socket_name}", "unixsocketperm 600"]
         (self._folder / "redis.conf").write_text("\n".join(settings) + "\n")
         program = find_program()
         with (self._folder / "redis.log").open("wb") as log:
@@ -100,6 +102,7 @@ class Server:
     def stop(self) -> None:
         if self._process:
             system.kill_tree(self._process)
+            (self._folder / self._address.socket_name).unlink(missing_ok=True)
 
     def _wait_until_ready(self) -> bool:
         link = Link(self._address, timeout=2)

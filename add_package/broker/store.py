@@ -6,13 +6,19 @@ path serves evicted keys, a restarted server, and blobs that are larger than the
 
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
+from add_package import system
 from add_package.broker.jobs import INLINE_BYTES, REPLY_HEADER, Hold, Job
 from add_package.broker.keys import EXPIRY_MS, chunk_field
 from add_package.broker.link import Command, Link
 from add_package.broker.outbox import Outbox
+from add_package.broker.roster import Worker
+from add_package.wire import spool
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
+from add_package.wire.shelf import Shelf
 
 _MAX_BUDGET = 256 << 20
 
@@ -39,6 +45,14 @@ class BlobStore:
         self._shared_bytes = 0
         self._kept: weakref.WeakSet[Blob | Hold] = weakref.WeakSet()
         self._live: set[bytes] = set()
+        # Of the workers on this computer; and whether there are any others.
+        self.shelf: Shelf | None = None
+        self._has_far_workers = True
+
+    def note_workers(self, workers: Sequence[Worker], *, is_at_center: bool) -> None:
+        folder = next((worker.shelf for worker in workers if worker.shelf and is_at_center), "")
+        self.shelf = Shelf(Path(folder)) if folder and system.is_private(Path(folder)) else None
+        self._has_far_workers = not self.shelf or any(w.shelf != folder for w in workers)
 
     def admit(self, job: Job, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
@@ -98,6 +112,11 @@ class BlobStore:
         self._kept.update(kept)
         self.tidy()
         for ref, blob in new.items():
+            if self.shelf and ref.size >= spool.MIN_BYTES:
+                self._outbox.add(partial(self.shelf.put, self._master, blob), ref.size)
+                if not self._has_far_workers:
+                    job.bytes_sent += ref.size
+                    continue
             room = min(self.granted * 3 // 4 - self._shared_bytes, self.granted - self.stored)
             if ref.size <= room:
                 self._shared[ref] = None

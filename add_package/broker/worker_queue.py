@@ -18,7 +18,9 @@ from add_package.broker.jobs import (
 from add_package.broker.keys import chunk_field
 from add_package.broker.link import Command, Link, expiring
 from add_package.errors import Error, Malformed
+from add_package.wire import spool
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref, allocate
+from add_package.wire.shelf import Shelf
 from add_package.wire.signing import new_id, seal, unseal
 
 log = logging.getLogger(__name__)
@@ -61,8 +63,15 @@ class Wishes(NamedTuple):
 class WorkerQueue:
     """For one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
 
-    def __init__(self, link: Link, name: str, worker_id: str, lanes: Sequence[str] = ()) -> None:
-        self._link = link
+    def __init__(
+        self,
+        link: Link,
+        name: str,
+        worker_id: str,
+        lanes: Sequence[str] = (),
+        shelf: Shelf | None = None,
+    ) -> None:
+        self._link, self._shelf = link, shelf
         self._name, self._id, self._lanes = name, worker_id, " ".join(lanes)
         self._turns = count()
         # Of a claim whose reply never came: it may hold leases that we know nothing about.
@@ -150,8 +159,12 @@ class WorkerQueue:
     def stream(self, claim: Claim, payload: Blob) -> dict[str, Any]:
         """The fields that name `payload` in a message. Unless it is small, it is sent ahead
         through the inbox, as fast as the master drains that."""
-        if payload.ref.size <= INLINE_BYTES:
+        if payload.size <= INLINE_BYTES:
             return {"inline": payload.chunk(0)}
+        shelf = self._shelf if payload.size >= spool.MIN_BYTES else None
+        is_shared = shelf and claim.body.get("shelf") == str(shelf.folder)
+        if shelf and is_shared and shelf.put_result(claim.job_id + claim.token, payload):
+            return {"shelf": claim.body["shelf"]}
         check = self._link.script("wanted", claim.master, claim.job_id, claim.token)
         items = [self._seal(claim, {"type": "coming", "parts": payload.ref})]
         for index in range(payload.ref.chunks):

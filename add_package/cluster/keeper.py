@@ -51,7 +51,12 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
         cleanup.callback(server.stop)
     host = system.host_name()
     supervisor = Supervisor(
-        address, host, settings["workers"], settings["devices"], is_at_center=address.is_loopback
+        address,
+        host,
+        settings["workers"],
+        settings["devices"],
+        is_at_center=address.is_loopback,
+        shares_shelf=server is not None,
     )
     cleanup.callback(supervisor.stop)
 

@@ -13,6 +13,9 @@ from add_package.master.speeds import Member
 from add_package.tiling.plan import Segment
 from add_package.tiling.program import Program
 
+# A run that computes for this long teaches something even if it is the first.
+_LONG_SECONDS = 3.0
+
 
 class Step(NamedTuple):
     segment: Segment
@@ -46,9 +49,25 @@ class Lessons:
         self._excess: dict[Hashable, deque[float]] = defaultdict(_latest)
         self._warm: weakref.WeakSet[Program] = weakref.WeakSet()
 
-    @staticmethod
-    def factor(ratios: Sequence[float]) -> float:
-        return statistics.median_low(ratios) if ratios else 1.0
+    @property
+    def compute_factor(self) -> float:
+        return statistics.median_low(self.compute or [1.0])
+
+    @property
+    def local_factor(self) -> float:
+        """Until the master has been timed, most of the model's error is taken to be common."""
+        return statistics.median_low(self.local or [self.compute_factor**0.7])
+
+    @property
+    def basis(self) -> tuple[float, ...]:
+        """The figures that a plan depends on. With the calls, the weights' journey gets cheaper."""
+        excess = sum(map(statistics.median_low, self._excess.values())) / max(len(self._excess), 1)
+        return (
+            self.compute_factor,
+            self.local_factor,
+            max(1 + excess, 0.01),
+            (8 + self.calls) ** 0.2,
+        )
 
     def excess(self, step: Step) -> float:
         if step.kind in self._excess:
@@ -60,7 +79,7 @@ class Lessons:
         forecast, program = step.forecast, step.segment.program
         is_warm = program in self._warm  # The first run also sends weights and builds kernels.
         self._warm.add(program)
-        if not (forecast and timings and (is_warm or seconds > 1)):
+        if not (forecast and timings and (is_warm or forecast.compute > _LONG_SECONDS)):
             return
         ratio = statistics.median(took / max(due, 1e-9) for due, took in timings.values())
         self.compute.append(ratio * forecast.compute_factor)
@@ -74,6 +93,7 @@ class Lessons:
 class Choice:
     steps: list[Step]
     lessons: Lessons
+    basis: tuple[float, ...]
     members: Sequence[Member]
     # Of recording the call and of comparing the weights, which a call that stays local saves.
     overhead: float

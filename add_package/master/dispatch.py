@@ -67,6 +67,15 @@ class Dispatch(Generic[_T]):
             if self._orders:
                 self._transport.cancel(self._orders)
 
+    def start(self, label: _T, fields: dict[str, Any]) -> None:
+        """Without waiting. `run` or `abandon` must follow."""
+        self._submit(_Order(label, fields))
+
+    def abandon(self) -> None:
+        self._report.bytes_sent += sum(job.bytes_sent for job in self._orders)
+        self._transport.cancel(self._orders)
+        self._orders.clear()
+
     def _submit(self, order: _Order[_T], **changes: Any) -> None:
         outcomes = self._outcomes
         job = Job(on_done=lambda *answer: outcomes.put(answer), **order.fields | changes)

@@ -10,6 +10,8 @@ from add_package.tiling.program import Program, Tile
 
 # A job's own cost on the master, as a share of the latency of one that does nothing.
 _JOB_SHARE = 0.4
+# Of the weights' journeys, where there are stages for them to overlap.
+_HIDDEN_SHARE = 0.4
 # A tile that keeps no state is computed again for its backward pass.
 _KEPT_SHARE = 0.5
 
@@ -97,7 +99,9 @@ def forecast(program: Program, members: Sequence[Member], conditions: Conditions
     state = size.kept or (size.peak - size.weights) / 2
     lost = max(1 - _KEPT_SHARE * m.memory / max(load * state, 1) for m, load in busy.items())
     replays = computing * max(lost, 0) * (len(program.steps) - 1) / 3 if program.steps[1:] else 0
-    weights = sum(journeys / member.bytes_per_second for member in tiles)
+    weights = sum(journeys * member.seconds_per_weight_byte for member in tiles)
+    if len(program.stages) > 1 and program.has_backward:
+        weights -= min(weights, computing) * _HIDDEN_SHARE
     return Forecast(
         computing,
         activations,

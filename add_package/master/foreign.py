@@ -23,11 +23,15 @@ class Transport(Protocol):
 
     @property
     def workers(self) -> list[Worker]: ...
+    @property
+    def shelf(self) -> str | None: ...
     def submit(self, job: Job) -> None: ...
     def cancel(self, jobs: Iterable[Job]) -> None: ...
 
 
 class Foreign:
+    shelf = None
+
     def __init__(self, executor: Executor) -> None:
         self._executor, self._name = weakref.proxy(executor), type(executor).__name__
         client = getattr(executor, "_client", None)

@@ -14,6 +14,11 @@ from add_package.tiling.regions import Region, whole
 from add_package.wire.blob import Blob
 from add_package.wire.tensors import encode
 
+# Weights or gradients of this size travel in a job of their own, beside the tiles.
+WORTH_A_JOB_BYTES = 1 << 20
+# The share of the forward stages during which all weights should arrive.
+_PRELOADING_SHARE = 0.6
+
 _program_blobs: weakref.WeakKeyDictionary[Program, Blob] = weakref.WeakKeyDictionary()
 
 
@@ -22,7 +27,7 @@ class Bundle(NamedTuple):
 
     program: Blob
     manifest: Blob
-    weights: list[Blob]
+    weights: dict[int, Blob]
     regions: dict[int, Region]
 
 
@@ -32,6 +37,7 @@ class Lineage:
         assert forecast
         self._context, self.program = context, segment.program
         self._hold = Hold()
+        self._preloaded = 0
         self._precision = precision.read()
         tiles = self.program.tiles
         # What each step of each tile was given.
@@ -58,7 +64,7 @@ class Lineage:
             _program_blobs[self.program] = encode(self.program.to_data())
         blobs = {value: snapshots[value].blob(region) for value, region in regions.items()}
         manifest = self._context.weights.manifest(self.program, regions, blobs)
-        return Bundle(_program_blobs[self.program], manifest, list(blobs.values()), regions)
+        return Bundle(_program_blobs[self.program], manifest, blobs, regions)
 
     def record(self, tile: Tile, step: int, given: Blob) -> None:
         """Also forgets the later steps of an earlier backward pass."""
@@ -86,16 +92,49 @@ class Lineage:
             "sum": total and total.digest,
             "summed": list(summed),
             "send_sum": send_sum,
+            "shelf": self._context.transport.shelf,
         }
         return {
             "kind": "tile",
             "body": body,
             "inputs": steps[-1:],
             "spare": steps[:-1],
-            "shared": [bundle.program, bundle.manifest, *bundle.weights],
+            "shared": self._shared(bundle, step + 1),
             "holds": [self._hold, *([total] if total else [])],
             "pin": self._holders.get(tile),
         }
+
+    def _shared(self, bundle: Bundle, stages: int) -> list[Blob]:
+        values = (v for v in self.program.weights_before(stages) if v in bundle.weights)
+        return [bundle.program, bundle.manifest, *(bundle.weights[value] for value in values)]
+
+    def preloads(self, step: int) -> list[dict[str, Any]]:
+        """Jobs that bring each worker its part of the later weights, while it computes this step.
+
+        Each step gets an equal part, since the next step's job waits behind it.
+        """
+        program = self.program
+        sizes = [sum(program.graph[v].nbytes for v in values) for values in program.stage_weights]
+        due = sum(sizes) * (step + 1) / max(_PRELOADING_SHARE * len(sizes), 1)
+        first = self._preloaded = max(self._preloaded, step + 1)
+        while self._preloaded < len(sizes) and sum(sizes[: self._preloaded]) < due:
+            self._preloaded += 1
+        if sum(sizes[first : self._preloaded]) < WORTH_A_JOB_BYTES or not program.has_backward:
+            self._preloaded = first
+            return []
+        return [
+            {
+                "kind": "preload",
+                "body": {
+                    "program": b.program.ref,
+                    "weights": b.manifest.ref,
+                    "stages": self._preloaded,
+                },
+                "shared": self._shared(b, self._preloaded),
+                "pin": worker,
+            }
+            for worker, b in {w: self.bundles[tile] for tile, w in self._holders.items()}.items()
+        ]
 
     def note(self, tile: Tile, result: Result) -> None:
         report, holder = self._context.report, self._holders.get(tile)

@@ -116,6 +116,7 @@ class Passes:
                 if v in program.barriers and v in sums
             }
             given = partial(self._cut_gradients, of_outputs, of_partials)
+            weights.collect_early()
             self._step(step, given, weights.job, partial(accept, step))
         return sums | weights.gather()
 

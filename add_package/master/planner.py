@@ -12,6 +12,7 @@ from add_package.master.speeds import Speeds
 from add_package.tiling.plan import Request
 
 _REPLAN_SECONDS = 60.0
+_DRIFT = 1.15
 _REMEMBERED = 64
 
 
@@ -36,11 +37,10 @@ class Planner:
             return choice
 
     def _is_stale(self, choice: Choice) -> bool:
-        calls, before, now = choice.lessons.calls, choice.members, self.speeds.members()
+        before, now = choice.members, self.speeds.members()
         if [(m.id, m.memory) for m in before] != [(m.id, m.memory) for m in now]:
             return True
-        has_drifted = any(
-            not 0.8 < a.flops / b.flops < 1.25 for a, b in zip(before, now, strict=True)
-        )
+        pairs = [(a.flops, b.flops) for a, b in zip(before, now, strict=True)]
+        pairs += zip(choice.basis, choice.lessons.basis, strict=True)
         is_old = time.monotonic() - choice.made > _REPLAN_SECONDS
-        return has_drifted or is_old or calls <= 4 or calls.bit_count() == 1
+        return is_old or any(not 1 / _DRIFT < then / since < _DRIFT for then, since in pairs)

@@ -55,14 +55,14 @@ class Search:
         if measure or (request.split is None and not self._is_trivial):
             speeds.probe()
             threads = torch.get_num_threads()
-            self._local_flops = masters_flops(device, threads) / lessons.factor(lessons.local)
+            self._local_flops = masters_flops(device, threads) / lessons.local_factor
             self._cpu_flops = masters_flops(torch.device("cpu"), threads) / threads
         self._members = speeds.members()
         size = max(
             (node.dtype.itemsize for node in graph if node.dtype.is_floating_point), default=4
         )
         self._conditions = Conditions(
-            lessons.factor(lessons.compute),
+            lessons.compute_factor,
             min(wire.itemsize / size, 1) if wire else 1,
             # Weights that do not change travel once, and a model is seldom called only once.
             1 / (8 + lessons.calls),
@@ -76,6 +76,7 @@ class Search:
         choice = partial(
             Choice,
             lessons=self._lessons,
+            basis=self._lessons.basis,
             members=self._members,
             overhead=overhead,
             local_seconds=local_seconds,
@@ -89,7 +90,8 @@ class Search:
             [s.forecast for s in best if s.forecast],
             overhead + total_seconds(best),
         )
-        if not self._may_stay or (forecasts and seconds < _WORTH_SPREADING * local_seconds):
+        margin = 1 if self._last and not self._last.is_local else _WORTH_SPREADING
+        if not self._may_stay or (forecasts and seconds < margin * local_seconds):
             return choice(best)
         if not forecasts:
             return choice(self._at_home(_TOO_LIGHT))
@@ -155,7 +157,7 @@ class Search:
         trained = sum(node.nbytes for node in self._request.graph if _is_trained(node))
 
         def seconds(members: Sequence[Member]) -> float:
-            journeys = sum(2 * trained / member.bytes_per_second for member in members)
+            journeys = sum(1.5 * trained * member.seconds_per_weight_byte for member in members)
             return journeys + sum(self._efforts) / sum(member.flops for member in members)
 
         prefixes = [order[:n] for order in (ranked, fastest) for n in range(1, len(ranked) + 1)]
@@ -166,7 +168,7 @@ class Search:
     def _home(self, members: Sequence[Member]) -> int | None:
         """The value from which on the master should compute: late layers may be mostly weights."""
         graph, whole = self._request.graph, sum(self._efforts)
-        per_byte = sum(1 / member.bytes_per_second for member in members)
+        per_byte = sum(member.seconds_per_weight_byte for member in members)
         loss = 1 / self._local_flops - 1 / sum(member.flops for member in members)
         crossing, trained = set(self._request.wanted), set[int]()
 
@@ -179,7 +181,7 @@ class Search:
             if not graph[value].is_leaf and (effort := effort + self._efforts[value]) < whole / 2:
                 new = {arg for arg in graph[value].args if _is_trained(graph[arg])} - trained
                 trained |= new
-                saved += sum(2 * graph[weight].nbytes * per_byte for weight in new)
+                saved += sum(1.2 * graph[weight].nbytes * per_byte for weight in new)
                 crossing = crossing - {value} | set(graph[value].args)
                 best = max(best, (saved - effort * loss - traffic(), value))
         return best[1] if best[0] > 0.03 * whole / self._local_flops else None
@@ -188,11 +190,12 @@ class Search:
         """With tiles that fit these workers' memory."""
         members = members or [ANYBODY]
         poorest, speed = min(members, key=lambda m: m.memory), sum(m.flops for m in members)
-        shares = (max(round(96 * member.flops / speed), 1) for member in members)
+        shares = (max(round(16 * len(members) * member.flops / speed), 1) for member in members)
+        is_even = max(m.flops for m in members) < 1.08 * min(m.flops for m in members)
         crew = request.crew._replace(
             size=len(members),
             all_gpus=all(member.is_gpu for member in members),
-            shares=() if self._request.split else tuple(shares),
+            shares=() if self._request.split or is_even else tuple(shares),
             keeps_tiles=self._keeps_tiles,
         )
         # A power of two, so that plans are found again in the cache.

@@ -1,5 +1,6 @@
 """How fast a cluster's workers and links are: probed when first needed, corrected by real tiles."""
 
+import contextlib
 import math
 import os
 import queue
@@ -7,7 +8,7 @@ import statistics
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ _FRESH_SECONDS = 120.0
 _PROBE_WAIT_SECONDS = 3.0
 # A link is timed with ever more bytes, until they take this long.
 _LINK_SECONDS, _BALLAST_BYTES = 0.1, (128 << 10, 1 << 20, 6 << 20)
+# For each byte: what hashing, encrypting and copying add to a probe.
+_STATIONS_SECONDS = 1e-8
 # Shorter timings are mostly noise.
 _MIN_TIMING_SECONDS = 0.1
 # Until there is a measurement.
@@ -51,6 +54,12 @@ class Member(NamedTuple):
     latency: float
 
     @property
+    def seconds_per_weight_byte(self) -> float:
+        """Less than a probe's: weights flow through all stations at once, or through a file."""
+        probed = 1 / self.bytes_per_second
+        return max(probed - _STATIONS_SECONDS, probed / 2) if self.is_remote else probed / 3
+
+    @property
     def machine(self) -> cost.Machine:
         return cost.GPU if self.is_gpu else cost.CPU_WORKER
 
@@ -66,6 +75,7 @@ class Speeds:
         # By worker id.
         self._flops: dict[str, float] = {}
         self._heard: dict[str, float] = {}
+        self._allowed: set[str] = set()
         self._probed: set[str] = set()
         self._memory: dict[str, int] = {}
         # By host: bytes per second, and latency.
@@ -85,7 +95,17 @@ class Speeds:
                 self._flops.pop(known, None)
                 self._probed.discard(known)
         is_at_center = not isinstance(transport, MasterQueue) or transport.address.is_loopback
-        return [self._member(worker, is_at_center) for worker in workers]
+        allowed = self._allowed or listed
+        return [self._member(worker, is_at_center) for worker in workers if worker.id in allowed]
+
+    @contextlib.contextmanager
+    def restricted_to(self, worker_ids: set[str]) -> Iterator[None]:
+        """For benchmarks of a part of the cluster."""
+        self._allowed = worker_ids
+        try:
+            yield
+        finally:
+            self._allowed = set()
 
     def _member(self, worker: Worker, is_at_center: bool) -> Member:
         is_gpu = worker.device not in ("cpu", "")

@@ -45,8 +45,14 @@ class Stepper:
     def one_pass(self, name: str, steps: int, *, is_last: bool) -> Iterator[None]:
         started, self._done = time.perf_counter(), 0
         self._progress = Progress(name, steps * len(self._program.tiles), "tile")
-        with contextlib.closing(self._progress):
+        self._preloads = Dispatch[None](
+            self._context.transport, self._context.report, lambda *_: None
+        )
+        try:
             yield
+        finally:
+            self._progress.close()
+            self._preloads.abandon()
         self._seconds += time.perf_counter() - started
         if is_last:
             self._learn()
@@ -79,6 +85,8 @@ class Stepper:
                 fields = job(tile)
                 fields["pin"] = pin or fields["pin"]
                 yield (tile, fields["pin"]), fields
+            for fields in self._lineage.preloads(step):
+                self._preloads.start(None, fields)
 
         def receive(label: tuple[Tile, str | None], result: Result) -> None:
             tile, pin = label
@@ -95,7 +103,7 @@ class Stepper:
             self._context.report,
             receive,
             job_bytes=self._size.inputs + self._size.outputs,
-            head_start=self._head_start(step),
+            head_start=self._head_start(),
             on_wait=lambda: self._progress.show(self._done),
         )
         try:
@@ -112,16 +120,15 @@ class Stepper:
         self._context.planner.speeds.limit_memory(worker_id, min(peak - 1, max(free, peak // 4)))
         raise TooLarge
 
-    def _head_start(self, step: int) -> float:
+    def _head_start(self) -> float:
         """Another worker would have to replay the tile. And its own may be getting the weights."""
-        members, is_first_or_last = self._forecast.tiles, step in (0, len(self._program.steps) - 1)
-        speeds = self._context.planner.speeds
+        members, speeds = self._forecast.tiles, self._context.planner.speeds
         rates = [
             m.bytes_per_second if speeds.knows_link(m) else _SLOW_BYTES_PER_SECOND
             for m in members
             if m.is_remote
         ]
-        journeys = sum(self._size.weights / rate for rate in rates) * is_first_or_last
+        journeys = sum(self._size.weights / rate for rate in rates)
         return journeys + max(self._invested.values(), default=0)
 
     def _note(self, tile: Tile, pin: str | None, result: Result) -> None:

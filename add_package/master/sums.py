@@ -13,7 +13,7 @@ from add_package.broker.jobs import Hold, Result
 from add_package.errors import OutOfMemory
 from add_package.master.context import Context
 from add_package.master.dispatch import Dispatch
-from add_package.master.lineage import Lineage
+from add_package.master.lineage import WORTH_A_JOB_BYTES, Lineage
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.tiling.regions import slices
@@ -29,7 +29,9 @@ class WeightGradients:
         # The terms that no accepted sum has yet, each with the worker that computed it.
         self._missing: dict[tuple[int, Tile], str] = {}
         self._accepted: set[tuple[int, Tile]] = set()
+        self._asked: set[tuple[int, Tile]] = set()
         self._gradients: Tensors = {}
+        self._dispatch = Dispatch(context.transport, context.report, self._receive)
 
     def job(self, tile: Tile, step: int) -> dict[str, Any]:
         lineage = self._lineage
@@ -47,13 +49,25 @@ class WeightGradients:
             self._missing[step, tile] = result.worker_id
         self._accept(result, gradients)
 
+    def collect_early(self) -> None:
+        """Has the sums so far travel while the next step computes, if they are large."""
+        program = self._lineage.program
+        stages = {program.steps[step] for step, _ in self._missing.keys() - self._asked}
+        nodes = (program.graph[value] for stage in stages for value in program.stage_weights[stage])
+        if sum(node.nbytes for node in nodes if node.grad) >= WORTH_A_JOB_BYTES:
+            self._collect()
+
+    def _collect(self) -> None:
+        bundles, shelf = self._lineage.bundles, self._context.transport.shelf
+        terms = self._missing.keys() - self._asked
+        self._asked |= terms
+        for worker, ref in {(self._missing[term], bundles[term[1]].manifest.ref) for term in terms}:
+            body = {"sum": self._name.digest, "weights": ref, "shelf": shelf}
+            self._dispatch.start(None, {"kind": "collect", "body": body, "pin": worker})
+
     def gather(self) -> Tensors:
-        bundles = self._lineage.bundles
-        sums = {(worker, bundles[tile].manifest.ref) for (_, tile), worker in self._missing.items()}
-        self._run(
-            {"kind": "collect", "body": {"sum": self._name.digest, "weights": ref}, "pin": worker}
-            for worker, ref in sums
-        )
+        self._collect()
+        self._run([])
         while self._missing:
             steps = defaultdict(list)
             for step, tile in self._missing:
@@ -62,18 +76,18 @@ class WeightGradients:
             self._run(
                 self._lineage.job(t, max(s), Hold(), s, send_sum=True) for t, s in steps.items()
             )
+        del self._dispatch  # It refers back to us, and would keep the gradients until a collection.
         graph = self._lineage.program.graph
         return {value: total.to(graph[value].dtype) for value, total in self._gradients.items()}
 
     def _run(self, jobs: Iterable[dict[str, Any]]) -> None:
-        def accept(_: None, result: Result) -> None:
-            assert result.payload
-            if "free_memory" in result.body:
-                raise OutOfMemory(f"{result.worker_name} has no memory to redo a tile. Try again.")
-            self._accept(result, decode(result.payload)["weights"])
+        self._dispatch.run((None, job) for job in jobs)
 
-        dispatch = Dispatch(self._context.transport, self._context.report, accept)
-        dispatch.run((None, job) for job in jobs)
+    def _receive(self, _: None, result: Result) -> None:
+        assert result.payload
+        if "free_memory" in result.body:
+            raise OutOfMemory(f"{result.worker_name} has no memory to redo a tile. Try again.")
+        self._accept(result, decode(result.payload)["weights"])
 
     def _accept(self, result: Result, gradients: Tensors) -> None:
         terms = result.body["terms"]

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 # large tensor. Workers do neither.
 CPU_WORKER, CPU_PLAIN, GPU = (
     Machine(4, 10, 4e6, 6),
-    Machine(10, 24, 2e6, 6),
+    Machine(12, 40, 2e6, 6),
     Machine(25, 25, 2e8, 30),
 )
 _CACHE_BYTES = 6 << 20

@@ -57,7 +57,6 @@ class TileRun:
         self,
         program: Program,
         tile: Tile,
-        weights: dict[int, Part],
         grad: bool,
         shortcuts: Shortcuts | None = None,
     ) -> None:
@@ -65,15 +64,18 @@ class TileRun:
         self._shortcuts = shortcuts or {}
         self._program, self._layout, self._grad = program, program.layout(tile), grad
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
-        self._parts = {value: part for value, part in weights.items() if value in self._uses}
-        self._leaves = {value: part.tensor for value, part in self._parts.items()}
+        self._parts: dict[int, Part] = {}
+        self._leaves: Tensors = {}
         self._results: Tensors = {}
         self._crossing: Tensors = {}
         self._waiting_gradients: Tensors = {}
 
-    def forward(self, stage: int, given: Tensors) -> Tensors:
+    def forward(self, stage: int, given: Tensors, weights: dict[int, Part]) -> Tensors:
         """From the inputs (stage 0) or the latest totals, to this stage's outputs and partials."""
         program, layout = self._program, self._layout
+        for value in program.stage_weights[stage]:
+            if value in self._uses:
+                self._parts[value], self._leaves[value] = weights[value], weights[value].tensor
         for value, tensor in given.items():
             if value in self._uses:
                 self._enter(value, Part(tensor, layout.held[value], program.graph[value].shape))

@@ -18,6 +18,8 @@ Kernel = Callable[[Node, list[Part], Region], torch.Tensor]
 # By value: what to call instead of the rule.
 Shortcuts = dict[int, Kernel]
 
+# The most that the packed copies of one layer's filters may take, beyond the first.
+_PACKED_BYTES = 2 << 20
 _RELUS = ("torch.relu", "Tensor.relu", "F.relu")
 
 
@@ -78,23 +80,28 @@ def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> lis
 
 
 def _convolution(node: Node, operands: list[torch.Tensor]) -> Kernel:
-    rule, (stride, padding, dilation, groups) = Convolution(), node.attrs
+    rule, (stride, _, dilation, groups) = Convolution(), node.attrs
     filters, bias = operands[0], operands[1] if operands[1:] else None
-    packed = None
-    if filters.is_cpu and len(node.shape) == filters.dim() == 4 and _has_onednn():
-        packed = torch.ops.mkldnn._reorder_convolution_weight(
-            filters, padding, stride, dilation, groups, [1, filters.shape[1] * groups, 64, 64]
-        )
+    can_pack = filters.is_cpu and len(node.shape) == filters.dim() == 4 and _has_onednn()
+    # By the operand's shape. oneDNN's best layout depends on that, and it is ten times slower with
+    # filters that were packed for another.
+    packed: dict[tuple[int, ...], torch.Tensor] = {}
+    most = max(_PACKED_BYTES // filters.nbytes, 1)
 
     def run(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        if packed is None or not torch.backends.mkldnn.enabled or not parts[1].is_whole_from(0):
-            rows = out[-filters.dim() + 1]
-            cut = [Part.of(tensor[rows[0] : rows[1]]) for tensor in operands]
-            return rule.run(node, [parts[0], *cut], out)
-        x, own_padding, _ = rule.prepare(node, parts, out)
-        return torch.ops.mkldnn._convolution_pointwise.default(
-            x, packed, bias, own_padding, stride, dilation, groups, "none", [], ""
-        )
+        if can_pack and torch.backends.mkldnn.enabled and parts[1].is_whole_from(0):
+            x, padding, _ = rule.prepare(node, parts, out)
+            geometry, form = (padding, stride, dilation, groups), (*x.shape, *padding)
+            if form not in packed and len(packed) < most:
+                pack = torch.ops.mkldnn._reorder_convolution_weight
+                packed[form] = pack(filters, *geometry, list(x.shape))
+            if form in packed:
+                x = x.contiguous(memory_format=torch.channels_last)
+                convolve = torch.ops.mkldnn._convolution_pointwise.default
+                return convolve(x, packed[form], bias, *geometry, "none", [], "")
+        rows = out[-filters.dim() + 1]
+        cut = [Part.of(tensor[rows[0] : rows[1]]) for tensor in operands]
+        return rule.run(node, [parts[0], *cut], out)
 
     return run
 

@@ -6,12 +6,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from add_package.tiling.axes import Split, label
-from add_package.tiling.cost import REARRANGING
+from add_package.tiling.cost import REARRANGING, flops
 from add_package.tiling.fusion import Cutting, Run
-from add_package.tiling.graph import INPUT, Node, ancestors
+from add_package.tiling.graph import INPUT, WEIGHT, Graph, Node, ancestors
 from add_package.tiling.program import Program
 from add_package.tiling.sizing import Crew
 
+# A pause pays with this many bytes of weights, and if each worker surely keeps its tiles.
+_STREAMED_BYTES, _PAUSED_BYTES = 4 << 20, 600 << 20
 _MOSTLY_WEIGHTS = "sending its weights would take longer than computing it"
 _NEEDS_STATE = "it needs a statistic of all tiles, which this executor's workers do not keep"
 
@@ -154,4 +156,20 @@ def _segment(
     grid, barriers, cuts = run.grid(outputs)
     placed = {place[value]: cut for value, cut in cuts.items()}
     program = Program(nodes, uncut.outputs, tuple(place[v] for v in barriers), grid, placed)
+    is_held = request.crew.keeps_tiles and run.load.all_values < _PAUSED_BYTES * request.crew.size
+    if is_held and not barriers and cutting.split != "channel":
+        program = replace(program, pause=_pause(nodes), _layouts={})
     return Segment(program, origins, cutting.split)
+
+
+def _pause(graph: Graph) -> int | None:
+    """The last value from which on nearly all trained weights are read, if much comes before."""
+    trained = {v: node.nbytes for v, node in enumerate(graph) if node.op == WEIGHT and node.grad}
+    whole = sum(trained.values())
+    for value in reversed(range(len(graph)) if whole > _STREAMED_BYTES else []):
+        for arg in graph[value].args:
+            trained.pop(arg, None)
+        if sum(trained.values()) < whole / 10:
+            work = [flops(graph, other) for other in range(len(graph))]
+            return value if sum(work[:value]) > sum(work) / 5 else None
+    return None

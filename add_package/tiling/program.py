@@ -44,6 +44,9 @@ class Program:
     grid: tuple[int, ...] = ()
     # For each output and barrier, a cut per axis. Without one, the axis's first tile owns it all.
     cuts: dict[int, tuple[Cut | None, ...]] = field(default_factory=dict)
+    # A value at which a stage begins without a barrier. Late layers have most of the weights,
+    # which can then travel, as can their gradients, while the early layers compute.
+    pause: int | None = None
     _layouts: dict[Tile, Layout] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -61,10 +64,10 @@ class Program:
         known_in = [0] * len(self.graph)
         for value, node in enumerate(self.graph):
             if not node.is_leaf:
-                stage = max(known_in[arg] for arg in node.args)
+                is_late = self.pause is not None and value >= self.pause
+                stage = max(is_late, *(known_in[arg] for arg in node.args))
                 known_in[value] = stage + (value in self.barriers)
-                if stage == len(stages):
-                    stages.append([])
+                stages += [[] for _ in range(len(stages), stage + 1)]
                 stages[stage].append(value)
         return stages
 
@@ -78,6 +81,20 @@ class Program:
             stage for stage in forward if any(self.graph[v].grad for v in self.stages[stage])
         ]
         return forward + trained[::-1]
+
+    @cached_property
+    def stage_weights(self) -> list[list[int]]:
+        """The weights that each stage is the first to read."""
+        unread, found = set(self.weights), []
+        for values in self.stages:
+            found.append(sorted(unread & {arg for v in values for arg in self.graph[v].args}))
+            unread.difference_update(found[-1])
+        return found
+
+    def weights_before(self, stage: int) -> list[int]:
+        """Those that must be there for the earlier stages. Inference prepares all at once."""
+        stages = self.stage_weights[: stage if self.has_backward else None]
+        return [value for values in stages for value in values]
 
     @property
     def has_backward(self) -> bool:
@@ -128,17 +145,19 @@ class Program:
         return Layout(owned, held, reads)
 
     def to_data(self) -> tuple[Any, ...]:
-        return self.graph, self.outputs, self.barriers, self.grid, self.cuts
+        return self.graph, self.outputs, self.barriers, self.grid, self.cuts, self.pause
 
     @classmethod
     def from_data(cls, data: Any) -> "Program":
         match data:
-            case tuple(nodes), tuple(outputs), tuple(barriers), tuple(grid), dict(cuts):
+            case tuple(nodes), tuple(outputs), tuple(barriers), tuple(grid), dict(
+                cuts
+            ), int() | None as pause:
                 if len(nodes) > _MAX_NODES:
                     raise Malformed(f"a program has over {_MAX_NODES:,} nodes")
                 graph = tuple(_node(value, fields) for value, fields in enumerate(nodes))
                 if _are_below(len(graph), (*outputs, *barriers, *cuts)) and _are_below(2**31, grid):
-                    return cls(graph, outputs, barriers, grid, cuts)
+                    return cls(graph, outputs, barriers, grid, cuts, pause)
         raise Malformed("a payload is not a program")
 
 

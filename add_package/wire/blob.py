@@ -41,19 +41,26 @@ class Blob:
     """Bytes that lie in several buffers, which are not copied and must not change."""
 
     def __init__(self, buffers: Iterable[bytes | memoryview]) -> None:
-        self._buffers = [memoryview(buffer) for buffer in buffers]
-        hasher = hashlib.sha256()
-        for buffer in self._buffers:
-            hasher.update(buffer)
-        self._starts = [0, *accumulate(map(len, self._buffers))]
-        self.ref = Ref(hasher.digest(), self._starts[-1])
+        self.buffers = [memoryview(buffer) for buffer in buffers]
+        self._starts = [0, *accumulate(map(len, self.buffers))]
+        self.size = self._starts[-1]
+        self._ref: Ref | None = None
+
+    @property
+    def ref(self) -> Ref:
+        if not self._ref:
+            hasher = hashlib.sha256()
+            for buffer in self.buffers:
+                hasher.update(buffer)
+            self._ref = Ref(hasher.digest(), self.size)
+        return self._ref
 
     def pieces(self, index: int) -> list[memoryview]:
         """Of one chunk."""
-        start, stop = index * CHUNK_BYTES, min((index + 1) * CHUNK_BYTES, self.ref.size)
+        start, stop = index * CHUNK_BYTES, min((index + 1) * CHUNK_BYTES, self.size)
         first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
         return [
-            self._buffers[i][max(start - self._starts[i], 0) : stop - self._starts[i]]
+            self.buffers[i][max(start - self._starts[i], 0) : stop - self._starts[i]]
             for i in range(first, last)
         ]
 
@@ -62,14 +69,14 @@ class Blob:
 
     def join(self) -> memoryview:
         """A writable copy."""
-        return memoryview(bytearray().join(self._buffers))
+        return memoryview(bytearray().join(self.buffers))
 
 
 class Recipe(Blob):
     """A blob that is made again if it is ever wanted."""
 
     def __init__(self, ref: Ref, make: Callable[[], Blob]) -> None:
-        self.ref, self._make = ref, make
+        self._ref, self.size, self._make = ref, ref.size, make
         self._made: Blob | None = None
 
     def pieces(self, index: int) -> list[memoryview]:

@@ -33,6 +33,13 @@ def read(path: Path) -> memoryview:
     return data
 
 
+def take(path: Path) -> memoryview:
+    try:
+        return read(path)
+    finally:
+        remove(path)
+
+
 def remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()

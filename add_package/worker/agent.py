@@ -81,8 +81,14 @@ class Agent:
         system.stay_awake()
 
     def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
+        is_center = self.host.link == "local"
         self.supervisor = Supervisor(
-            self._address, self.host.name, count, devices, is_at_center=self.host.link == "local"
+            self._address,
+            self.host.name,
+            count,
+            devices,
+            is_at_center=is_center,
+            shares_shelf=is_center,
         )
         self.host = replace(self.host, ready=False)
         self.supervisor.tick()

@@ -47,15 +47,18 @@ class Cache:
         """Makes room by dropping what was used longest ago."""
         with self._lock:
             self.pop(key)
-            while self._entries and not self.has_room(size):
-                self.pop(next(iter(self._entries)))
+            self._make_room(size)
             self._entries[key] = _Entry(value, size, master)
             self.size += size
 
-    def clear(self) -> None:
+    def resize(self, budget: int) -> None:
         with self._lock:
-            self._entries.clear()
-            self.size = 0
+            self._budget = budget
+            self._make_room(0)
+
+    def _make_room(self, size: int) -> None:
+        while self._entries and not self.has_room(size):
+            self.pop(next(iter(self._entries)))
 
     def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
         """Drops what its master has let go of."""

@@ -95,6 +95,7 @@ class Child:
             threads=facts.get("threads", 1),
             is_relief=self._settings["is_relief"],
             is_at_center=self._settings["is_at_center"],
+            shelf=self._settings["shelf"] * self._settings["shares_shelf"],
             memory=facts.get("memory", 0),
             jobs_done=self._pulse.jobs_done,
         )

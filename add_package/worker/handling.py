@@ -3,13 +3,13 @@
 A job runs in three parts, each on its own thread, and each returns the next.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from add_package.broker.worker_queue import Claim
-from add_package.wire.blob import Blob, Ref
+from add_package.wire.blob import Blob
+from add_package.wire.shelf import Fetch as Fetch
 
-Fetch = Callable[[Iterable[Ref]], dict[Ref, memoryview]]
 # Gives the result's body and payload.
 Finish = Callable[[], tuple[dict[str, Any], Blob | None]]
 Compute = Callable[[], Finish]

@@ -59,10 +59,10 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     # Here, so that a missing or broken torch is reported to the supervisor.
     import torch
 
+    from add_package.wire.shelf import Shelf
     from add_package.worker.devices import find_hardware, open_device
     from add_package.worker.loop import JobLoop
     from add_package.worker.probe import check_convolution, prepare_probe
-    from add_package.worker.shelf import Shelf
     from add_package.worker.tasks import TaskJobs
     from add_package.worker.tiles import TileJobs
 
@@ -81,16 +81,20 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
 
     sharers = sum(other.device == mine.device for other in assignments)
     memory = min(device.memory() // sharers, configured_memory())
-    tiles = TileJobs(device, memory)
     shelf = Shelf(Path(settings["shelf"]))
+    from_shelf = partial(shelf.fetch, keep=len(assignments) > 1, mapped=False)
+    tiles = TileJobs(device, memory, from_shelf)
     tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
     lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
     loop = JobLoop(
-        lambda: WorkerQueue(Link(address, timeout=30), settings["name"], settings["id"], lanes),
+        lambda: WorkerQueue(
+            Link(address, timeout=30), settings["name"], settings["id"], lanes, shelf
+        ),
         {
             TASK: tasks.prepare,
             "tile": tiles.prepare_tile,
+            "preload": tiles.prepare_preload,
             "collect": tiles.prepare_collect,
             "probe": partial(prepare_probe, device),
         },

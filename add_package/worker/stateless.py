@@ -30,7 +30,12 @@ def pack_job(job: Job) -> bytes:
 
 @cache
 def _jobs() -> TileJobs:
-    return TileJobs(Device(str(context.device())), 4 * _WEIGHTS_BYTES, keeps_tiles=False)
+    return TileJobs(
+        Device(str(context.device())),
+        4 * _WEIGHTS_BYTES,
+        lambda _, fetch, refs: fetch(refs),
+        keeps_tiles=False,
+    )
 
 
 def run_tile(body: bytes, digests: bytes, blobs: list[Any]) -> tuple[str, bytes, Any] | None:

@@ -60,6 +60,7 @@ class Supervisor:
         devices: Sequence[str],
         *,
         is_at_center: bool,
+        shares_shelf: bool,
     ) -> None:
         self._address, self._host = address, host
         self._shelf = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
@@ -68,6 +69,7 @@ class Supervisor:
             "workers": workers,
             "devices": list(devices),
             "is_at_center": is_at_center,
+            "shares_shelf": shares_shelf,
             "shelf": self._shelf.name,
         }
         # Runs tiles while long tasks hold all the others. Nothing else would ever free a worker.

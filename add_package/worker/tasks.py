@@ -17,10 +17,10 @@ from add_package.errors import CannotTravel, WorkerError
 from add_package.wire import objects, spool
 from add_package.wire.blob import Blob, Ref
 from add_package.wire.reducers import rebuild_exception
+from add_package.wire.shelf import Shelf
 from add_package.worker.cache import Cache
 from add_package.worker.handling import Compute, Fetch, Finish, Sweepable
 from add_package.worker.importer import Importer
-from add_package.worker.shelf import MIN_BYTES, Shelf
 from add_package.worker.surroundings import Surroundings
 
 _CACHE_BYTES = 64 << 20
@@ -48,7 +48,7 @@ class TaskJobs:
         return partial(self._run, claim, modules, blobs)
 
     def _stored(self, master: str, ref: Ref, fetch: Fetch) -> memoryview:
-        if ref.size >= MIN_BYTES:
+        if ref.size >= spool.MIN_BYTES:
             return self._shelf.fetch(master, fetch, [ref])[ref]
         if not (data := self._cache.get((ref.digest, None), master)):
             data = fetch([ref])[ref]
@@ -75,6 +75,7 @@ class TaskJobs:
         # The next task may start, and change the result, while it is being sent. A large one is
         # not worth a copy: if it does change, it misses its digest and the task runs again.
         payload = reply.snapshot() if reply.size < 4 << 20 else Blob(reply.buffers)
+        assert payload.ref  # Hashed now.
         return lambda: (body, payload)
 
     def _load(self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview]) -> list[Any]:

@@ -23,10 +23,12 @@ from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.cache import Cache, Key
 from add_package.worker.devices import Device, is_out_of_memory
 from add_package.worker.handling import Compute, Fetch, Finish
-from add_package.worker.kits import Kit, Kits
+from add_package.worker.kits import FromShelf, Kit, Kits
 
 # Without barriers, a tile is cheap to compute again. A CPU's memory is also its user's.
 _CPU_STATE_BYTES = 768 << 20
+# Whatever took the memory away may have ended by then.
+_RECOVERY_SECONDS = 300.0
 
 
 @dataclass
@@ -44,24 +46,27 @@ class _Sum:
     gradients: Tensors = field(default_factory=dict)
     terms: set[tuple[int, Tile]] = field(default_factory=set)
 
-    def add(self, term: tuple[int, Tile], gradients: Tensors) -> None:
+    def add(self, term: tuple[int, Tile], gradients: Tensors, filters: set[int]) -> None:
         if term in self.terms:
             return
         for value, gradient in gradients.items():
             if value in self.gradients:
                 self.gradients[value].add_(gradient)
             else:
-                # A copy, because autograd may hand out one tensor as several gradients.
+                # Autograd may hand out one tensor as several gradients, but never a filter's.
                 dtype = torch.promote_types(gradient.dtype, torch.float32)
-                self.gradients[value] = gradient.to(dtype, copy=True)
+                self.gradients[value] = gradient.to(dtype, copy=value not in filters)
         self.terms.add(term)
 
 
 class TileJobs:
-    def __init__(self, device: Device, memory: int, *, keeps_tiles: bool = True) -> None:
+    def __init__(
+        self, device: Device, memory: int, from_shelf: FromShelf, *, keeps_tiles: bool = True
+    ) -> None:
         """`memory` is this worker's share of the device's, in bytes."""
-        self._kits = Kits(device, memory // 4)
-        self._states = Cache(memory // 2 if keeps_tiles else -1, outlives_masters=False)
+        self._kits = Kits(device, memory // 4, from_shelf)
+        self._state_bytes, self._recovers_at = memory // 2 if keeps_tiles else -1, 0.0
+        self._states = Cache(self._state_bytes, outlives_masters=False)
         self._sums = Cache(memory // 4, outlives_masters=False)
         self._device = device
         self.caches = [self._kits.cache, self._states, self._sums]
@@ -94,13 +99,16 @@ class TileJobs:
         return finish_with_times
 
     def _out_of_memory(self) -> Finish:
-        self._states.clear()
+        """The master will make smaller tiles. From now on, fewer of them are kept."""
+        self._states.resize(0)
         body = {"free_memory": self._device.memory()}
+        self._states.resize(min(body["free_memory"] // 4, self._state_bytes))
+        self._recovers_at = time.monotonic() + _RECOVERY_SECONDS
         return lambda: (body, encode(None))
 
     def _prepare(self, claim: Claim, fetch: Fetch) -> Compute:
         body = claim.body
-        kit = self._kits.load(claim.master, Ref(*body["program"]), Ref(*body["weights"]), fetch)
+        kit = self._kits.load(claim, fetch, len(body["steps"]))
         steps = [Ref(*ref) for ref in body["steps"]]
         is_backward = len(steps) > len(kit.program.stages)
         state: _State | None = self._states.pop((body["run"], body["tile"]))
@@ -112,6 +120,11 @@ class TileJobs:
         blobs = fetch(todo)
         given = [{v: kit.device.upload(t) for v, t in decode(blobs[ref]).items()} for ref in todo]
         return partial(self._compute, claim, kit, state, list(zip(todo, given, strict=True)))
+
+    def prepare_preload(self, claim: Claim, fetch: Fetch) -> Compute:
+        """Gets the weights of later stages while an earlier one computes."""
+        self._kits.load(claim, fetch, claim.body["stages"])
+        return lambda: lambda: ({}, None)
 
     def prepare_collect(self, claim: Claim, fetch: Fetch) -> Compute:
         """Sends the sum of weight gradients that this worker holds."""
@@ -134,14 +147,14 @@ class TileJobs:
                 for value, tensor in sent.items()
             }
             if step < len(program.stages):
-                results = state.run.forward(step, given)
+                results = state.run.forward(step, given, kit.weights)
             else:
                 results = state.run.backward(program.steps[step], given)
                 weights = {
                     v: results.pop(v) for v in list(results) if program.graph[v].op == WEIGHT
                 }
                 if step in body["summed"]:
-                    self._add_to_sum(claim, (step, body["tile"]), weights)
+                    self._add_to_sum(claim, (step, body["tile"]), weights, kit.filters)
             state.done.append(ref)
 
         goes_on = len(state.done) < (len(program.steps) if state.grad else len(program.stages))
@@ -153,6 +166,8 @@ class TileJobs:
         return _package(kit.device, results, total, replayed=len(todo) > 1)
 
     def _has_room(self, kit: Kit, size: int) -> bool:
+        if time.monotonic() > self._recovers_at:
+            self._states.resize(self._state_bytes)
         is_modest = kit.device.torch.type == "cpu" and not kit.program.barriers
         return self._states.has_room(size) and not (
             is_modest and self._states.size > _CPU_STATE_BYTES - size / 2
@@ -164,17 +179,17 @@ class TileJobs:
         sizes = [
             volume(region) * program.graph[value].dtype.itemsize
             for value, region in layout.held.items()
-            if value not in kit.weights
+            if value not in kit.manifest
         ]
         grad = is_backward or (program.has_backward and self._has_room(kit, sum(sizes)))
-        run = TileRun(
-            program, tile, kit.weights, grad, None if program.has_backward else kit.shortcuts
-        )
+        run = TileRun(program, tile, grad, None if program.has_backward else kit.shortcuts)
         return _State(run, grad, sum(sizes) if grad else 2 * max(sizes))
 
-    def _add_to_sum(self, claim: Claim, term: tuple[int, Tile], gradients: Tensors) -> None:
+    def _add_to_sum(
+        self, claim: Claim, term: tuple[int, Tile], gradients: Tensors, filters: set[int]
+    ) -> None:
         total = self._sums.pop(_sum_key(claim)) or _Sum()
-        total.add(term, gradients)
+        total.add(term, gradients, filters)
         size = sum(gradient.nbytes for gradient in total.gradients.values())
         self._sums.put(_sum_key(claim), claim.master, total, size)
 

@@ -22,7 +22,7 @@ from add_package.errors import Error
 
 def folder() -> Path:
     """Holds the certificate and Redis's settings."""
-    return system.home() / "center"
+    return system.center_folder()
 
 
 def log_file() -> Path:

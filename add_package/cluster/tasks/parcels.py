@@ -190,19 +190,12 @@ def _with_source(traceback: str) -> str:
     return re.sub(r'(?m)^  File "(.+)", line (\d+), in .*\n(?!    )', frame, traceback)
 
 
-def _take(file: Path) -> memoryview:
-    try:
-        return spool.read(file)
-    finally:
-        spool.remove(file)
-
-
 def unpack(job: Job, result: Result) -> tuple[Any, BaseException | None]:
     """The task's value, or the exception that its future should raise."""
     worker, text = result.worker_name, result.body.get("traceback")
     text = text and _with_source(text)
     try:
-        payload = result.payload or _take(Path(result.body["file"]))
+        payload = result.payload or spool.take(Path(result.body["file"]))
         if (python := result.body.get("python", PYTHON)) != PYTHON:
             raise ValueError(f"it holds bytecode of Python {python}, and this is Python {PYTHON}")
         value = objects.loads(payload)

@@ -174,6 +174,8 @@ class Moments(Reduction, op="moments"):
 
     def partial(self, node: Node, part: Part) -> torch.Tensor:
         samples, channels = node.attrs
+        if _is_per_channel(part.tensor, samples, channels, node.dtype):
+            return _ChannelMoments.apply(part.tensor)[:, None]
         x = part.tensor.to(node.dtype).unflatten(1, (-1, channels))
         within = list(range(2, x.dim()))
         if samples == 1:
@@ -187,6 +189,32 @@ class Moments(Reduction, op="moments"):
         mean = (shares * means).sum(0)
         var = (shares * (variances + (means - mean).square())).sum(0)
         return torch.stack([mean, var]).to(node.dtype)
+
+
+def _is_per_channel(x: torch.Tensor, samples: int, channels: int, dtype: torch.dtype) -> bool:
+    """Whether BatchNorm's own kernels apply, which make a third as many passes over memory."""
+    is_one_block = channels == 1 and len(x) <= samples
+    return is_one_block and x.dtype == dtype and x.device.type in ("cpu", "cuda") and x.dim() > 2
+
+
+class _ChannelMoments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        moments = torch.stack(torch.batch_norm_update_stats(_dense(x), None, None, 0))
+        ctx.save_for_backward(x, moments)
+        return moments
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        x, moments = ctx.saved_tensors
+        of_mean, of_var = gradients[0] * x.shape[1] / x.numel()
+        space = (..., *[None] * (x.dim() - 2))
+        return torch.addcmul((of_mean - 2 * of_var * moments[0])[space], x, 2 * of_var[space])
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """The kernels are slow on a part with gaps. A copy keeps its layout, and has none."""
+    return x if x.is_contiguous() or x.movedim(1, -1).is_contiguous() else x.clone()
 
 
 def _moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
@@ -215,6 +243,8 @@ class Normalize(Rule, op="normalize"):
                 groups = torch.arange(*out[dim - 1], device=x.device) // block
                 moments = moments.index_select(dim, groups - parts[1].region[dim][0])
         weight, bias = _optional(parts[2:], present)
+        if moments.shape[1] == 1 and _is_per_channel(x, samples, channels, moments.dtype):
+            return _with_live_statistics(x, moments[:, 0], weight, bias, eps)
         scale = (moments[1] + eps).rsqrt() * (1 if weight is None else weight)
         space = (..., *[None] * (x.dim() - 2))
         centred = x - moments[0][space]
@@ -224,3 +254,19 @@ class Normalize(Rule, op="normalize"):
 
     def roles(self, node: Node) -> Roles:
         return Roles(batch=0)
+
+
+def _with_live_statistics(
+    x: torch.Tensor,
+    moments: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    """The kernel takes its statistics for constants. Their gradients go through a weight and a
+    bias that have the layer's values, and vary with the statistics as the result does."""
+    (mean, var), (fixed_mean, fixed_var) = moments, moments.detach()
+    scale = (var + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (fixed_mean - mean) * scale + (0 if bias is None else bias)
+    stretch = scale * (fixed_var + eps).sqrt()
+    return torch.batch_norm(_dense(x), stretch, shift, fixed_mean, fixed_var, False, 0, eps, False)

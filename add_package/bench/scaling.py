@@ -1,0 +1,65 @@
+"""One work on the user's cluster: its speed-up by split and by the number of workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from add_package.bench.timing import median_seconds
+from add_package.bench.works import Work, check, difference
+from add_package.cluster.client import Cluster
+from add_package.master.report import LastRun
+from add_package.master.speeds import speeds_of
+from add_package.master.wrapper import distribute
+from add_package.worker.context import device
+
+
+def rows(
+    work: Work, cluster: Cluster, splits: Sequence[str], rounds: int
+) -> Iterator[dict[str, Any]]:
+    """Each split on all workers, and the first also on fewer."""
+    workers = sorted(cluster.workers(), key=lambda worker: not worker.is_at_center)
+    fewer = [count for count in range(1, len(workers)) if count <= 4 or count.bit_count() == 1]
+    here, speeds = device(), speeds_of(cluster._queue)
+    model = work.model().to(here)
+    plain = work.call(model, lambda x: model(x.to(here)))
+    expected = [tensor.clone() for tensor in plain()]
+    on_gpu = here.type != "cpu" or any(worker.device != "cpu" for worker in workers)
+
+    def measure(split: str, count: int) -> dict[str, Any]:
+        fast = distribute(work.model().to(here), cluster, split=split)
+        ways: dict[str, Callable[[], list[torch.Tensor]]] = {
+            "ours": work.call(fast, lambda x: fast(x.to(here))),
+            "plain": plain,
+        }
+        gaps = []
+
+        def inspect(name: str, result: list[torch.Tensor]) -> None:
+            gaps.append(difference(result, expected))
+            check(name, work, gaps[-1], on_gpu=on_gpu)
+
+        with speeds.restricted_to({worker.id for worker in workers[:count]}):
+            ways["ours"]()
+            seconds, _ = median_seconds(ways, rounds, inspect, warm_ups=0)
+        return {
+            "work": work.title,
+            "split": split,
+            "workers": count,
+            "workers_used": len(fast.last_run.jobs_by_worker),
+            "seconds": seconds["ours"],
+            "plain_seconds": seconds["plain"],
+            "speedup": seconds["plain"] / seconds["ours"],
+            **shares(fast.last_run),
+            "difference": max(gaps),
+        }
+
+    yield from (measure(splits[0], count) for count in fewer)
+    yield from (measure(split, len(workers)) for split in splits)
+
+
+def shares(run: LastRun) -> dict[str, float]:
+    """Of the used workers' time. Transfer counts as far as computing cannot have hidden it."""
+    whole = run.seconds * len(run.jobs_by_worker)
+    compute = min(run._computed / whole, 1) if whole else 1
+    transfer = min(run._transferred / whole, 1 - compute) if whole else 0
+    return {"compute": compute, "transfer": transfer, "waiting": 1 - compute - transfer}

@@ -1,0 +1,99 @@
+"""The center's part of three_hosts.py: it times one row's contestants, when told to."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from functools import cache, partial
+
+import torch
+
+import add_package as ap
+from add_package.bench.scaling import shares
+from add_package.bench.timing import median_seconds
+from add_package.bench.works import PIXELS, WORKS, check, difference, tuned
+from add_package.cluster import messages
+from emulated_hosts import ADDRESSES
+from peers import torch_peers
+
+# The samples that BatchNorm sees together.
+GROUPS = {"add_package, norm=tile": 16, "DistributedDataParallel": 32}
+NEEDS = {"Ray": "ray", "MONAI sliding window": "monai"}
+
+
+@cache
+def reference(name: str, group: int | None) -> list[torch.Tensor]:
+    model = WORKS[name].model()
+    forward = group and (lambda x: torch.cat([model(part) for part in x.split(group)]))
+    return WORKS[name].call(model, forward)()
+
+
+def contestant(who: str, name: str, cluster: ap.Cluster):
+    work = WORKS[name]
+    model = work.model()
+    if who.startswith("add_package"):
+        fast = ap.distribute(model, cluster, norm="tile" if who in GROUPS else "exact")
+        return work.call(fast), fast
+    if who == "DistributedDataParallel":
+        return partial(torch_peers.data_parallel_step, name), None
+    forward = model
+    if who == "tuned":
+        forward = tuned(model)
+    elif who == "torch RPC per layer":
+        forward = torch_peers.per_layer(name)
+    elif who == "Ray":
+        import ray
+
+        from peers.ray_tiles import on_actors
+
+        ray.init(f"{ADDRESSES[0]}:6400", logging_level="ERROR", _node_ip_address=ADDRESSES[0])
+        forward = on_actors(name)
+    elif who == "MONAI sliding window":
+        from monai.inferers import sliding_window_inference as slide
+
+        forward = partial(slide, roi_size=(PIXELS, PIXELS), sw_batch_size=1, predictor=model)
+    return work.call(model, forward), None
+
+
+def contest(name: str, names: list[str], rounds: int, warm_ups: int) -> list[dict]:
+    work = WORKS[name]
+    rows = {who: {"who": who, "difference": 0.0} for who in names}
+    with ap.connect() as cluster:
+        entered = {
+            who: contestant(who, name, cluster)
+            for who in names
+            if importlib.util.find_spec(NEEDS.get(who, "torch"))
+        }
+        ours = {who: fast for who, (_, fast) in entered.items() if fast}
+        for who, fast in ours.items():
+            with torch.set_grad_enabled(work.is_training):
+                explanation = ap.explain(fast, work.input())
+            print(explanation, file=sys.stderr)
+            rows[who]["predicted_seconds"] = explanation.seconds
+
+        def inspect(who: str, result: list[torch.Tensor]) -> None:
+            gap = difference(result, reference(name, GROUPS.get(who)))
+            rows[who]["difference"] = max(rows[who]["difference"], gap)
+            if who != "MONAI sliding window":  # It blends, and its error is reported.
+                check(who, work, gap)
+
+        calls = {who: call for who, (call, _) in entered.items()}
+        # Plain PyTorch is warm from making the reference.
+        median_seconds({who: calls[who] for who in calls.keys() - {"plain"}}, warm_ups, inspect, 0)
+        seconds, _ = median_seconds(calls, rounds, inspect, 0)
+    if "Ray" in entered:
+        sys.modules["ray"].shutdown()
+    for who, fast in ours.items():
+        rows[who] |= {**shares(fast.last_run), "workers_used": len(fast.last_run.jobs_by_worker)}
+    return [
+        row | ({"seconds": seconds[who]} if who in seconds else {"skipped": True})
+        for who, row in rows.items()
+    ]
+
+
+if __name__ == "__main__":
+    torch_peers.join(0)
+    with contextlib.suppress(KeyboardInterrupt):
+        while order := messages.receive(sys.stdin.buffer):
+            messages.send(sys.stdout.buffer, rows=contest(**order))
+    os._exit(0)

@@ -1,0 +1,97 @@
+"""A U-Net of base width 8 on images that are far larger than its tiles, on two local workers.
+
+Inference goes from one memmap to another, and is checked on crops. A training step, with BatchNorm
+in eval mode, is checked at 1024x1024. Memory is each process's peak resident size.
+"""
+
+import copy
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import add_package as ap
+from add_package.bench.models import UNet
+
+# Beyond the receptive field, and on the pooling grid.
+_MARGIN, _CROP = 128, 256
+
+
+def measure(title: str, work: Callable[[ap.Cluster], int]) -> None:
+    with ap.local(2, device="cpu") as cluster:
+        workers = [psutil.Process(worker.pid) for worker in cluster.workers()]
+        servers = [child for child in workers[0].parent().children() if child not in workers]
+        groups = {"worker": workers, "Redis": servers, "master": [psutil.Process()]}
+        peaks, done = dict.fromkeys(groups, 0), threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.02):
+                for name, group in groups.items():
+                    peaks[name] = max(peaks[name], *(p.memory_info().rss for p in group))
+
+        watcher, started = threading.Thread(target=watch), time.perf_counter()
+        watcher.start()
+        try:
+            jobs = work(cluster)
+        finally:
+            done.set()
+            watcher.join()
+    sizes = ", ".join(f"{name} {size / 1e6:.0f} MB" for name, size in peaks.items())
+    print(f"{title}: {time.perf_counter() - started:.1f} s, {jobs} jobs; {sizes}", flush=True)
+
+
+def inference(model: UNet, side: int, folder: Path) -> None:
+    def open_both(mode: str) -> list[np.memmap]:
+        return [np.memmap(folder / name, "f4", mode, shape=(side, side)) for name in ("in", "out")]
+
+    source, _ = open_both("w+")
+    for row in range(0, side, 256):
+        source[row : row + 256] = np.random.default_rng(row).random((256, side), np.float32)
+    source, out = open_both("r+")
+
+    def work(cluster: ap.Cluster) -> int:
+        ap.infer_into(fast := ap.distribute(model, cluster), source, out)
+        return fast.last_run.jobs
+
+    measure(f"Inference, {side}x{side}", work)
+    for at in range(0, side - _CROP + 1, (side - _CROP) // 8 // 16 * 16):
+        start = max(at - _MARGIN, 0)
+        around, inner = slice(start, at + _CROP + _MARGIN), slice(at - start, at - start + _CROP)
+        with torch.no_grad():
+            expected = model(torch.tensor(source[around, around])[None, None])[0, 0, inner, inner]
+        torch.testing.assert_close(torch.tensor(out[at : at + _CROP, at : at + _CROP]), expected)
+
+
+def training(model: UNet, side: int) -> None:
+    x, twin = torch.rand(1, 1, side, side), copy.deepcopy(model)
+
+    def work(cluster: ap.Cluster) -> int:
+        fast = ap.distribute(twin, cluster, split="space" if side == 1024 else "auto")
+        (fast(x) - x).square().mean().backward()
+        return fast.last_run.jobs
+
+    measure(f"Training step, {side}x{side}", work)
+    if side == 1024:
+        (model(x) - x).square().mean().backward()
+        gradients = ([weight.grad for weight in net.parameters()] for net in (twin, model))
+        torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-4)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    model = UNet(8).eval()
+    for side in (4096, 8192):
+        with tempfile.TemporaryDirectory() as folder:
+            inference(model, side, Path(folder))
+    for side in (2048, 4096, 1024):
+        training(model, side)
+    print("The crops, and the gradients at 1024x1024, equal plain PyTorch's.")
+
+
+if __name__ == "__main__":
+    main()

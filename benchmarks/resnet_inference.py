@@ -1,0 +1,8 @@
+"""`add-package bench resnet-inference`, against the running cluster. It takes the same options."""
+
+import sys
+
+from add_package.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["bench", "resnet-inference", *sys.argv[1:]]))

@@ -1,0 +1,161 @@
+"""add_package and its peers on three emulated hosts, over three links. Needs Linux and root.
+
+    pip install ray monai
+    sudo python benchmarks/three_hosts.py [--only WORD ...]
+
+It takes about 20 minutes. Each row is saved as soon as it is done. Ray runs only during its own
+rows, because it uses some of each host's CPU quota even when idle.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from add_package.bench.results import Results
+from add_package.bench.works import WORKS
+from add_package.cluster import messages
+from emulated_hosts import ADDRESSES, EmulatedHosts
+
+HERE = Path(__file__).resolve().parent
+OURS, TILE, DDP = "add_package", "add_package, norm=tile", "DistributedDataParallel"
+
+
+class Heat(NamedTuple):
+    link: str
+    work: str
+    names: list[str]
+    rounds: int = 3
+    warm_ups: int = 2
+    has_slow_host: bool = False
+
+    @property
+    def title(self) -> str:
+        notes = ", one slow host" * self.has_slow_host + ", beside Ray" * ("Ray" in self.names)
+        return f"{WORKS[self.work].title}; {self.link}{notes}"
+
+
+HEATS = [
+    Heat("1gbit", "denoiser", ["plain", "tuned", OURS, "MONAI sliding window"], warm_ups=1),
+    Heat("1gbit", "resnet-inference", ["plain", "tuned", OURS, "torch RPC per layer"], warm_ups=1),
+    Heat("1gbit", "resnet-training", ["plain", OURS, TILE, DDP]),
+    Heat("1gbit", "resnet-training", [TILE, DDP], warm_ups=1, has_slow_host=True),
+    Heat("1gbit", "wide-layers", ["plain", OURS], rounds=2, warm_ups=1),
+    Heat("100mbit", "denoiser", ["plain", "tuned", OURS], warm_ups=1),
+    Heat("10mbit", "denoiser", ["plain", OURS], warm_ups=1),
+    Heat("10mbit", "resnet-inference", ["plain", OURS], warm_ups=1),
+    Heat("10mbit", "resnet-training", ["plain", OURS, TILE], rounds=2, warm_ups=1),
+    Heat("10mbit", "wide-layers", ["plain", OURS], rounds=1, warm_ups=1),
+    Heat("10mbit", "lenet", ["plain", OURS], rounds=201),
+    Heat("1gbit", "denoiser", [OURS, "Ray"]),
+    Heat("1gbit", "resnet-inference", [OURS, "Ray"]),
+    Heat("100mbit", "denoiser", [OURS, "Ray"]),
+]
+
+
+def start_ray(hosts: EmulatedHosts) -> None:
+    """It ends with the hosts."""
+    for host, address in enumerate(ADDRESSES):
+        role = (
+            ["--address", f"{ADDRESSES[0]}:6400"]
+            if host
+            else ["--head", "--port", "6400", "--include-dashboard", "false"]
+        )
+        limits = "--num-cpus", "1", "--object-store-memory", str(500 << 20)
+        hosts.output(
+            host,
+            Path(sys.executable).with_name("ray"),
+            "start",
+            *role,
+            *limits,
+            "--node-ip-address",
+            address,
+        )
+
+
+def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[dict]]:
+    hosts.env |= {
+        "PYTHONPATH": str(HERE),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "disabled",
+    }
+    for rank in (1, 2):
+        hosts.start(rank, [sys.executable, "-m", "peers.torch_peers", str(rank)])
+    center = hosts.start(
+        0, [sys.executable, HERE / "contest.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    hosts.up()
+    needs_ray = bool(importlib.util.find_spec("ray"))
+    for heat in heats:
+        hosts.set_rate(heat.link)
+        hosts.set_quota(2, quota / 4 if heat.has_slow_host else quota)
+        if "Ray" in heat.names and needs_ray:
+            start_ray(hosts)
+            needs_ray = False
+        messages.send(
+            center.stdin.buffer,
+            name=heat.work,
+            names=heat.names,
+            rounds=heat.rounds,
+            warm_ups=heat.warm_ups,
+        )
+        if not (answer := messages.receive(center.stdout.buffer)):
+            sys.exit(f"{heat.title} failed.")
+        plain = next((row["seconds"] for row in answer["rows"] if row["who"] == "plain"), None)
+        yield [
+            {"work": heat.title, **row, "is_peer": OURS not in row["who"]}
+            | ({"speedup": plain / row["seconds"]} if plain and "seconds" in row else {})
+            for row in answer["rows"]
+        ]
+
+
+def describe(row: dict) -> str:
+    if row.get("skipped"):
+        return f"  {row['who']:<26}skipped: it is not installed"
+    speedup = f"{row['speedup']:6.2f}x" if "speedup" in row else " " * 7
+    text = f"  {row['who']:<26}{row['seconds']:8.3f} s{speedup}  differs by {row['difference']:.0e}"
+    details = "; predicted {predicted_seconds:.3f} s; {workers_used} workers compute {compute:.0%}"
+    return text if row["is_peer"] else text + details.format(**row)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", default=[""], help="rows whose title has one of these")
+    parser.add_argument("--without", nargs="+", default=[], help="contestants to leave out")
+    parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
+    parser.add_argument("--out", type=Path, default=Path("three-hosts"))
+    options = parser.parse_args()
+    if sys.platform != "linux" or os.geteuid() != 0:
+        sys.exit("The emulated hosts need Linux and root.")
+    heats = [
+        heat._replace(names=[name for name in heat.names if name not in options.without])
+        for heat in HEATS
+        if any(word in heat.title + "." for word in options.only)
+    ]
+    with (
+        EmulatedHosts(quota=options.quota or 0.35) as hosts,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        quota = options.quota or hosts.calibrate()[0]
+        print(f"Each host has {quota:.2f} core.", flush=True)
+        results = Results(options.out, lambda row: row["who"], quota=quota)
+        for rows in run(heats, hosts, quota):
+            print(rows[0]["work"], *map(describe, rows), sep="\n", flush=True)
+            for row in rows:
+                results.add(row)
+        errors = [
+            abs(r["predicted_seconds"] / r["seconds"] - 1) for r in results.rows if not r["is_peer"]
+        ]
+        print(f"Before the first call, explain's median error was {statistics.median(errors):.0%}.")
+
+
+if __name__ == "__main__":
+    main()

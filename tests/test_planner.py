@@ -1,0 +1,194 @@
+"""What `split="auto"` chooses, what `explain` says of it, and slow workers.
+
+Where a test needs a slow link or a slow master, it gives the planner those figures.
+"""
+
+import copy
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import add_package as ap
+from add_package.bench.models import denoiser, lenet, resnet18
+from add_package.master import recorder, search, weights
+from add_package.master.speeds import Speeds, speeds_of
+from support import EXACT, check, conv, randn, small_cnn
+
+FLOAT = {"rtol": 1e-3, "atol": 1e-4}
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Sets what the probes find: each worker's FLOP/s, the master's, and the link's bytes/s."""
+    original = Speeds._member
+
+    def set_to(workers=(3e10, 3e10), master=3e10, link=1e9, latency=1e-3):
+        def member(self, worker, is_at_center):
+            flops = workers[int(worker.name[-1])]
+            found = original(self, worker, is_at_center)
+            return found._replace(
+                flops=flops, bytes_per_second=link, is_remote=True, latency=latency
+            )
+
+        monkeypatch.setattr(Speeds, "_member", member)
+        monkeypatch.setattr(Speeds, "probe", lambda self: None)
+        monkeypatch.setattr(search, "masters_flops", lambda device, threads: master)
+
+    return set_to
+
+
+def test_real_probes_give_a_forecast_and_change_nothing(master):
+    model, x = small_cnn(norm=True).append(nn.Dropout()), randn(16, 3, 256, 256)
+    before, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    fast = ap.distribute(model, master, split="batch")
+    text = ap.explain(fast, x)
+    assert "split by batch into 2 tiles" in text
+    assert "forward and backward" in text
+    assert "limited by" in text
+    assert 0 < text.seconds < 100
+    assert fast.last_run.jobs == 0
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), seed)
+    assert all(
+        1e8 < m.flops < 1e13 and m.bytes_per_second > 1e6
+        for m in speeds_of(master._queue).members()
+    )
+    with pytest.raises(TypeError, match=r"the result of ap\.distribute"):
+        ap.explain(model, x)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "split"),
+    [
+        (denoiser, (1, 3, 128, 128), "space"),
+        (denoiser, (16, 3, 32, 32), "batch"),
+        (lambda: conv(1024, 2048).float(), (1, 1024, 3, 3), "channel"),
+    ],
+)
+@torch.no_grad()
+def test_auto_chooses_a_split_that_suits_the_work(master, figures, make, shape, split):
+    figures(workers=(3e9, 3e9), master=1e9)
+    model, x = make(), torch.randn(shape)
+    assert f"split by {split}" in ap.explain(ap.distribute(model, master), x)
+    assert len(check(model, master, x, tolerance=FLOAT).jobs_by_worker) >= 1
+
+
+def test_a_small_model_on_a_slow_link_stays_local_says_why_and_is_not_recorded_again(
+    master, figures, monkeypatch
+):
+    figures(link=1e6)
+    for model, x, why in (
+        (lenet(), torch.randn(8, 1, 32, 32), "too little arithmetic"),
+        (resnet18(width=16), torch.randn(8, 3, 64, 64), "limited by the link"),
+    ):
+        fast = ap.distribute(model, master)
+        text = ap.explain(fast, x)
+        assert "stays local" in text
+        assert why in text
+        fast(x).sum().backward()
+        with monkeypatch.context() as patch:
+            patch.setattr(recorder.Recorder, "__init__", None)
+            patch.setattr(weights.Weights, "snapshot", None)
+            torch.testing.assert_close(fast(x), model(x))
+        assert (fast.last_run.jobs, fast.last_run.remote_fraction) == (0, 0)
+        assert why in fast.last_run.on_master["conv2d"]
+    assert "8 Mbit/s. A cable" in text
+
+
+def test_explain_advises_wire_and_freezing(master, figures):
+    figures(link=1e6)
+    with torch.no_grad():
+        thin = ap.distribute(conv(), master, split="batch")
+        assert "wire=torch.bfloat16" in ap.explain(thin, randn(8, 3, 256, 256))
+    figures()
+    for worker in master.workers():
+        speeds_of(master._queue).limit_memory(worker.id, 50 << 20)
+    deep = ap.distribute(resnet18(width=8), master, split="batch")
+    assert "Freeze BatchNorm" in ap.explain(deep, torch.randn(256, 3, 64, 64))
+
+
+def test_layers_that_are_mostly_weights_stay_on_the_master(master, figures):
+    figures(workers=(1e10, 1e10), master=3e9, link=2e7)
+    body = [conv(3, 32), nn.ReLU(), conv(32, 32), nn.AdaptiveAvgPool2d(4), nn.Flatten()]
+    model = nn.Sequential(*body, nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 3)).double()
+    run = check(model, master, randn(8, 3, 48, 48))
+    assert "sending its weights" in run.on_master["linear"]
+    assert run.bytes_sent < 2e6
+
+
+def test_faster_workers_get_larger_tiles_and_a_useless_one_none(master, figures):
+    model = nn.Sequential(conv(3, 32), nn.BatchNorm2d(32), conv(32, 32)).double()
+    x = randn(16, 3, 32, 32)
+    figures(workers=(3e9, 1e9), master=1e8)
+    fast = ap.distribute(model, master)
+    torch.testing.assert_close(fast(x), model(x), **EXACT)
+    assert sorted((tile.worker[-1], tile.region[0]) for tile in fast.last_run._tiles) == [
+        ("0", (0, 12)),
+        ("1", (12, 16)),
+    ]
+    figures(workers=(3e9, 1e7), master=1e8)
+    assert [name[-1] for name in check(model, master, x).jobs_by_worker] == ["0"]
+
+
+def test_the_plan_corrects_itself_when_spreading_was_a_mistake(master, figures):
+    """The probes overrate the workers. Their real timings say otherwise."""
+    figures(workers=(1e17, 1e17), master=3e16, link=1e20, latency=0)
+    fast, x = ap.distribute(denoiser(), master), torch.randn(4, 3, 64, 64)
+    jobs = []
+    with torch.no_grad():
+        for _ in range(4):
+            fast(x)
+            jobs.append(fast.last_run.jobs)
+    assert jobs[0] > 0
+    assert 0 in jobs
+
+
+class Throttle(threading.Thread):
+    """Lets a process run a quarter of the time."""
+
+    def __init__(self, pid):
+        super().__init__()
+        self.process, self.done = psutil.Process(pid), threading.Event()
+
+    def run(self):
+        while not self.done.wait(0.005):
+            self.process.suspend()
+            time.sleep(0.02)
+            self.process.resume()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_worker_four_times_slower_gets_less_work(master, grad):
+    slow, quick = master.workers()
+    throttle = Throttle(slow.pid)
+    model, x = denoiser()[:7], torch.randn(16, 3, 64, 64)
+    fast = ap.distribute(model, master, split="batch", tile=1)
+    throttle.start()
+    try:
+        with torch.set_grad_enabled(grad):
+            for _ in range(3):
+                out = fast(x)
+                if grad:
+                    out.sum().backward()
+    finally:
+        throttle.done.set()
+        throttle.join()
+    torch.testing.assert_close(out, model(x), **FLOAT)
+    jobs = fast.last_run.jobs_by_worker
+    assert 2 * jobs.get(slow.name, 0) < jobs[quick.name]
+
+
+def test_nobody_waits_for_a_worker_that_stands_still(master):
+    """The test would pass without racing, too, but only after the worker has been replaced."""
+    stopped = psutil.Process(master.workers()[0].pid)
+    stopped.suspend()
+    try:
+        run = check(small_cnn(norm=True), master, randn(4, 3, 8, 8), split="batch", tile=1)
+        assert stopped.status() == psutil.STATUS_STOPPED
+    finally:
+        stopped.resume()
+    assert (len(run.jobs_by_worker), run.retries) == (1, 2)
