@@ -10,6 +10,7 @@ import psutil
 import torch
 
 import add_package as ap
+from peers.task_systems import own_redis
 
 LINKS = {"100 Mbit/s": 12.5e6, "1 Gbit/s": 125e6, "10 Gbit/s": 1250e6}
 WORKERS = (3, 10, 30, 100)
@@ -23,8 +24,7 @@ TILES = {
 
 @torch.no_grad()
 def cpu_seconds_per_job(cluster: ap.Cluster, floats: int, jobs: int) -> dict[str, float]:
-    workers = [psutil.Process(worker.pid) for worker in cluster.workers()]
-    (server,) = (child for child in workers[0].parent().children() if child not in workers)
+    (server,) = (child for child in psutil.Process().children() if "server" in child.name())
     processes = {"master": psutil.Process(), "Redis": server}
     fast = ap.distribute(torch.nn.ReLU(), cluster, split="batch", tile=1)
     x = torch.randn(jobs, floats)
@@ -39,7 +39,8 @@ def cpu_seconds_per_job(cluster: ap.Cluster, floats: int, jobs: int) -> dict[str
 
 def main() -> None:
     torch.set_num_threads(1)
-    with ap.local(2, device="cpu") as cluster:
+    # With a Redis of the user's, nothing takes the short cut through files.
+    with own_redis() as url, ap.local(2, device="cpu", redis_url=url) as cluster:
         small, large = (
             cpu_seconds_per_job(cluster, 8192, 1000),
             cpu_seconds_per_job(cluster, 1 << 18, 200),

@@ -4,11 +4,11 @@ Inference goes from one memmap to another, and is checked on crops. A training s
 in eval mode, is checked at 1024x1024. Memory is each process's peak resident size.
 """
 
-import copy
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,11 @@ from add_package.bench.models import UNet
 
 # Beyond the receptive field, and on the pooling grid.
 _MARGIN, _CROP = 128, 256
+
+
+def unet() -> UNet:
+    torch.manual_seed(0)
+    return UNet(8).eval()
 
 
 def measure(title: str, work: Callable[[ap.Cluster], int]) -> None:
@@ -45,7 +50,9 @@ def measure(title: str, work: Callable[[ap.Cluster], int]) -> None:
     print(f"{title}: {time.perf_counter() - started:.1f} s, {jobs} jobs; {sizes}", flush=True)
 
 
-def inference(model: UNet, side: int, folder: Path) -> None:
+def inference(side: int, folder: Path) -> None:
+    model = unet()
+
     def open_both(mode: str) -> list[np.memmap]:
         return [np.memmap(folder / name, "f4", mode, shape=(side, side)) for name in ("in", "out")]
 
@@ -67,8 +74,8 @@ def inference(model: UNet, side: int, folder: Path) -> None:
         torch.testing.assert_close(torch.tensor(out[at : at + _CROP, at : at + _CROP]), expected)
 
 
-def training(model: UNet, side: int) -> None:
-    x, twin = torch.rand(1, 1, side, side), copy.deepcopy(model)
+def training(side: int) -> None:
+    model, twin, x = unet(), unet(), torch.rand(1, 1, side, side)
 
     def work(cluster: ap.Cluster) -> int:
         fast = ap.distribute(twin, cluster, split="space" if side == 1024 else "auto")
@@ -83,13 +90,15 @@ def training(model: UNet, side: int) -> None:
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    model = UNet(8).eval()
-    for side in (4096, 8192):
-        with tempfile.TemporaryDirectory() as folder:
-            inference(model, side, Path(folder))
-    for side in (2048, 4096, 1024):
-        training(model, side)
+    """Each in a fresh master, so that its memory is its own."""
+    with (
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        for side in (4096, 8192):
+            fresh.submit(inference, side, Path(folder)).result()
+        for side in (1024, 2048, 4096):
+            fresh.submit(training, side).result()
     print("The crops, and the gradients at 1024x1024, equal plain PyTorch's.")
 
 

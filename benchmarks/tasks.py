@@ -61,7 +61,7 @@ def compare(names: list[str], rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         systems = {}
         for name in names:
-            if importlib.util.find_spec(name):
+            if importlib.util.find_spec(name.split()[0]):
                 systems[name] = stack.enter_context(task_systems.ALL[name]())
                 throughput(systems[name], 200)
             else:
@@ -71,10 +71,10 @@ def compare(names: list[str], rounds: int) -> None:
             for measure, run in MEASURES.items():
                 for name, system in systems.items():
                     figures[name][measure].append(run(system))
-    print(f"{'':<22}" + "".join(f"{measure:>18}" for measure in MEASURES))
+    print(f"{'':<30}" + "".join(f"{measure:>18}" for measure in MEASURES))
     for name, measured in figures.items():
-        label = f"{name} {sys.modules[name].__version__}"
-        print(f"{label:<22}" + "".join(f"{statistics.median(v):18.1f}" for v in measured.values()))
+        label = f"{name} {sys.modules[name.split()[0]].__version__}"
+        print(f"{label:<30}" + "".join(f"{statistics.median(v):18.1f}" for v in measured.values()))
 
 
 def main() -> int:

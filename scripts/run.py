@@ -93,7 +93,7 @@ def main() -> int:
         return 0 if sys.argv[1:] else 2
     verb, *options = sys.argv[1:]
     steps = {
-        "test": [["-m", "pytest", *options]],
+        "test": [["-m", "pytest", "-n", "2", "--dist", "loadgroup", *options]],
         "gpu": [["-m", "pytest", "-m", "gpu"], ["benchmarks/one_machine.py", "--device", "gpu"]],
         "lint": [
             ["-m", "ruff", "check"],

@@ -64,6 +64,15 @@ def own_redis(tmp_path):
     server.stop()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two processes run the tests. Those that want the center's ports stay in one of them."""
+    for item in items:
+        uses_ports = item.path.stem in ("test_up", "test_ssh", "test_network", "test_installing")
+        group = "ports" if uses_ports or "logs" in item.name else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
         torch.cuda.is_available() or torch.mps.is_available()

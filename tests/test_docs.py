@@ -16,6 +16,7 @@ def examples(page):
     ("page", "number", "printed"),
     [
         ("api.md", 0, "Matches plain PyTorch"),
+        ("speed.md", 0, "workers did 100%"),
         ("tasks.md", 0, "0.6633"),
         ("tasks.md", 1, "{'C': 10}"),
     ],

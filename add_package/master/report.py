@@ -21,7 +21,7 @@ class TileDone(NamedTuple):
 class LastRun:
     """What the latest forward pass did, and its backward pass once that has run."""
 
-    # Jobs that ran again because a worker, or Redis, lost them.
+    # Jobs that ran again because a worker, or Redis, lost them; or that overtook a straggler.
     retries: int = 0
     jobs_by_worker: dict[str, int] = field(default_factory=dict)
     bytes_sent: int = 0

@@ -26,7 +26,7 @@ from add_package.tiling.plan import Request
 
 # A value up to this size may be in the master's memory.
 _SMALL_BYTES = 128 << 20
-_RELEASE_BYTES = 16 << 20
+_RELEASE_BYTES = 1 << 20
 
 
 class _Window:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 # On a CPU, a layer whose input and output stay in the cache is up to twice as fast.
 _CPU_TILE_BYTES = 4 << 20
+# Of all that a tile keeps for its backward pass. A CPU's memory is also its user's.
+_CPU_TRAINING_BYTES = 256 << 20
 # A GPU wants few, large tiles.
 _GPU_TILE_BYTES = 128 << 20
 # Between barriers a tile leaves the cache anyway, and each stage of each tile is a job.
@@ -47,6 +49,8 @@ def tile_count(load: Load, crew: Crew) -> int:
     count = load.largest_value / (target * (_STAGED_FACTOR if load.has_barriers else 1))
     # Every tile reads all the weights, which must not become most of its work.
     count = min(count, load.all_values / max(load.weights, 1))
+    if load.has_backward and not (crew.all_gpus or load.has_barriers):
+        count = max(count, load.all_values / _CPU_TRAINING_BYTES)
     return (
         max(round(count / crew.size), math.ceil(fewest_tiles(load, crew) / crew.size)) * crew.size
     )

@@ -26,7 +26,7 @@ from add_package.worker.handling import Compute, Fetch, Finish
 from add_package.worker.kits import FromShelf, Kit, Kits
 
 # Without barriers, a tile is cheap to compute again. A CPU's memory is also its user's.
-_CPU_STATE_BYTES = 768 << 20
+_CPU_STATE_BYTES = 640 << 20
 # Whatever took the memory away may have ended by then.
 _RECOVERY_SECONDS = 300.0
 
@@ -170,7 +170,7 @@ class TileJobs:
             self._states.resize(self._state_bytes)
         is_modest = kit.device.torch.type == "cpu" and not kit.program.barriers
         return self._states.has_room(size) and not (
-            is_modest and self._states.size > _CPU_STATE_BYTES - size / 2
+            is_modest and self._states.size > _CPU_STATE_BYTES - size
         )
 
     def _start(self, kit: Kit, tile: Tile, is_backward: bool) -> _State:

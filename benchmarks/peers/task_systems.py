@@ -1,4 +1,4 @@
-"""Five ways to run `identity` on two workers."""
+"""Ways to run `identity` on two workers."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def identity(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _redis() -> Iterator[str]:
+def own_redis() -> Iterator[str]:
     from add_package.broker.server import Server, new_address
 
     with tempfile.TemporaryDirectory() as folder:
@@ -50,11 +50,18 @@ def _workers(count: int, code: str, url: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ours() -> Iterator[System]:
+def ours(url: str | None = None) -> Iterator[System]:
     import add_package as ap
 
-    with ap.local(2, device="cpu") as cluster:
+    with ap.local(2, device="cpu", redis_url=url) as cluster:
         yield System(lambda value: cluster.submit(identity, value), lambda future: future.result())
+
+
+@contextlib.contextmanager
+def ours_through_redis() -> Iterator[System]:
+    """As between computers: large values cannot go through files."""
+    with own_redis() as url, ours(url) as system:
+        yield system
 
 
 @contextlib.contextmanager
@@ -87,7 +94,7 @@ def celery() -> Iterator[System]:
         "import os; from peers.task_systems import celery_task;"
         "celery_task(os.environ['URL']).app.worker_main(['worker', '--concurrency=2'])"
     )
-    with _redis() as url, _workers(1, code, url):
+    with own_redis() as url, _workers(1, code, url):
         yield System(celery_task(url).delay, lambda result: result.get(interval=0.001))
 
 
@@ -106,9 +113,16 @@ def rq() -> Iterator[System]:
         "import os, redis, rq;"
         "rq.SimpleWorker(['default'], connection=redis.from_url(os.environ['URL'])).work()"
     )
-    with _redis() as url, _workers(2, code, url):
+    with own_redis() as url, _workers(2, code, url):
         queue = rq.Queue(connection=redis.from_url(url))
         yield System(lambda value: queue.enqueue(identity, value), result)
 
 
-ALL = {"add_package": ours, "ray": ray, "dask": dask, "celery": celery, "rq": rq}
+ALL = {
+    "add_package": ours,
+    "add_package all-redis": ours_through_redis,
+    "ray": ray,
+    "dask": dask,
+    "celery": celery,
+    "rq": rq,
+}
