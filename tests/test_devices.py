@@ -49,12 +49,12 @@ def test_a_tile_leaves_no_tensor_on_the_wrong_device(cluster, monkeypatch, name)
 
         held = [value for value in layout.held if value in program.weights]
         weights = {v: Part(blank(v), layout.held[v], graph[v].shape) for v in held}
-        run = TileRun(program, program.tiles[-1], weights, grad=True)
+        run = TileRun(program, program.tiles[-1], grad=True)
         given = {v: blank(v) for v in layout.held if v in (*program.inputs, *program.barriers)}
         with OneDevice():
             results = {}
             for stage in range(len(program.stages)):
-                results |= run.forward(stage, given if stage == 0 else {})
+                results |= run.forward(stage, given if stage == 0 else {}, weights)
             gradients = [
                 run.backward(stage, results) for stage in program.steps[len(program.stages) :]
             ]

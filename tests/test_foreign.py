@@ -40,6 +40,17 @@ def test_dask_gets_the_weights_once_per_worker(dask):
     assert list(dask.run(copies).values()) == [1, 1]
 
 
+def test_weights_that_dask_has_lost_are_scattered_again_and_backward_needs_no_wrapper(dask):
+    model, x = conv(), randn(2, 3, 4, 4)
+    fast = ap.distribute(model, dask, split="batch")
+    fast(x)
+    dask.cancel(list(fast._add_package._transport._scattered.values()))
+    out = fast(x)
+    del fast
+    ours, plain = (torch.autograd.grad(y.sum(), model.weight) for y in (out, model(x)))
+    torch.testing.assert_close(ours, plain)
+
+
 def test_any_executor_serves_and_its_errors_are_named():
     with ThreadPoolExecutor(3) as threads:
         assert check(small_cnn(norm=True), threads, randn(6, 3, 8, 8), split="batch").jobs >= 6

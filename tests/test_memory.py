@@ -18,7 +18,7 @@ from support import EXACT, Net, check, conv, randn, randomize, small_cnn
 
 def limit(cluster, size):
     for worker in cluster.workers():
-        speeds_of(cluster._queue).limit_memory(worker.id, size)
+        speeds_of(cluster._queue).limit_memory(worker.name, size)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,14 @@ def test_when_the_smallest_tile_does_not_fit_the_error_has_both_sizes(master):
     fast = ap.distribute(conv(), master, split="batch")
     with pytest.raises(ap.Error, match=r"smallest tile needs \d+\.\d MB, and \S+ has 1\.0 MB"):
         fast(randn(2, 3, 256, 256))
+
+
+def test_auto_stays_local_when_no_tile_fits(master):
+    limit(master, 100_000)
+    run = check(
+        nn.Sequential(conv(3, 128), conv(128, 128)), master, randn(8, 3, 16, 16), remote=None
+    )
+    assert "smallest tile needs" in run.on_master["conv2d"]
 
 
 def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch):
@@ -151,6 +159,37 @@ def test_infer_into_takes_batches_heads_and_small_ops_on_the_master(cluster):
     ap.infer_into(fast, x.numpy(), out)
     torch.testing.assert_close(out, model(x), **EXACT)
     assert (fast.last_run.remote_fraction, list(fast.last_run.on_master)) == (1, ["histc"])
+
+
+def test_infer_into_keeps_large_values_outside_across_a_small_op_on_the_master(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr(streaming, "_SMALL_BYTES", 1000)
+    seen = []
+
+    def gated(self, x):
+        y = self.conv(x)
+        seen[:] = y, y.mean((2, 3), keepdim=True)
+        return self.conv(y * seen[1].detach().histc(1)) - x
+
+    model, x, out = Net(gated, conv=conv()), randn(1, 3, 20, 20), np.empty((3, 20, 20))
+    ap.infer_into(ap.distribute(model, cluster, split="space", tile=8), x, out)
+    large, small = seen
+    torch.testing.assert_close(torch.tensor(out), model(x)[0], **EXACT)
+    torch.testing.assert_close(small, seen[1], **EXACT)
+    with pytest.raises(ap.Error, match="out of the master's memory"):
+        large.tolist()
+
+
+@pytest.mark.parametrize("kind", ["memmap", "zarr"])
+def test_infer_into_refuses_two_handles_on_one_file(cluster, tmp_path, kind):
+    source = open_array(kind, tmp_path / "both", (3, 9, 9), "f8")
+    with pytest.raises(ap.Error, match="out is source"):
+        ap.infer_into(
+            ap.distribute(conv(), cluster),
+            source,
+            open_array(kind, tmp_path / "both", (3, 9, 9), "f8"),
+        )
 
 
 def test_infer_into_refuses_before_it_writes(cluster, monkeypatch):

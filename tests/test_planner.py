@@ -16,7 +16,7 @@ import add_package as ap
 from add_package.bench.models import denoiser, lenet, resnet18
 from add_package.master import recorder, search, weights
 from add_package.master.speeds import Speeds, speeds_of
-from support import EXACT, check, conv, randn, small_cnn
+from support import EXACT, Net, check, conv, randn, small_cnn
 
 FLOAT = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -27,9 +27,9 @@ def figures(monkeypatch):
     original = Speeds._member
 
     def set_to(workers=(3e10, 3e10), master=3e10, link=1e9, latency=1e-3):
-        def member(self, worker, is_at_center):
+        def member(self, worker, *facts):
             flops = workers[int(worker.name[-1])]
-            found = original(self, worker, is_at_center)
+            found = original(self, worker, *facts)
             return found._replace(
                 flops=flops, bytes_per_second=link, is_remote=True, latency=latency
             )
@@ -99,6 +99,16 @@ def test_a_small_model_on_a_slow_link_stays_local_says_why_and_is_not_recorded_a
     assert "8 Mbit/s. A cable" in text
 
 
+def test_explain_leaves_no_pretended_value_in_the_model(master):
+    def centred(self, x):
+        self.mean = self.conv(x).detach().mean() if self.mean is None else self.mean
+        return x - self.mean
+
+    model = Net(centred, conv=conv(), mean=None)
+    ap.explain(ap.distribute(model, master), randn(2, 3, 4, 4))
+    assert model.mean is None
+
+
 def test_explain_advises_wire_and_freezing(master, figures):
     figures(link=1e6)
     with torch.no_grad():
@@ -106,7 +116,7 @@ def test_explain_advises_wire_and_freezing(master, figures):
         assert "wire=torch.bfloat16" in ap.explain(thin, randn(8, 3, 256, 256))
     figures()
     for worker in master.workers():
-        speeds_of(master._queue).limit_memory(worker.id, 50 << 20)
+        speeds_of(master._queue).limit_memory(worker.name, 50 << 20)
     deep = ap.distribute(resnet18(width=8), master, split="batch")
     assert "Freeze BatchNorm" in ap.explain(deep, torch.randn(256, 3, 64, 64))
 

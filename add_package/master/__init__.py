@@ -3,7 +3,11 @@
 wrapper      stands for the model; `distribution` runs its `forward` under a recorder
 recorder     sees each PyTorch call, and defers those that have a rule
 pending      the graph of deferred calls, until something needs a value
-evaluation   plans that graph and runs its segments, joined to autograd by `functions`
-passes       a segment's forward and backward pass, as tile jobs
-dispatch     sends jobs, and waits for their results
+planner      keeps a plan for that graph: `search` finds it, from `speeds` and a `forecast`
+evaluation   runs the plan's segments, joined to autograd by `functions`
+passes       a segment's forward and backward pass, with its `lineage` and its gradients' `sums`
+stepping     one step of all tiles, handed out by the `dealer`
+dispatch     sends jobs, to our queue or a `foreign` Executor, and waits for their results
+
+`explanation`, `streaming` and `verification` are `explain`, `infer_into` and `verify`.
 """

@@ -122,6 +122,11 @@ def _value_of(tensor: torch.Tensor) -> torch.Tensor:
         attributes["_compute"]()
     if not isinstance(tensor, Deferred):
         return tensor
+    if tensor._real is None and tensor._graph[tensor._value].is_leaf:
+        raise Error(
+            f"The op above must run on the master, and infer_into keeps its operand, of the shape "
+            f"{tuple(tensor.shape)}, out of the master's memory. Move that op out of the model."
+        )
     if tensor._real is None:
         raise Error("This tensor has no value: the distributed call that was to compute it failed.")
     return tensor._real

@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -37,6 +36,7 @@ class Distribution:
     weights: Weights = field(default_factory=Weights)
     last_run: LastRun = field(default_factory=LastRun)
     staying: Staying = field(default_factory=Staying)
+    _transport: Transport | None = None
     _planner: Planner | None = None
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -93,18 +93,11 @@ class Distribution:
 
     def _context(self, report: LastRun) -> Context:
         self.cluster = self.cluster or default_cluster()
-        transport = _transport(self.cluster)
-        self._planner = self._planner or Planner(speeds_of(transport), self.options.wire)
-        return Context(transport, self._planner, self.options, self.weights, report, evaluate)
-
-
-_foreign: weakref.WeakKeyDictionary[Executor, Foreign] = weakref.WeakKeyDictionary()
-
-
-def _transport(executor: Executor) -> Transport:
-    if isinstance(executor, TaskExecutor):
-        return executor._ledger.queue
-    return _foreign.get(executor) or _foreign.setdefault(executor, Foreign(executor))
+        if not (self._transport and self._planner):
+            own = isinstance(self.cluster, TaskExecutor) and self.cluster._ledger.queue
+            self._transport = own or Foreign(self.cluster)
+            self._planner = Planner(speeds_of(self._transport), self.options.wire)
+        return Context(self._transport, self._planner, self.options, self.weights, report, evaluate)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Forecast(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return sum(self[:6])
+        return sum(getattr(self, part) for part in _LIMITS) + self.excess
 
 
 _LIMITS = {

@@ -33,7 +33,7 @@ class Foreign:
     shelf = None
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._name = weakref.proxy(executor), type(executor).__name__
+        self._executor, self._name = executor, type(executor).__name__
         client = getattr(executor, "_client", None)
         self._dask: Any = client if hasattr(client, "scatter") else None
         count = (
@@ -54,7 +54,7 @@ class Foreign:
         blobs: list[Any] = [blob.join().obj for blob in sent]
         job.bytes_sent += sum(blob.ref.size for blob in sent)
         if self._dask:
-            new = [blob for blob in dict.fromkeys(job.shared) if blob not in self._scattered]
+            new = [blob for blob in dict.fromkeys(job.shared) if not self._is_scattered(blob)]
             data = [bytes(blob.join()) for blob in new]
             futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
             self._scattered.update(zip(new, futures, strict=True))
@@ -64,25 +64,29 @@ class Foreign:
         digests = b"".join(blob.ref.digest for blob in sent)
         future = self._executor.submit(stateless.run_tile, stateless.pack_job(job), digests, blobs)
         self._futures[job] = future
-        future.add_done_callback(partial(self._done, job))
+        future.add_done_callback(partial(self._done, job, with_weights))
+
+    def _is_scattered(self, blob: Blob) -> bool:
+        """Dask cannot make scattered data again when it has lost it."""
+        return blob in self._scattered and self._scattered[blob].status == "finished"
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         for job in list(jobs):
             if future := self._futures.pop(job, None):
                 future.cancel()
 
-    def _done(self, job: Job, future: Future[Any]) -> None:
+    def _done(self, job: Job, had_weights: bool, future: Future[Any]) -> None:
         if not self._futures.pop(job, None):
             return
         try:
-            if (answer := future.result()) is None:
+            if (answer := future.result()) is None and not had_weights:
                 self.submit(job, with_weights=True)
                 return
+            name, body, payload = answer
         except BaseException as cause:
             error = WorkerError(f"A tile failed on the {self._name}: {cause!r}")
             error.__cause__ = cause
             job.on_done(job, error)
             return
-        name, body, payload = answer
         data = memoryview(bytearray(payload))
         job.on_done(job, Result(name, name, stateless.unpack(body), data, len(data)))

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,8 +55,8 @@ class Pending:
     updates: dict[int, Update] = field(default_factory=dict)
     # For each view, the value whose memory it shares.
     bases: dict[int, int] = field(default_factory=dict)
-    # Inputs that have no leaf.
-    placeholders: list[int] = field(default_factory=list)
+    # Inputs that are too large for the master, each with where it is.
+    placeholders: dict[int, Any] = field(default_factory=dict)
 
     _deferred: list[weakref.ref[Deferred]] = field(default_factory=list)
     _entered: dict[tuple[int, bool], tuple[Guard, int]] = field(default_factory=dict)
@@ -103,15 +103,21 @@ class Pending:
             results.append(self._defer(value))
         return results
 
-    def placeholder(self, node: Node, device: torch.device) -> torch.Tensor:
-        self.placeholders.append(value := len(self.graph))
-        self.graph.append(node)
+    def placeholder(
+        self, node: Node, device: torch.device, place: object, deferred: Deferred | None = None
+    ) -> torch.Tensor:
+        """`deferred` is one that has stood for this value in an earlier graph."""
+        self.placeholders[value := len(self.graph)] = place
+        self.graph.append(node._replace(op=INPUT, args=(), attrs=()))
         self.devices[value] = device
-        self.strides[value] = torch.empty(node.shape, device="meta").stride()
-        return self._defer(value)
+        self.strides[value] = (
+            torch.empty(node.shape, device="meta") if deferred is None else deferred
+        ).stride()
+        return self._defer(value, deferred)
 
-    def _defer(self, value: int) -> torch.Tensor:
-        deferred = defer(self.graph[value], self.strides[value], self.devices[value])
+    def _defer(self, value: int, deferred: Deferred | None = None) -> torch.Tensor:
+        if deferred is None:
+            deferred = defer(self.graph[value], self.strides[value], self.devices[value])
         deferred.bind(self.graph, value, self.compute)
         self._deferred.append(weakref.ref(deferred))
         return deferred

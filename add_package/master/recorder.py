@@ -27,7 +27,7 @@ from add_package.master.pending import Pending
 from add_package.master.templates import template_for
 from add_package.master.weights import Snapshot
 from add_package.tiling.capture import CAPTURES, NoRule, Template
-from add_package.tiling.graph import INPUT, Node, Shape
+from add_package.tiling.graph import Node
 from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose
 
@@ -149,10 +149,10 @@ class Recorder(TorchFunctionMode):
             if type(tensor) is not Deferred:
                 self._activations[id(tensor)] = weakref.ref(tensor)
 
-    def placeholder(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """An input that has no value here. The context's `evaluate` must know where it is."""
+    def placeholder(self, node: Node, device: torch.device, place: object) -> torch.Tensor:
+        """An input whose value is in a `place` that only the context's `evaluate` understands."""
         with self.standing_by():
-            return self._pending.placeholder(Node(INPUT, (), (), shape, dtype, False), device)
+            return self._pending.placeholder(node, device, place)
 
     def flush(self) -> None:
         """Computes what has been recorded, and settles the deferred tensors that are still held."""
@@ -163,7 +163,13 @@ class Recorder(TorchFunctionMode):
                 return
             values = self._context.evaluate(self._context, pending, {x._value for x in held})
             for deferred in held:
-                real = settle(deferred, values.pop(deferred._value))
+                value = values.pop(deferred._value)
+                if not isinstance(value, torch.Tensor):
+                    self._pending.placeholder(
+                        pending.graph[deferred._value], deferred.device, value, deferred
+                    )
+                    continue
+                real = settle(deferred, value)
                 self.left_stand_ins |= real is not deferred
                 self.mark([real])
 

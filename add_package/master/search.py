@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from add_package import system
 from add_package.errors import OutOfMemory
 from add_package.master.choice import Choice, Lessons, Step, total_seconds
 from add_package.master.forecast import Conditions, forecast, limit_of
@@ -85,7 +86,15 @@ class Search:
             return choice(self._at_home(_TOO_LIGHT))
         if request.split:
             return choice(self._steps(request, _evened(self._members)))
-        best = self._best()
+        try:
+            best = self._best()
+        except OutOfMemory as error:
+            if (
+                not self._may_stay
+                or sum(n.nbytes for n in request.graph) > system.available_memory()
+            ):
+                raise
+            return choice(self._at_home(f"no worker can hold it ({error})"))
         forecasts, seconds = (
             [s.forecast for s in best if s.forecast],
             overhead + total_seconds(best),
@@ -97,6 +106,7 @@ class Search:
             return choice(self._at_home(_TOO_LIGHT))
         reason = (
             f"the workers would take {seconds:.3g} s, against {local_seconds:.3g} s here, "
+            f"{'too small a gain to rely on, ' * (seconds < local_seconds)}"
             f"limited by {limit_of(forecasts)}"
         )
         return choice(self._at_home(reason), refused=best)

@@ -27,6 +27,7 @@ from add_package.worker.probe import measure_speed
 
 # What was measured of a worker is forgotten when it has had no work for this long.
 _FRESH_SECONDS = 120.0
+_TIGHT_SECONDS = 300.0
 _PROBE_WAIT_SECONDS = 3.0
 # A link is timed with ever more bytes, until they take this long.
 _LINK_SECONDS, _BALLAST_BYTES = 0.1, (128 << 10, 1 << 20, 6 << 20)
@@ -77,7 +78,8 @@ class Speeds:
         self._heard: dict[str, float] = {}
         self._allowed: set[str] = set()
         self._probed: set[str] = set()
-        self._memory: dict[str, int] = {}
+        # By worker name: the memory that it has turned out to have, and until when that counts.
+        self._memory: dict[str, tuple[int, float]] = {}
         # By host: bytes per second, and latency.
         self._links: dict[str, tuple[float, float]] = {}
         self._probing = threading.Lock()
@@ -96,7 +98,11 @@ class Speeds:
                 self._probed.discard(known)
         is_at_center = not isinstance(transport, MasterQueue) or transport.address.is_loopback
         allowed = self._allowed or listed
-        return [self._member(worker, is_at_center) for worker in workers if worker.id in allowed]
+        return [
+            self._member(worker, workers, is_at_center)
+            for worker in workers
+            if worker.id in allowed
+        ]
 
     @contextlib.contextmanager
     def restricted_to(self, worker_ids: set[str]) -> Iterator[None]:
@@ -107,10 +113,15 @@ class Speeds:
         finally:
             self._allowed = set()
 
-    def _member(self, worker: Worker, is_at_center: bool) -> Member:
+    def _member(self, worker: Worker, everyone: list[Worker], is_at_center: bool) -> Member:
         is_gpu = worker.device not in ("cpu", "")
         nominal = _GPU_FLOPS if is_gpu else _CPU_FLOPS * worker.threads
-        memory = self._memory.get(worker.id) or worker.memory or ANYBODY.memory
+        # One that has restarted, or been forgotten, is taken to be like the others of its kind.
+        alike = (w for w in everyone if (w.device, w.threads) == (worker.device, worker.threads))
+        known = [flops for other in alike if (flops := self._flops.get(other.id))]
+        nominal = statistics.median(known or [nominal])
+        memory, until = self._memory.get(worker.name, (0, 0))
+        memory = memory if time.monotonic() < until else worker.memory or ANYBODY.memory
         is_remote = not (is_at_center and worker.is_at_center)
         link = self._links.get(worker.host, (_BYTES_PER_SECOND, _LATENCY))
         flops = self._flops.get(worker.id, nominal)
@@ -128,7 +139,7 @@ class Speeds:
         }
         if max((took for _, took in timings.values()), default=0) < _MIN_TIMING_SECONDS:
             return
-        usual = statistics.median_low(errors.values()) if errors else 0
+        usual = statistics.median(errors.values()) if errors else 0
         for member, error in errors.items():
             trust = 1 if abs(error - usual) > 0.5 else 0.6
             self._set(member.id, member.flops * math.exp(trust * (usual - error)))
@@ -138,11 +149,11 @@ class Speeds:
             if member.id == worker_id and time.monotonic() - self._heard.get(worker_id, 0) > 1:
                 self._set(worker_id, member.flops / 2)
 
-    def limit_memory(self, worker_id: str, size: int) -> None:
-        """Of one worker; or of all, if it is not one that we know."""
+    def limit_memory(self, name: str, size: int) -> None:
+        """Of one worker, for a while; or of all, if it is not one that we know."""
         members = self.members()
-        for member in [m for m in members if m.id == worker_id] or members:
-            self._memory[member.id] = min(size, member.memory)
+        for member in [m for m in members if m.name == name] or members:
+            self._memory[member.name] = min(size, member.memory), time.monotonic() + _TIGHT_SECONDS
 
     def knows_link(self, member: Member) -> bool:
         return member.host in self._links
@@ -201,16 +212,21 @@ def _time_link(master: MasterQueue, member: Member) -> tuple[float, float] | Non
     def seconds(size: int) -> float:
         started = time.perf_counter()
         is_answered = _ask(master, [member], size)
-        return time.perf_counter() - started if is_answered or size > 1 else math.inf
+        return time.perf_counter() - started if is_answered else math.inf
 
     latency = seconds(1)
-    if latency == math.inf:
+    if (
+        latency == math.inf
+        or (latency := statistics.median([latency, seconds(1), seconds(1)])) == math.inf
+    ):
         return None
-    latency = statistics.median([latency, seconds(1), seconds(1)])
+    rate = _BALLAST_BYTES[0] / _PROBE_WAIT_SECONDS
     for size in _BALLAST_BYTES:
-        if (took := seconds(size) - latency) > _LINK_SECONDS:
+        if (took := seconds(size) - latency) < math.inf:
+            rate = size / max(took, 1e-3)
+        if took > _LINK_SECONDS:
             break
-    return size / max(took, 1e-3), latency
+    return rate, latency
 
 
 @cache

@@ -91,7 +91,7 @@ class Stepper:
         def receive(label: tuple[Tile, str | None], result: Result) -> None:
             tile, pin = label
             if "free_memory" in result.body:
-                self._shrink(result.worker_id, result.body["free_memory"])
+                self._shrink(result.worker_name, result.body["free_memory"])
             assert result.payload
             if dealer:
                 dealer.note_done(pin)
@@ -112,12 +112,12 @@ class Stepper:
             poorest = min(self._forecast.tiles, key=lambda member: member.memory)
             if self._size.peak < poorest.memory / 8:
                 raise
-            self._shrink(poorest.id, poorest.memory)  # It was killed for its memory, most likely.
+            self._shrink(poorest.name, poorest.memory)  # It was killed for its memory, most likely.
 
-    def _shrink(self, worker_id: str, free: int) -> None:
+    def _shrink(self, worker: str, free: int) -> None:
         """The planner leaves half of a worker's memory to spare, so tiles will at least halve."""
         peak = self._size.peak
-        self._context.planner.speeds.limit_memory(worker_id, min(peak - 1, max(free, peak // 4)))
+        self._context.planner.speeds.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
         raise TooLarge
 
     def _head_start(self) -> float:

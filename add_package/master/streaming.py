@@ -2,8 +2,11 @@
 
 import contextlib
 import math
+import mmap
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +23,7 @@ from add_package.master.pending import Pending
 from add_package.master.recorder import Recorder, active_recorder
 from add_package.master.stepping import TooLarge
 from add_package.master.wrapper import Distributed
-from add_package.tiling.execute import Tensors
-from add_package.tiling.graph import Node, Shape
+from add_package.tiling.graph import INPUT, Node, Shape
 from add_package.tiling.plan import Request
 
 # A value up to this size may be in the master's memory.
@@ -87,21 +89,39 @@ def infer_into(fast: Distributed, source: Any, out: Any) -> None:
         )
     own = fast._add_package
     stream = _Stream(source, out)
-    with torch.no_grad():
+    with torch.no_grad(), stream.files:
         context, _ = own.record(stream.evaluate, stream.run, [own.model], {})
     own.last_run = context.report
     if isinstance(out, np.memmap):
         out.flush()
 
 
+def _file_span(array: Any) -> tuple[int, int]:
+    """Of a memmap's whole mapping."""
+    return array.offset, array.offset - array.offset % mmap.ALLOCATIONGRANULARITY + len(array._mmap)
+
+
 def _overlap(source: Any, out: Any) -> bool:
-    are_arrays = isinstance(source, np.ndarray) and isinstance(out, np.ndarray)
-    return source is out or (are_arrays and np.may_share_memory(source, out))
+    """Also as two handles on one file or store."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        if source._mmap is not out._mmap and Path(source.filename).samefile(out.filename):
+            starts, ends = zip(_file_span(source), _file_span(out), strict=True)
+            return max(starts) < min(ends)
+    if all(isinstance(array, torch.Tensor | np.ndarray) for array in (source, out)):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.may_share_memory(np.asarray(source), np.asarray(out))
+    for name in ("id", "store_path"):  # HDF5's and zarr's
+        if hasattr(source, name) and hasattr(out, name):
+            first, second = getattr(source, name), getattr(out, name)
+            return bool(first == second) or (name == "store_path" and str(first) == str(second))
+    return source is out
 
 
 class _Stream:
     def __init__(self, source: Any, out: Any) -> None:
         self._source, self._out = source, out
+        self.files = contextlib.ExitStack()
+        self._aliases: list[tuple[torch.Tensor, int]] = []
         # The value that goes to `out`, once the model has returned it.
         self._result: int | None = None
 
@@ -116,61 +136,68 @@ class _Stream:
         if _without_leading_ones(result.shape) != _without_leading_ones(self._out.shape):
             shapes = tuple(self._out.shape), tuple(result.shape)
             raise BadOption("out has the shape {}, and the model's result {}.".format(*shapes))
-        if is_pending(result) and not (node := result._graph[result._value]).is_leaf:  # type: ignore[attr-defined]
+        if is_pending(result) and result._graph[result._value].is_leaf:  # type: ignore[attr-defined]
+            result = result.clone()
+        if is_pending(result):
             self._result = result._value  # type: ignore[attr-defined]
             recorder.flush()
+            self._result = None
         else:
             with recorder.standing_by():
-                result = result.cpu()
+                self._check_aliases()
                 node = Node("", (), (), tuple(result.shape), result.dtype, False)
-                _Window(self._out, node)[_whole(node.shape)] = result
+                _Window(self._out, node)[_whole(node.shape)] = result.cpu()
 
     def _placeholder(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
-        filters = next((weight for weight in weights if weight.dim() > 2), None)
-        shape = tuple(self._source.shape)
-        shape = (1,) * (0 if filters is None else filters.dim() - len(shape)) + shape
+        shape = _with_leading_axes(tuple(self._source.shape), model)
         like = weights[0] if weights else torch.empty(0)
         if not weights and "64" in str(self._source.dtype):
             like = like.double()
-        return recorder.placeholder(shape, like.dtype, like.device)
+        node = Node(INPUT, (), (), shape, like.dtype, False)
+        return recorder.placeholder(node, like.device, _Window(self._source, node))
 
-    def evaluate(self, context: Context, pending: Pending, held: set[int]) -> Tensors:
-        graph = pending.graph
+    def evaluate(self, context: Context, pending: Pending, held: set[int]) -> dict[int, Any]:
+        """Small values become tensors. Large ones stay outside, for later runs of layers."""
+        graph, is_last = pending.graph, self._result is not None
         if pending.updates:
             raise BadOption("The model's BatchNorm is in training mode. Call model.eval() first.")
-        wanted = held if self._result is None else {self._result}
-        if large := [v for v in wanted if graph[v].nbytes > _SMALL_BYTES and v != self._result]:
-            raise Error(
-                f"The op in the traceback above must run on the master, which would have to hold "
-                f"a tensor of the shape {graph[large[0]].shape}. Move that op out of the model."
-            )
+        bases = Counter(pending.bases.get(value, value) for value in held)
+        aliases = {v for v in held if bases[pending.bases.get(v, v)] > 1 and not is_last}
+        if any(graph[value].nbytes > _SMALL_BYTES for value in aliases):
+            raise Error("The op above has no rule, and large views are held across it.")
+        self._check_aliases()
+        small = {v for v in held if graph[v].nbytes <= _SMALL_BYTES and v != self._result}
         known: dict[int, Any] = {value: leaf.tensor for value, leaf in pending.leaves.items()}
-        for value in pending.placeholders:
-            known[value] = _Window(self._source, graph[value])
+        known |= pending.placeholders
         if self._result is not None:
             known[self._result] = _Window(self._out, graph[self._result])
-        computed = {value for value in wanted if not graph[value].is_leaf}
-        request = request_for(context, pending, computed)
-        request = request._replace(views=frozenset(), all_remote=True)
-        with contextlib.ExitStack() as files:
-            if computed:
-                steps = context.planner.choose(request, device_of(pending)).steps
-                self._run(context, pending, request, steps, known, files)
-                note_where(context, pending, steps)
+        wanted = {value for value in held if not is_last or value in {*small, self._result}}
+        if computed := {value for value in wanted if not graph[value].is_leaf}:
+            request = request_for(context, pending, computed)
+            request = request._replace(views=frozenset(), all_remote=True)
+            steps = context.planner.choose(request, device_of(pending)).steps
+            self._run(context, pending, request, steps, known)
+            note_where(context, pending, steps)
 
-            def tensor(value: int) -> torch.Tensor:
-                node, device = graph[value], pending.devices[value]
-                if self._result is not None:  # Nobody will look at it.
-                    return (
-                        torch.zeros((), dtype=node.dtype, device=device).expand(node.shape).detach()
-                    )
-                fresh = torch.empty_strided(
-                    node.shape, pending.strides[value], dtype=node.dtype, device=device
-                )
-                return fresh.copy_(known[value][_whole(node.shape)])
+        def tensor(value: int) -> torch.Tensor:
+            node, strides, device = graph[value], pending.strides[value], pending.devices[value]
+            fresh = torch.empty_strided(node.shape, strides, dtype=node.dtype, device=device)
+            return fresh.copy_(known[value][_whole(node.shape)])
 
-            return {value: tensor(value) for value in held}
+        values = {
+            v: tensor(v) if v in small and known.get(v) is not None else known.get(v) for v in held
+        }
+        # Detached, because the tensors themselves are about to trade places with deferred ones.
+        self._aliases += [(x := values[v].detach(), x._version) for v in aliases]  # type: ignore[union-attr]
+        return values
+
+    def _check_aliases(self) -> None:
+        """Here they are copies, which differ from views only once one of them is changed."""
+        if any(tensor._version != version for tensor, version in self._aliases):
+            raise Error(
+                "The model changes a view in place after an op that has no rule. Avoid that."
+            )
 
     def _run(
         self,
@@ -179,13 +206,12 @@ class _Stream:
         request: Request,
         steps: Sequence[Step],
         known: dict[int, Any],
-        files: contextlib.ExitStack,
     ) -> None:
         for step in steps:
             program, origins = step.segment.program, step.segment.origins
             for value in program.outputs:
                 if origins[value] not in known:
-                    known[origins[value]] = files.enter_context(_scratch(program.graph[value]))
+                    known[origins[value]] = self.files.enter_context(_scratch(program.graph[value]))
             leaves = (pending.leaves[origins[value]] for value in program.weights)
             weights = {
                 v: leaf.snapshot
@@ -199,7 +225,7 @@ class _Stream:
                 Passes(context, step, weights).forward(inputs, {}, into)
             except TooLarge:
                 smaller = smaller_steps(context, request, step.segment, torch.device("cpu"))
-                self._run(context, pending, request, smaller, known, files)
+                self._run(context, pending, request, smaller, known)
 
 
 @contextlib.contextmanager
@@ -213,6 +239,18 @@ def _scratch(node: Node) -> Iterator[Any]:
         system.reserve(file, math.prod(node.shape) * dtype.itemsize)
         array = np.memmap(file, torch.empty(0, dtype=dtype).numpy().dtype, "r+", shape=node.shape)
         yield _Window(array, node)
+
+
+def _with_leading_axes(shape: Shape, model: torch.nn.Module) -> Shape:
+    """Those that the model's first convolution would need, if the channels then match."""
+    first: Any = next(
+        (m for m in model.modules() if hasattr(m, "kernel_size") and hasattr(m, "in_channels")),
+        None,
+    )
+    rank = 2 + len(first.kernel_size) if first else 4
+    full = (1,) * (rank - len(shape)) + shape
+    fits = full[1] == first.in_channels if first else len(shape) == 2 and not [*model.parameters()]
+    return full if fits else shape
 
 
 def _whole(shape: Shape) -> tuple[slice, ...]:

@@ -57,8 +57,6 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     if not isinstance(fast, Distributed):
         raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
     model = fast._add_package.model
-    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
-        raise Error("The model's lazy layers have no weights yet. Call it once, and then verify.")
 
     def without_dropout(*args: Any, **kwargs: Any) -> Any:
         with _NoDropout():
@@ -86,6 +84,9 @@ class _NoDropout(TorchFunctionMode):
 
 @contextlib.contextmanager
 def state_restored(model: torch.nn.Module) -> Iterator[None]:
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise Error("The model's lazy layers have no weights yet. Call it once first.")
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     buffers = [(module, list(module._buffers.items())) for module in model.modules()]
     values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
@@ -102,7 +103,9 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        for table, saved in hooks:
+        for table, _ in attributes:
+            table.clear()
+        for table, saved in (*hooks, *attributes):
             table.update(saved)
         for module, named in buffers:
             for name, buffer in named:
