@@ -133,7 +133,7 @@ def test_a_worker_that_hangs_is_replaced(cluster):
     when_a_job_is_leased(cluster, stop)
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
-    assert not stopped[0].is_running()
+    wait_until(lambda: not stopped[0].is_running())
 
 
 def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypatch):

@@ -146,7 +146,7 @@ def test_faster_workers_get_larger_tiles_and_a_useless_one_none(master, figures)
 
 def test_the_plan_corrects_itself_when_spreading_was_a_mistake(master, figures):
     """The probes overrate the workers. Their real timings say otherwise."""
-    figures(workers=(1e17, 1e17), master=3e16, link=1e20, latency=0)
+    figures(workers=(1e15, 1e15), master=3e14, link=1e20, latency=0)
     fast, x = ap.distribute(denoiser(), master), torch.randn(4, 3, 64, 64)
     jobs = []
     with torch.no_grad():

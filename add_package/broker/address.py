@@ -39,7 +39,7 @@ class Address:
     @property
     def socket_name(self) -> str:
         """Of the Unix socket by which the center reaches its own Redis without TLS."""
-        return f"{self.port}-{self.cluster}.sock"
+        return f"{self.port}-{self.cluster}-{(self.pin or '')[:8]}.sock"
 
     def __str__(self) -> str:
         """Safe to print."""

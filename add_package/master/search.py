@@ -243,7 +243,7 @@ def _evened(members: Sequence[Member]) -> list[Member]:
         "flops": fastest,
         "bytes_per_second": max((m.bytes_per_second for m in members), default=0),
     }
-    return [m._replace(**like) if m.flops > fastest / 1.6 else m for m in members]  # type: ignore[arg-type]
+    return [m._replace(**like) if m.flops > fastest / 2.2 else m for m in members]  # type: ignore[arg-type]
 
 
 def _cuts(request: Request, workers: int) -> Iterator[tuple[Split, float]]:

@@ -27,14 +27,15 @@ from add_package.worker.probe import measure_speed
 
 # What was measured of a worker is forgotten when it has had no work for this long.
 _FRESH_SECONDS = 120.0
-_TIGHT_SECONDS = 300.0
+# For how long a worker counts as short of memory, and as slow once it has been overtaken.
+_TIGHT_SECONDS, _STRAGGLING_SECONDS = 300.0, 10.0
 _PROBE_WAIT_SECONDS = 3.0
 # A link is timed with ever more bytes, until they take this long.
 _LINK_SECONDS, _BALLAST_BYTES = 0.1, (128 << 10, 1 << 20, 6 << 20)
 # For each byte: what hashing, encrypting and copying add to a probe.
 _STATIONS_SECONDS = 1e-8
 # Shorter timings are mostly noise.
-_MIN_TIMING_SECONDS = 0.1
+_MIN_TIMING_SECONDS = 0.25
 # Until there is a measurement.
 _CPU_FLOPS, _GPU_FLOPS, _BYTES_PER_SECOND, _LATENCY = 4e10, 4e12, 5e7, 0.003
 
@@ -76,6 +77,7 @@ class Speeds:
         # By worker id.
         self._flops: dict[str, float] = {}
         self._heard: dict[str, float] = {}
+        self._straggling: dict[str, float] = {}
         self._allowed: set[str] = set()
         self._probed: set[str] = set()
         # By worker name: the memory that it has turned out to have, and until when that counts.
@@ -125,6 +127,7 @@ class Speeds:
         is_remote = not (is_at_center and worker.is_at_center)
         link = self._links.get(worker.host, (_BYTES_PER_SECOND, _LATENCY))
         flops = self._flops.get(worker.id, nominal)
+        flops /= 4 if time.monotonic() < self._straggling.get(worker.id, 0) else 1
         return Member(worker.id, worker.name, worker.host, is_gpu, is_remote, memory, flops, *link)
 
     def note(self, timings: dict[Member, tuple[float, float]]) -> None:
@@ -145,9 +148,7 @@ class Speeds:
             self._set(member.id, member.flops * math.exp(trust * (usual - error)))
 
     def note_straggler(self, worker_id: str) -> None:
-        for member in self.members():
-            if member.id == worker_id and time.monotonic() - self._heard.get(worker_id, 0) > 1:
-                self._set(worker_id, member.flops / 2)
+        self._straggling[worker_id] = time.monotonic() + _STRAGGLING_SECONDS
 
     def limit_memory(self, name: str, size: int) -> None:
         """Of one worker, for a while; or of all, if it is not one that we know."""
