@@ -21,6 +21,7 @@ from typing import IO, Any
 import platformdirs
 import psutil
 
+DELETES_OPEN_FILES = sys.platform != "win32"
 _PR_SET_PDEATHSIG = 1
 
 

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from add_package import system
 from add_package.bench.results import Results
 from add_package.bench.works import WORKS
 from add_package.cluster import messages
@@ -60,7 +62,8 @@ HEATS = [
 
 
 def start_ray(hosts: EmulatedHosts) -> None:
-    """It ends with the hosts."""
+    """It ends with the hosts. Its actors get the allocator settings that our workers have."""
+    hosts.env |= system.compute_environment()
     for host, address in enumerate(ADDRESSES):
         role = (
             ["--address", f"{ADDRESSES[0]}:6400"]
@@ -84,6 +87,8 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
         "PYTHONPATH": str(HERE),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "disabled",
+        # Tiles then travel with their calls. Through its object store, each waits for a pull.
+        "RAY_max_direct_call_object_size": str(2 << 20),
     }
     for rank in (1, 2):
         hosts.start(rank, [sys.executable, "-m", "peers.torch_peers", str(rank)])
@@ -133,6 +138,7 @@ def main() -> None:
     parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
     parser.add_argument("--out", type=Path, default=Path("three-hosts"))
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the hosts are removed.
     if sys.platform != "linux" or os.geteuid() != 0:
         sys.exit("The emulated hosts need Linux and root.")
     heats = [

@@ -4,7 +4,6 @@ A blob then crosses the link once per host, and not at all between the center's 
 """
 
 import contextlib
-import mmap
 import os
 import threading
 import time
@@ -47,7 +46,7 @@ class Shelf:
         to, and holds a file descriptor. `keep` files what was not there, for the next to ask."""
         found = dict.fromkeys(refs, memoryview(b""))
         if system.is_private(self.folder):  # Unless it was cleaned away.
-            load = _mapped if mapped else spool.read
+            load = spool.mapped if mapped else spool.read
             for ref in (ref for ref in found if ref.size >= MIN_BYTES):
                 path = self._path(master, ref)
                 with contextlib.suppress(OSError):
@@ -115,8 +114,3 @@ def _write(path: Path, buffers: Iterable[memoryview]) -> None:
         with contextlib.suppress(OSError):
             partial.replace(path)
         spool.remove(partial)
-
-
-def _mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))

@@ -2,6 +2,7 @@
 open. A signed record names the file, which so needs no hash and never passes through Redis."""
 
 import contextlib
+import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def read(path: Path) -> memoryview:
         data = allocate(path.stat().st_size)
         file.readinto(data)
     return data
+
+
+def mapped(path: Path) -> memoryview:
+    """Writable, and private once it is written to."""
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def take(path: Path) -> memoryview:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from add_package import system
 from add_package.broker.lanes import PYTHON
 from add_package.broker.worker_queue import Claim
 from add_package.errors import CannotTravel, WorkerError
@@ -38,7 +39,7 @@ class TaskJobs:
         body = claim.body
         blobs: dict[Ref | str, memoryview] = {**fetch(Ref(*ref) for ref in body["own"])}  # type: ignore[dict-item]
         if isinstance(file := body["arguments"], str):
-            blobs[file] = spool.read(Path(file))
+            blobs[file] = (spool.mapped if system.DELETES_OPEN_FILES else spool.read)(Path(file))
         for ref in (Ref(*ref) for ref in body["stored"]):
             blobs[ref] = self._stored(claim.master, ref, fetch)
         bundle = Ref(*body["modules"])

@@ -16,8 +16,8 @@ class Holder:
         self._model = WORKS[name].model().to(memory_format=torch.channels_last)
 
     @torch.no_grad()
-    def run(self, tile):
-        return self._model(torch.tensor(tile)).numpy()
+    def run(self, index, tile):
+        return index, self._model(torch.tensor(tile)).contiguous().numpy()
 
 
 def on_actors(name: str) -> Forward:
@@ -25,7 +25,8 @@ def on_actors(name: str) -> Forward:
     pool = ActorPool([Holder.remote(name) for _ in range(3)] * 2)
 
     def compute(tiles: list[torch.Tensor]) -> list[torch.Tensor]:
-        results = pool.map(lambda actor, tile: actor.run.remote(tile.contiguous().numpy()), tiles)
-        return [torch.tensor(result) for result in results]
+        calls = [(index, tile.contiguous().numpy()) for index, tile in enumerate(tiles)]
+        results = dict(pool.map_unordered(lambda actor, call: actor.run.remote(*call), calls))
+        return [torch.tensor(results[index]) for index in range(len(tiles))]
 
     return partial(in_tuned_tiles, compute)

@@ -68,7 +68,7 @@ def ours_through_redis() -> Iterator[System]:
 def ray() -> Iterator[System]:
     import ray
 
-    with ray.init(num_cpus=2, include_dashboard=False, logging_level="ERROR"):
+    with ray.init("local", num_cpus=2, include_dashboard=False, logging_level="ERROR"):
         yield System(ray.remote(identity).remote, ray.get)
 
 

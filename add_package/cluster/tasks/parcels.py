@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+import types
 import weakref
 import zlib
 from collections import deque
@@ -55,6 +56,8 @@ class Parcels:
         self._stored: weakref.WeakValueDictionary[Ref, Blob] = weakref.WeakValueDictionary()
         # Keeps them stored between one task and the next.
         self._recent: deque[Blob] = deque(maxlen=_RECENT_FUNCTIONS)
+        # Its pickle is only its name, and so need not be made again.
+        self._last_named: tuple[object, Function | None] = None, None
         self._lock = threading.RLock()
 
     def put(self, value: object) -> Handle:
@@ -63,6 +66,9 @@ class Parcels:
 
     def function(self, function: Callable[..., Any], name: str) -> Function:
         """Pickled for every call, because what it refers to may have changed."""
+        last, made = self._last_named
+        if made and function is last and _is_importable(function):
+            return made
         pickled = _pickled(function, lambda: f"The function {name}, or something that it uses,")
         if pickled.size <= _INLINE_FUNCTION_BYTES:
             blob = pickled.snapshot()
@@ -71,7 +77,10 @@ class Parcels:
             with self._lock:
                 if blob not in self._recent:
                     self._recent.append(blob)
-        return Function(name, blob, pickled.handles, pickled.has_bytecode)
+        made = Function(name, blob, pickled.handles, pickled.has_bytecode)
+        if not made.has_bytecode and _is_importable(function):
+            self._last_named = function, made
+        return made
 
     def _store(self, pickled: Pickled) -> Blob:
         """What is stored already is not copied again."""
@@ -141,6 +150,14 @@ class Parcels:
             for file in files:
                 if file.name.partition(".")[0] not in wanted:
                     spool.remove(file)
+
+
+def _is_importable(function: Any) -> bool:
+    is_plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
+    return (
+        is_plain
+        and getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+    )
 
 
 def _default_dtype() -> str:
