@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import add_package as ap
-from support import SPLITS, check, conv, randn, randomize, small_cnn
+from add_package.worker import stateless
+from support import SPLITS, check, conv, randn, randomize, small_cnn, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +31,23 @@ def test_dask_computes_the_tiles_and_the_master_the_barriers(dask, split):
 def test_dask_gets_the_weights_once_per_worker(dask):
     model, x = conv(256, 256), randn(12, 256, 3, 3)
     fast = ap.distribute(model, dask, split="batch", tile=1)
-    for _ in range(2):
+    served = set()
+
+    def call():
         torch.testing.assert_close(fast(x), model(x))
-    assert fast.last_run.bytes_sent < 2 * x.nbytes
+        served.update(fast.last_run.jobs_by_worker)
+        return len(served) == 2
 
-    def copies(dask_worker):
-        return sum(len(value) > 4e6 for value in dask_worker.data.values() if type(value) is bytes)
+    def fetched(dask_worker):
+        return sum(entry["total"] for entry in dask_worker.transfer_incoming_log)
 
-    assert list(dask.run(copies).values()) == [1, 1]
+    wait_until(call)
+    before = sum(dask.run(fetched).values())
+    for _ in range(3):
+        dask.amm.run_once()  # It drops replicas.
+        call()
+        assert fast.last_run.bytes_sent < 2 * x.nbytes
+    assert sum(dask.run(fetched).values()) - before < model.weight.nbytes
 
 
 def test_weights_that_dask_has_lost_are_scattered_again_and_backward_needs_no_wrapper(dask):
@@ -45,6 +55,7 @@ def test_weights_that_dask_has_lost_are_scattered_again_and_backward_needs_no_wr
     fast = ap.distribute(model, dask, split="batch")
     fast(x)
     dask.cancel(list(fast._add_package._transport._scattered.values()))
+    dask.run(lambda: stateless._jobs.cache_clear())
     out = fast(x)
     del fast
     ours, plain = (torch.autograd.grad(y.sum(), model.weight) for y in (out, model(x)))

@@ -1,13 +1,13 @@
 """Tile jobs on somebody else's Executor, such as Dask's. It schedules; we only pack and unpack.
 
 Its workers keep nothing of a tile, so barriers run on the master and backward recomputes. They do
-keep weights: Dask scatters them, and any other worker says when it lacks them.
+keep weights, and say when they lack them. Dask scatters new weights ahead of the first jobs.
 """
 
 import os
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
@@ -47,24 +47,32 @@ class Foreign:
             for i in range(count or os.cpu_count() or 1)
         ]
         self._scattered: weakref.WeakKeyDictionary[Blob, Any] = weakref.WeakKeyDictionary()
+        # Jobs do not depend on these any more. Dask drops replicas every few seconds, and would
+        # fetch them again for workers that have the weights in their own cache.
+        self._delivered: weakref.WeakSet[Blob] = weakref.WeakSet()
         self._futures: dict[Job, Future[Any]] = {}
+        self._receiver = ThreadPoolExecutor(1, "add_package foreign")
 
     def submit(self, job: Job, *, with_weights: bool = False) -> None:
-        sent = [*job.inputs, *job.spare, *(job.shared if with_weights else ())]
+        weights = [
+            b for b in job.shared if with_weights or (self._dask and b not in self._delivered)
+        ]
+        sent = [*job.inputs, *job.spare, *(() if self._dask else weights)]
         blobs: list[Any] = [blob.join().obj for blob in sent]
         job.bytes_sent += sum(blob.ref.size for blob in sent)
         if self._dask:
-            new = [blob for blob in dict.fromkeys(job.shared) if not self._is_scattered(blob)]
+            new = [blob for blob in dict.fromkeys(weights) if not self._is_scattered(blob)]
             data = [bytes(blob.join()) for blob in new]
             futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
             self._scattered.update(zip(new, futures, strict=True))
             job.bytes_sent += sum(map(len, data))
-            sent += job.shared
-            blobs += [self._scattered[blob] for blob in job.shared]
+            sent += weights
+            blobs += [self._scattered[blob] for blob in weights]
         digests = b"".join(blob.ref.digest for blob in sent)
         future = self._executor.submit(stateless.run_tile, stateless.pack_job(job), digests, blobs)
         self._futures[job] = future
-        future.add_done_callback(partial(self._done, job, with_weights))
+        # Not on the executor's own thread: on Dask's, nothing can be scattered.
+        future.add_done_callback(partial(self._receiver.submit, self._done, job, with_weights))
 
     def _is_scattered(self, blob: Blob) -> bool:
         """Dask cannot make scattered data again when it has lost it."""
@@ -88,5 +96,6 @@ class Foreign:
             error.__cause__ = cause
             job.on_done(job, error)
             return
+        self._delivered.update(job.shared)
         data = memoryview(bytearray(payload))
         job.on_done(job, Result(name, name, stateless.unpack(body), data, len(data)))
