@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from add_package.master.streaming import infer_into
     from add_package.master.verification import verify
     from add_package.master.wrapper import distribute
+    from add_package.training.epoch import train_epoch
     from add_package.worker.context import device
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "explain",
     "infer_into",
     "local",
+    "train_epoch",
     "verify",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "explain": "master.explanation",
     "infer_into": "master.streaming",
     "verify": "master.verification",
+    "train_epoch": "training.epoch",
 }
 
 joblib_hook.install()

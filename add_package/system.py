@@ -31,6 +31,11 @@ def home() -> Path:
     return Path(chosen or platformdirs.user_state_dir("add-package", appauthor=False)).absolute()
 
 
+def worker_home() -> Path:
+    """Where a host that was started from the center keeps what it was sent."""
+    return Path(os.environ.get("ADD_PACKAGE_WORKER_HOME") or home())
+
+
 def center_folder() -> Path:
     return home() / "center"
 

@@ -50,6 +50,23 @@ def wide_layers(first: int = 500, second: int = 1500) -> nn.Sequential:
     return nn.Sequential(*_two_layers(3, first, second), nn.Linear(25 * second, 10))
 
 
+def fashion_cnn() -> nn.Sequential:
+    """For Fashion-MNIST, with 0.8 MB of weights."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise([1, 16, 32]):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
+        layers += [nn.ReLU(), nn.MaxPool2d(2)]
+    dense = nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
+def narrow_resnet(width: int = 8) -> nn.Sequential:
+    """For Fashion-MNIST: three residual blocks, each at half the size of the one before."""
+    layers = [*_conv_norm(1, width, 3, 2), nn.ReLU(inplace=True), _Residual(width, width, 1)]
+    layers += [_Residual(width, 2 * width, 2), _Residual(2 * width, 4 * width, 2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10))
+
+
 def lenet() -> nn.Sequential:
     dense = nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)
     return nn.Sequential(*_two_layers(1, 6, 16), *dense)

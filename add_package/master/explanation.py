@@ -9,7 +9,7 @@ from add_package.errors import BadType
 from add_package.master.choice import Choice, Step, total_seconds
 from add_package.master.context import Context
 from add_package.master.evaluation import device_of, note_where, request_for
-from add_package.master.forecast import Forecast, limit_of
+from add_package.master.forecast import TRY_TRAIN_EPOCH, Forecast, limit_of
 from add_package.master.pending import Pending
 from add_package.master.report import readable_size
 from add_package.master.verification import state_restored, with_fresh_tensors
@@ -131,6 +131,8 @@ def _advice(
         yield "wire=torch.bfloat16 halves the traffic of activations, and rounds them."
     if matters("weights") and any(step.segment.program.has_backward for step in steps):
         yield "Every step moves all weights and gradients. A larger batch makes that rarer."
+    if is_link_bound and any(step.segment.program.has_backward for step in steps):
+        yield f"{TRY_TRAIN_EPOCH}."
     if any(step.segment.program.barriers for step in steps) and matters("replays", "round_trips"):
         yield (
             "Each live normalisation is a round trip, and makes a tile that does not fit in memory "

@@ -61,6 +61,9 @@ _LIMITS = {
 }
 
 
+TRY_TRAIN_EPOCH = "ap.train_epoch gains on such a link, by averaging copies, which is not exact"
+
+
 def limit_of(forecasts: Sequence[Forecast]) -> str:
     return _LIMITS[max(_LIMITS, key=lambda part: sum(getattr(f, part) for f in forecasts))]
 

@@ -8,7 +8,6 @@ import os
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any, Protocol
 
 from add_package.broker.jobs import Job, Result
@@ -72,7 +71,9 @@ class Foreign:
         future = self._executor.submit(stateless.run_tile, stateless.pack_job(job), digests, blobs)
         self._futures[job] = future
         # Not on the executor's own thread: on Dask's, nothing can be scattered.
-        future.add_done_callback(partial(self._receiver.submit, self._done, job, with_weights))
+        future.add_done_callback(
+            lambda _: self._receiver.submit(self._done, job, with_weights, future)
+        )
 
     def _is_scattered(self, blob: Blob) -> bool:
         """Dask cannot make scattered data again when it has lost it."""

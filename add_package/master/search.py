@@ -13,7 +13,7 @@ import torch
 from add_package import system
 from add_package.errors import OutOfMemory
 from add_package.master.choice import Choice, Lessons, Step, total_seconds
-from add_package.master.forecast import Conditions, forecast, limit_of
+from add_package.master.forecast import TRY_TRAIN_EPOCH, Conditions, forecast, limit_of
 from add_package.master.report import readable_size
 from add_package.master.speeds import ANYBODY, Member, Speeds, masters_flops
 from add_package.tiling import cost
@@ -109,6 +109,9 @@ class Search:
             f"{'too small a gain to rely on, ' * (seconds < local_seconds)}"
             f"limited by {limit_of(forecasts)}"
         )
+        is_training = any(step.segment.program.has_backward for step in best)
+        if is_training and "link" in limit_of(forecasts):
+            reason += f". {TRY_TRAIN_EPOCH}"
         return choice(self._at_home(reason), refused=best)
 
     def _at_home(self, reason: str) -> list[Step]:

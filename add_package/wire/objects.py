@@ -24,8 +24,10 @@ from add_package.wire.limits import PAYLOAD_BYTES
 
 _ALIGNMENT = 64
 _Buffers = list[bytes | memoryview]
+# Answers as `__reduce__` would, or with NotImplemented.
+Reducer = Callable[[Any], Any]
 
-_resolver: contextvars.ContextVar[Callable[[Ref], Any]] = contextvars.ContextVar("resolver")
+_resolver: contextvars.ContextVar[Callable[[Any], Any]] = contextvars.ContextVar("resolver")
 # The classes that this process defined and sent by value.
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -71,7 +73,9 @@ class _Pieces:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: _Pieces, outside: _Buffers, is_reply: bool) -> None:
+    def __init__(
+        self, file: _Pieces, outside: _Buffers, is_reply: bool, reducer: Reducer | None
+    ) -> None:
         def divert(buffer: pickle.PickleBuffer) -> bool:
             if (raw := buffer.raw()).nbytes < reducers.SMALL_BYTES:
                 return True
@@ -79,11 +83,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(file, protocol=5, buffer_callback=divert)
-        self._is_reply = is_reply
+        self._is_reply, self._reducer = is_reply, reducer
         self.handles: dict[Handle, None] = {}
         self.has_bytecode = False
 
     def reducer_override(self, item: Any) -> Any:
+        if self._reducer and (reduced := self._reducer(item)) is not NotImplemented:
+            return reduced
         kind = type(item)
         if kind is Handle:
             self.handles |= dict.fromkeys([item, *item._within])
@@ -130,6 +136,11 @@ def _fill_unless_own(kind: type, filling: tuple[Callable[[type, Any], Any], Any]
         fill(kind, state)
 
 
+def left_out(name: Any) -> Any:
+    """For a reducer that leaves a value out: whoever loads the pickle provides it."""
+    return _resolver.get()(name)
+
+
 def _resolve(digest: bytes, size: int) -> Any:
     return _resolver.get()(Ref(digest, size))
 
@@ -141,13 +152,13 @@ def _is_scalar(value: Any, depth: int = 2) -> bool:
     return type(value) in (int, float, bool, type(None)) or (type(value) is dict and not value)
 
 
-def dumps(value: object, *, is_reply: bool = False) -> Pickled:
+def dumps(value: object, *, is_reply: bool = False, reducer: Reducer | None = None) -> Pickled:
     """The buffers share memory with `value`. Raises whatever pickling raises."""
     if _is_scalar(value):
         data = pickle.dumps(value, 5)
         return Pickled([struct.pack("<2Q", 1, len(data)) + data], (), False)
     file, outside = _Pieces(), _Buffers()
-    pickler = _Pickler(file, outside, is_reply)
+    pickler = _Pickler(file, outside, is_reply, reducer)
     pickler.dump(value)
     sizes = [sum(map(len, file.buffers)), *map(len, outside)]
     if sum(sizes) > PAYLOAD_BYTES:
@@ -160,8 +171,8 @@ def dumps(value: object, *, is_reply: bool = False) -> Pickled:
     return Pickled(buffers, tuple(pickler.handles), pickler.has_bytecode)
 
 
-def loads(data: bytearray | memoryview, resolve: Callable[[Ref], Any] | None = None) -> Any:
-    """Large arrays are writable views of `data`. `resolve` gives the value of a handle."""
+def loads(data: bytearray | memoryview, resolve: Callable[[Any], Any] | None = None) -> Any:
+    """Large arrays are writable views of `data`. `resolve` gives what was stored or left out."""
     view = memoryview(data)
     (count,) = struct.unpack_from("<Q", view)
     parts, end = list[memoryview](), 8 * (count + 1)

@@ -31,7 +31,7 @@ class Shelf:
 
     def put(self, master: str, blob: Blob) -> None:
         """If the disk is full, the blob is simply not there."""
-        _write(self._path(master, blob.ref), blob.buffers)
+        write_whole(self._path(master, blob.ref), blob.buffers)
 
     def fetch(
         self,
@@ -51,10 +51,10 @@ class Shelf:
                 path = self._path(master, ref)
                 with contextlib.suppress(OSError):
                     if keep and not path.exists():
-                        with _turn(path.with_suffix(".lock")):
+                        with turn(path.with_suffix(".lock")):
                             if not path.exists():
                                 found |= fetch([ref])
-                                _write(path, [found[ref]])
+                                write_whole(path, [found[ref]])
                     found[ref] = found[ref] or load(path)
         return found | fetch([ref for ref, data in found.items() if not data])
 
@@ -80,7 +80,7 @@ class Shelf:
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
+def turn(path: Path) -> Iterator[None]:
     """Raises TimeoutError if the worker whose turn it is has stalled: its task may hold the GIL."""
     import filelock  # It takes a while, and only workers need it.
 
@@ -108,7 +108,8 @@ def _turn(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _write(path: Path, buffers: Iterable[memoryview]) -> None:
+def write_whole(path: Path, buffers: Iterable[bytes | memoryview]) -> None:
+    """Or not at all."""
     partial = path.with_suffix(f".{os.getpid()}")
     if spool.write(partial, buffers):
         with contextlib.suppress(OSError):

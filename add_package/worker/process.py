@@ -60,6 +60,9 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     import torch
 
     from add_package.wire.shelf import Shelf
+    from add_package.worker.copies.orders import ROUND
+    from add_package.worker.copies.rounds import RoundJobs
+    from add_package.worker.copies.stock import Stock
     from add_package.worker.devices import find_hardware, open_device
     from add_package.worker.loop import JobLoop
     from add_package.worker.probe import check_convolution, prepare_probe
@@ -85,6 +88,9 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     from_shelf = partial(shelf.fetch, keep=len(assignments) > 1, mapped=False)
     tiles = TileJobs(device, memory, from_shelf)
     tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
+    # The center has the data anyway, and so keeps it no longer than its workers run.
+    stock = Stock((shelf.folder if settings["is_at_center"] else system.worker_home()) / "data")
+    rounds = RoundJobs(settings["id"], device.torch, stock, tasks)
     lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
     loop = JobLoop(
@@ -93,12 +99,13 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
         ),
         {
             TASK: tasks.prepare,
+            ROUND: rounds.prepare,
             "tile": tiles.prepare_tile,
             "preload": tiles.prepare_preload,
             "collect": tiles.prepare_collect,
             "probe": partial(prepare_probe, device),
         },
-        [*tiles.caches, *tasks.caches, shelf],
+        [*tiles.caches, *tasks.caches, rounds.replicas, shelf],
         pulse,
         # A failed assertion on a CUDA device poisons its process.
         check_health=device.finish,

@@ -32,8 +32,8 @@ class TaskJobs:
     def __init__(self, name: str, shelf: Shelf) -> None:
         self._name, self._shelf = name, shelf
         self._cache = Cache(_CACHE_BYTES, outlives_masters=False)
-        self._surroundings = Surroundings()
-        self.caches: list[Sweepable] = [self._cache, self._surroundings]
+        self.surroundings = Surroundings()
+        self.caches: list[Sweepable] = [self._cache, self.surroundings]
 
     def prepare(self, claim: Claim, fetch: Fetch) -> Compute:
         body = claim.body
@@ -42,11 +42,14 @@ class TaskJobs:
             blobs[file] = (spool.mapped if system.DELETES_OPEN_FILES else spool.read)(Path(file))
         for ref in (Ref(*ref) for ref in body["stored"]):
             blobs[ref] = self._stored(claim.master, ref, fetch)
-        bundle = Ref(*body["modules"])
+        return partial(self._run, claim, self.modules_of(claim, fetch), blobs)
+
+    def modules_of(self, claim: Claim, fetch: Fetch) -> Importer:
+        bundle = Ref(*claim.body["modules"])
         if not (modules := self._cache.get((bundle.digest, claim.master), claim.master)):
             modules = Importer(self._shelf.fetch(claim.master, fetch, [bundle])[bundle])
             self._cache.put((bundle.digest, claim.master), claim.master, modules, 0)
-        return partial(self._run, claim, modules, blobs)
+        return modules
 
     def _stored(self, master: str, ref: Ref, fetch: Fetch) -> memoryview:
         if ref.size >= spool.MIN_BYTES:
@@ -58,7 +61,7 @@ class TaskJobs:
 
     def _run(self, claim: Claim, modules: Importer, blobs: dict[Ref | str, memoryview]) -> Finish:
         body = {}
-        with self._surroundings.of_master(modules, claim.body["dtype"]):
+        with self.surroundings.of_master(modules, claim.body["dtype"]):
             try:
                 call, (args, kwargs) = self._load(
                     [claim.body["function"], claim.body["arguments"]], blobs

@@ -105,8 +105,7 @@ class Parcels:
         arguments = str(file) if file else own[0].ref
         stored = [handle._blob for handle in (*function.handles, *pickled.handles)]
         (own if function.blob.ref.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
-        with self._lock:
-            modules = self._modules.bundle(is_idle=is_idle)
+        modules = self.modules(is_idle=is_idle)
         body = {
             "function": function.blob.ref,
             "arguments": arguments,
@@ -134,6 +133,10 @@ class Parcels:
         if file:
             weakref.finalize(job, spool.remove, file).atexit = False  # A fork's exit is not ours.
         return job
+
+    def modules(self, *, is_idle: bool) -> Blob:
+        with self._lock:
+            return self._modules.bundle(is_idle=is_idle)
 
     def _spool(self, pickled: Pickled) -> Path | None:
         if not self._folder or pickled.size < spool.MIN_BYTES:

@@ -1,0 +1,98 @@
+"""An epoch's batches that nobody has, and the learning rates that go with them."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from add_package.worker.copies.orders import Settings
+
+# For an array of indices, which of them a worker has.
+Availability = Callable[[numpy.ndarray[Any, Any]], numpy.ndarray[Any, Any]]
+
+
+class Batch(NamedTuple):
+    indices: Any
+    settings: Settings
+
+    def packed(self) -> tuple[Any, Settings]:
+        """On a slow link, the indices are a tenth of the traffic."""
+        indices = self.indices
+        if type(indices) is list and set(map(type, indices)) == {int} and min(indices) >= 0:
+            array = numpy.array(indices, numpy.min_scalar_type(max(indices)))
+            if not array.dtype.hasobject:
+                return (array.tobytes(), array.dtype.str), self.settings
+        return [indices], self.settings
+
+
+class Batches:
+    def __init__(
+        self,
+        indices: Iterable[Any],
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        *,
+        may_regroup: bool,
+    ) -> None:
+        """`may_regroup` if it does not matter which samples share a batch."""
+        self._indices, self._optimizer, self._scheduler = deque(indices), optimizer, scheduler
+        self._returned_settings: deque[Settings] = deque()
+        # Those that have differed from the optimizer's at the start.
+        self._first, self._changing = self._read(), set[tuple[int, str]]()
+        self._may_regroup = may_regroup
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def take(self, count: int, availability: Availability | None = None) -> list[Batch]:
+        """The next in the sampler's order; of those that are available, if that is given."""
+        count = min(count, len(self))
+        if count and availability:
+            count = self._bring_forward(count, availability)
+        return [Batch(self._indices.popleft(), self._next_settings()) for _ in range(count)]
+
+    def give_back(self, batches: list[Batch]) -> None:
+        self._indices.extendleft(batch.indices for batch in reversed(batches))
+        self._returned_settings.extendleft(batch.settings for batch in reversed(batches))
+
+    def _bring_forward(self, count: int, availability: Availability) -> int:
+        if not self._may_regroup:
+            return 0
+        flat = list(chain.from_iterable(self._indices))
+        if set(map(type, flat)) != {int}:
+            return 0
+        indices, ends = numpy.array(flat), numpy.cumsum(list(map(len, self._indices)))
+        found = numpy.flatnonzero(availability(indices))
+        if count := int(numpy.searchsorted(ends[:count], len(found), "right")):
+            chosen = found[: ends[count - 1]]
+            ordered = numpy.concatenate([indices[chosen], numpy.delete(indices, chosen)])
+            self._indices = deque(part.tolist() for part in numpy.split(ordered, ends[:-1]))
+        return count
+
+    def _next_settings(self) -> Settings:
+        """The scheduler runs here, on the user's own optimizer, a little ahead of the workers."""
+        if self._returned_settings or not self._scheduler:
+            return self._returned_settings.popleft() if self._returned_settings else []
+        now = list(enumerate(self._read()))
+        self._changing |= {
+            (i, name)
+            for i, group in now
+            for name in group
+            if group[name] != self._first[i].get(name)
+        }
+        self._changing |= {(i, "lr") for i, group in now if "lr" in group}
+        self._scheduler.step()
+        return [{k: v for k, v in group.items() if (i, k) in self._changing} for i, group in now]
+
+    def _read(self) -> Settings:
+        return [
+            {
+                name: value.item() if isinstance(value, torch.Tensor) else value
+                for name, value in group.items()
+                if name != "params"
+            }
+            for group in self._optimizer.param_groups
+        ]

@@ -1,0 +1,143 @@
+"""The job for a copy's next round: its pull, its batches, and whatever else it lacks."""
+
+import torch
+
+from add_package.broker.jobs import Job
+from add_package.tiling import precision
+from add_package.training import pacing, pieces
+from add_package.training.batches import Batch
+from add_package.training.data import PackedData
+from add_package.training.partner import Partner, Round
+from add_package.training.script import PackedScript
+from add_package.training.team import Team
+from add_package.wire.blob import Blob
+from add_package.worker.copies.orders import ROUND, Opening, Order
+from add_package.worker.copies.stepping import Stepper
+
+# What one round's blocks of data may take of a link. And the links that are slower than zlib.
+_DATA_SECONDS, _DATA_BYTES, _SLOW_LINK = 0.5, 32 << 20, 2e7
+# What an optimizer's state may take of an epoch, on its way to a new copy.
+_STATE_SHARE = 0.05
+# These forget their past within some hundred steps, so a copy may as well start without it.
+_FORGETFUL = (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum(v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor))
+
+
+class Briefing:
+    def __init__(
+        self,
+        team: Team,
+        stepper: Stepper,
+        script: PackedScript,
+        data: PackedData,
+        modules: Blob,
+        epoch_seconds: float,
+    ) -> None:
+        self._team, self._stepper, self._script, self._data = team, stepper, script, data
+        self._modules, self._epoch_seconds = modules, epoch_seconds
+        self._seed = int(torch.randint(1 << 62, (), device="cpu"))
+
+    def next_round(
+        self, partner: Partner, batches: list[Batch], *, wants_state: bool = False
+    ) -> Round | None:
+        """None if it has nothing to do."""
+        team, member = self._team, partner.member
+        blocks = self._blocks(partner)
+        stocked = team.stocked.get(member.host, 0)
+        is_behind = partner.blocks is not None and stocked & ~partner.blocks and not partner.rounds
+        is_new = partner.must_open and partner.blocks is None
+        if not (batches or blocks or wants_state or is_behind or is_new):
+            return None
+        seconds = len(batches) * partner.seconds_per_batch
+        members = [other.member for other in team.partners.values()]
+        budget = seconds * partner.throttle * pacing.bytes_per_second(member, members)
+        pull = None
+        if batches or partner.must_catch_up:
+            # Where the link allows, a copy starts from the very weights.
+            allowance = _STATE_SHARE * self._epoch_seconds * member.bytes_per_second
+            if partner.must_catch_up:
+                allowance = allowance if member.is_remote else float("inf")
+            pull = team.merged.pull(
+                partner.weights,
+                allowance if partner.must_catch_up else budget,
+                all_the_way=partner.must_catch_up,
+            )
+            partner.must_catch_up = False
+        opening = self._opening(partner) if partner.must_open else None
+        order = Order(opening, pull, [b.packed() for b in batches], blocks, budget, wants_state)
+        payload = pieces.pickled(order, "The sampler's indices").snapshot()
+        body = {
+            "worker": member.id,
+            "copy": partner.hold.digest,
+            "serial": partner.serial,
+            "order": payload.ref,
+            "modules": self._modules.ref,
+        }
+        outcomes = team.outcomes
+        job = Job(
+            ROUND,
+            body,
+            lambda *outcome: outcomes.put(outcome),
+            inputs=[payload],
+            shared=[self._modules],
+            spare=[*self._script.blobs, *self._data.blobs] if opening else (),
+            holds=[partner.hold],
+            pin=member.id,
+            max_crashes=1,
+            name="A round of training",
+            advice="If memory ran out, use a smaller batch.",
+        )
+        carried = payload.size + wants_state * state_bytes(self._stepper.optimizer)
+        is_routine = partner.has_batches and not (opening or blocks or wants_state)
+        if not is_routine:
+            seconds += carried * len(members) / member.bytes_per_second
+        bits = sum(1 << number for number in blocks)
+        return Round(job, batches, bits, seconds, bool(batches or wants_state), is_routine)
+
+    def _opening(self, partner: Partner) -> Opening:
+        optimizer, member, data = self._stepper.optimizer, partner.member, self._data.description
+        state = None
+        if partner.must_take_state:
+            affordable = _STATE_SHARE * self._epoch_seconds * member.bytes_per_second
+            is_dear = member.is_remote and state_bytes(optimizer) > affordable
+            is_skipped = is_dear and isinstance(optimizer, _FORGETFUL)
+            state = {} if is_skipped else optimizer.state_dict()["state"]
+        self._seed += 1
+        opening = Opening(
+            script=self._script.pieces,
+            data=None if partner.data == data else data,
+            optimizer_state=state,
+            seed=self._seed,
+            autocast=self._stepper.autocast,
+            precision=precision.read(),
+            may_reorder_memory=self._team.may_reorder_memory,
+            forget=partner.must_forget,
+        )
+        partner.must_open = partner.must_take_state = partner.must_forget = False
+        partner.data = data
+        return opening
+
+    def _blocks(self, partner: Partner) -> dict[int, bytes]:
+        """Some of those that its host has not got, and is not about to get."""
+        team, data, member = self._team, self._data, partner.member
+        if partner.blocks is None or partner.blocks == data.all_blocks:
+            return {}
+        wanted = data.all_blocks & ~partner.blocks & ~team.stocked.get(member.host, 0)
+        for other in team.partners.values():
+            for round_ in other.rounds if other.member.host == member.host else ():
+                wanted &= ~round_.blocks
+        remote = sum(other.member.is_remote for other in team.partners.values())
+        rate = member.bytes_per_second / (remote if member.is_remote else 1)
+        room, blocks = min(_DATA_SECONDS * rate, _DATA_BYTES), dict[int, bytes]()
+        # Each host starts elsewhere, so that between them they soon have every sample.
+        hosts = sorted({other.member.host for other in team.partners.values()})
+        first = hosts.index(member.host) * data.blocks // len(hosts)
+        for number in (*range(first, data.blocks), *range(first)):
+            if wanted >> number & 1 and room > 0:
+                blocks[number] = data.block(number, compress=member.is_remote and rate < _SLOW_LINK)
+                room -= len(blocks[number])
+        return blocks

@@ -1,0 +1,91 @@
+"""A data set, packed: its large arrays in blocks, and all the rest as one description."""
+
+import hashlib
+import mmap
+import zlib
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from add_package.training import pieces, streams
+from add_package.wire import objects
+from add_package.wire.tensors import can_travel
+from add_package.worker.copies.orders import Data, Table
+
+_TABLE_BYTES, _BLOCK_BYTES, _MAX_BLOCKS = 256 << 10, 256 << 10, 1024
+
+Rows = numpy.ndarray[Any, Any]
+
+
+class PackedData:
+    def __init__(self, loader: DataLoader[Any], earlier: "PackedData | None") -> None:
+        """Packed anew for every epoch, because the user may have changed it."""
+        self.description: Data
+        self._tables: list[Table] = []
+        # Of each table, its rows as bytes.
+        self._rows: list[Rows] = []
+        pickle = pieces.pickled((loader.dataset, loader.collate_fn), "The data set", self._reduce)
+        self.has_bytecode, cut = pickle.has_bytecode, pieces.cut(pickle)
+        self.blobs, self._dataset = cut.blobs, loader.dataset
+        self.table_bytes = sum(rows.nbytes for rows in self._rows)
+        self.blocks = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS)
+        # Several times quicker than the digest.
+        self._checksums = self._tables, [zlib.crc32(rows.data) for rows in self._rows]
+        if earlier and earlier._checksums == self._checksums:
+            digest = earlier.description.digest
+        else:
+            hasher = hashlib.sha256(repr((self._tables, self.blocks)).encode())
+            for rows in self._rows:
+                hasher.update(rows.data)
+            digest = hasher.digest()
+        is_batched = loader.batch_sampler is not None
+        self.description = Data(
+            cut.pieces, self._tables, self.blocks, digest, is_batched, loader.num_workers
+        )
+
+    @property
+    def all_blocks(self) -> int:
+        """One bit for each."""
+        return (1 << self.blocks) - 1
+
+    def block(self, number: int, *, compress: bool) -> bytes:
+        data = b"".join(rows[number :: self.blocks].tobytes() for rows in self._rows)
+        return zlib.compress(data, int(compress))
+
+    def blocks_of(self, indices: Rows) -> Rows | None:
+        """The block that each sample is likely to read. The worker sees to it that no other is."""
+        dataset: Any = self._dataset
+        while type(dataset) is Subset:
+            indices, dataset = numpy.asarray(dataset.indices)[indices], dataset.dataset
+        if not hasattr(dataset, "__len__") or any(len(r) != len(dataset) for r in self._rows):
+            return None
+        return indices % len(dataset) % self.blocks
+
+    def _reduce(self, item: Any) -> Any:
+        if isinstance(item, numpy.memmap) and isinstance(item.base, mmap.mmap) and item.mode == "r":
+            order = "C" if item.flags.c_contiguous else "F"
+            return numpy.memmap, (
+                str(item.filename),
+                item.dtype,
+                "r",
+                item.offset,
+                item.shape,
+                order,
+            )
+        if type(item) is torch.Tensor and can_travel(item) and item.nbytes >= _TABLE_BYTES:
+            plain = (
+                item.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+            )
+        elif (
+            type(item) is numpy.ndarray
+            and item.nbytes >= _TABLE_BYTES
+            and item.dtype.kind in "biufc"
+        ):
+            plain = numpy.ascontiguousarray(item).reshape(-1).view(numpy.uint8)
+        else:
+            return streams.reduce(item)
+        self._tables.append(Table(tuple(item.shape), item.dtype))
+        self._rows.append(plain.reshape(len(item), -1))
+        return objects.left_out, (len(self._tables) - 1,)

@@ -1,0 +1,231 @@
+"""`train_epoch`. Every epoch begins as the plain loop, and stays that unless spreading pays."""
+
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader
+
+from add_package.cluster.open import default_cluster
+from add_package.cluster.tasks.executor import TaskExecutor
+from add_package.errors import BadOption, Error
+from add_package.master.wrapper import Distributed
+from add_package.training import pacing
+from add_package.training.batches import Batches
+from add_package.training.briefing import Briefing
+from add_package.training.checks import check
+from add_package.training.data import PackedData
+from add_package.training.pacing import Work
+from add_package.training.script import PackedScript, trained_parameters
+from add_package.training.spreading import Spreading
+from add_package.training.tally import Tally
+from add_package.training.team import Team
+from add_package.worker.copies.stepping import LossFunction, Stepper, load_batch
+
+# The plain loop is timed for this long, after a first step that sets things up.
+_TIMING_SECONDS, _TIMED_BATCHES = 0.1, 2
+
+
+@dataclass
+class _Memory:
+    """What is kept of a model between calls. It must not refer to the model."""
+
+    team: Team | None = None
+    scaler: Any = None
+    # Of the plain loop.
+    seconds_per_batch: float | None = None
+
+
+_memories: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
+
+
+def train_epoch(
+    model: nn.Module,
+    loader: DataLoader[Any],
+    loss_fn: LossFunction,
+    optimizer: torch.optim.Optimizer,
+    cluster: Executor | None = None,
+    *,
+    scheduler: Any = None,
+) -> float:
+    """One pass over `loader`, by copies of `model` that are averaged as they go. Not exact.
+
+    It stands for the loop below. With one worker, or where spreading would lose, it is that loop.
+
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss_fn(model(x), y).backward()
+            optimizer.step()
+            scheduler.step()
+
+    Args:
+        model: Up to date afterwards, also after an error. In eval mode, it is put in train mode.
+        cluster: By default the running one, or else a new local one.
+        scheduler: One that steps after every batch. Step any other yourself.
+
+    Returns:
+        The mean loss per sample.
+    """
+    if isinstance(model, Distributed):
+        own = model._add_package
+        model, cluster = own.model, cluster or own.cluster
+    check(model, loader, loss_fn, optimizer, cluster, scheduler)
+    executor = cast(TaskExecutor, cluster or default_cluster())
+    executor._check()
+    if not model.training:
+        model.train()
+    epoch = _Epoch(model, loader, loss_fn, optimizer, scheduler, executor)
+    try:
+        epoch.run()
+    finally:
+        epoch.tally.close()
+    if not epoch.tally.batches:
+        raise BadOption(
+            "The loader gave no batch. Check that the data set is not empty, and that drop_last "
+            "does not drop it all."
+        )
+    return epoch.tally.mean_loss()
+
+
+class _Epoch:
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: DataLoader[Any],
+        loss_fn: LossFunction,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        executor: TaskExecutor,
+    ) -> None:
+        self._loader, self._scheduler, self._ledger = loader, scheduler, executor._ledger
+        self._memory = _memories.setdefault(model, _Memory())
+        kind = next(model.parameters()).device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._stepper = Stepper(model, loss_fn, optimizer, autocast, self._memory.scaler)
+        self._memory.scaler = self._stepper.scaler
+        try:
+            self._length: int | None = len(loader)
+        except TypeError:
+            self._length = None
+        self.tally = Tally(self._length)
+
+    def run(self) -> None:
+        memory, optimizer, batches = self._memory, self._stepper.optimizer, iter(self._loader)
+        if sum(w.ready and not w.is_relief for w in self._ledger.queue.workers) < 2:
+            self._train_plainly(batches)
+            return
+        if memory.team and memory.team.job == self._job():
+            memory.team.notice_changes(optimizer)
+        # It checks the batch's form, fills lazy layers, and raises what PyTorch raises.
+        if not self._train_plainly(islice(batches, 1)):
+            return
+        team = self._team()
+        if memory.seconds_per_batch is None:
+            memory.seconds_per_batch = self._time_plain_loop(batches)
+        # A sampler of unknown length is taken to be long.
+        length = self._length or max(100, 2 * self.tally.batches)
+        work = Work(length, memory.seconds_per_batch, len(team.merged.weights), 0)
+        if work.seconds < pacing.SHORTEST_EPOCH_SECONDS or length - self.tally.batches < 2:
+            self._stay(batches)
+        else:
+            self._consider(team, work, batches)
+
+    def _job(self) -> object:
+        trained = trained_parameters(self._stepper.optimizer)
+        forms = [(id(p), p.device, p.dtype, nn.parameter.is_lazy(p) or p.shape) for p in trained]
+        return self._ledger.queue.id, forms
+
+    def _team(self) -> Team:
+        memory, job = self._memory, self._job()
+        if not memory.team or memory.team.job != job:
+            if memory.team:
+                memory.team.dismiss()
+            memory.team = Team(self._ledger.queue, trained_parameters(self._stepper.optimizer), job)
+            memory.seconds_per_batch = None
+        kind = type(self._loader.dataset), self._loader.batch_size, self._stepper.autocast
+        if memory.team.begin(kind):
+            memory.seconds_per_batch = None
+        return memory.team
+
+    def _consider(self, team: Team, work: Work, batches: Iterator[Any]) -> None:
+        team.probe()
+        if not (objection := team.objection(work)):
+            started = time.perf_counter()
+            script, data = PackedScript(self._stepper), team.pack(self._loader)
+            team.has_bytecode = script.has_bytecode or data.has_bytecode
+            work = work._replace(start_bytes=sum(b.size for b in (*script.blobs, *data.blobs)))
+            if not (objection := team.objection(work)):
+                if self._spread(team, work, batches, script, data):
+                    team.note_epoch((time.perf_counter() - started) / work.batches)
+                return
+        team.say_once("plain", f"This is the plain loop, on this computer, because {objection}.")
+        self._stay(batches)
+
+    def _spread(
+        self, team: Team, work: Work, batches: Iterator[Any], script: PackedScript, data: PackedData
+    ) -> bool:
+        loader, stepper = self._loader, self._stepper
+        # The loader's own iterator says what is left, so a sampler runs once, as it would plainly.
+        indices = list(cast(Any, batches)._sampler_iter)
+        # Those that its processes have read ahead.
+        if self._train_plainly(batches):
+            script = PackedScript(stepper)
+        team.merged.read()
+        if not team.merged.weights.isfinite().all():
+            raise Error(
+                "The model has NaN or infinite weights, before any worker has trained it. "
+                "Lower the learning rate, or look for NaN in the data, and load a checkpoint."
+            )
+        may_regroup = type(loader.batch_sampler) is BatchSampler
+        left = Batches(indices, stepper.optimizer, self._scheduler, may_regroup=may_regroup)
+        modules = self._ledger.parcels.modules(is_idle=True)
+        briefing = Briefing(team, stepper, script, data, modules, work.seconds)
+        is_typical = Spreading(team, stepper, briefing, data, left, work, self.tally).run()
+        self._finish(left)
+        return is_typical
+
+    def _finish(self, left: Batches) -> None:
+        """What no worker could do. A fault of the data or the model is raised here, as itself."""
+        loader, stepper = self._loader, self._stepper
+        source = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
+        while taken := left.take(1):
+            indices, settings = taken[0]
+            groups = stepper.optimizer.param_groups
+            latest = [{name: g[name] for name in s} for g, s in zip(groups, settings, strict=False)]
+            stepper.apply(settings)
+            try:
+                self.tally.add_step(*stepper.step(load_batch(*source, indices)))
+            finally:
+                stepper.apply(latest)
+
+    def _stay(self, batches: Iterator[Any]) -> None:
+        started = time.perf_counter()
+        if count := self._train_plainly(batches):
+            self.tally.mean_loss()
+            self._memory.seconds_per_batch = (time.perf_counter() - started) / count
+
+    def _time_plain_loop(self, batches: Iterator[Any]) -> float:
+        """The quicker half counts, because noise only ever slows."""
+        self.tally.mean_loss()
+        times: list[float] = []
+        while len(times) < _TIMED_BATCHES or sum(times) < _TIMING_SECONDS:
+            started = time.perf_counter()
+            if not self._train_plainly(islice(batches, 1)):
+                break
+            self.tally.mean_loss()
+            times.append(time.perf_counter() - started)
+        return sorted(times)[(len(times) - 1) // 2] if times else 0.0
+
+    def _train_plainly(self, batches: Iterator[Any]) -> int:
+        before = self.tally.batches
+        for batch in batches:
+            self.tally.add_step(*self._stepper.step(batch))
+            if self._scheduler:
+                self._scheduler.step()
+        return self.tally.batches - before

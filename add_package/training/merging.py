@@ -1,0 +1,87 @@
+"""The merged weights, and how the copies move them.
+
+Each copy trains on from where it is. Its changes are added to the merged weights, and each of its
+rounds begins with a pull towards them:
+
+    merged += share * change          pull = _PULL * (merged - copy)
+
+A plain average has a `share` of 1/n, and so moves n times less far per sample than one machine
+does. A sum overshoots wherever the copies agree, as they do at first. So the share starts at the
+average and rises part of the way.
+
+A pull arrives a round late, because transfers overlap training. By then the copy has corrected
+much of the same error itself, and a full pull would set it swinging.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from add_package.wire import changes
+from add_package.wire.changes import Change
+from add_package.worker.copies.stepping import from_vector, to_vector
+
+_PULL = 0.3
+# The shares of n copies add up to n to this power, and to no more than keeps the pulls stable.
+_GAIN_POWER, _MAX_GAIN = 0.63, 3.0
+_RISING_BATCHES = 900
+
+
+class Merged:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self.weights = to_vector(parameters)
+        self._written = self.weights.clone()
+        self._batches = 0
+
+    def read(self) -> float:
+        """Takes over what happened to the parameters since `write`, and returns how much."""
+        now = to_vector(self.parameters)
+        is_changed = now != self._written
+        distance = float((now - self._written).norm())
+        self.weights, self._written = torch.where(is_changed, now, self.weights), now
+        return distance
+
+    def write(self) -> None:
+        from_vector(self.parameters, self.weights)
+        self._written = to_vector(self.parameters)
+
+    def add(self, change: Change, copy: torch.Tensor, batches: int, copies: float) -> None:
+        """`copy` is where the sender is, as far as it has told."""
+        moved = changes.expand(change, self.weights)
+        self._batches += batches
+        rise = min(self._batches / _RISING_BATCHES, 1)
+        gain = 1 + rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
+        self.weights.add_(moved, alpha=gain / copies)
+        copy += moved
+
+    def pull(self, copy: torch.Tensor, budget: float, *, all_the_way: bool) -> Change:
+        gap = self.weights - copy
+        change = (
+            changes.shrink(gap, max(budget, len(gap)))
+            if all_the_way
+            else changes.shrink(gap.mul_(_PULL), budget)
+        )
+        copy += changes.expand(change, copy)
+        return change
+
+
+def merge_buffers(
+    buffers: Sequence[torch.Tensor], copies: Sequence[tuple[int, dict[int, torch.Tensor]]]
+) -> None:
+    """From each copy's count of batches and its changed buffers. Counters add up, and statistics
+    are averaged."""
+    with torch.no_grad():
+        for place, buffer in enumerate(buffers):
+            found = [(n, its[place].to(buffer.device)) for n, its in copies if place in its]
+            if not found:
+                continue
+            if buffer.dtype == torch.bool or any(v.shape != buffer.shape for _, v in found):
+                buffer.set_(max(found, key=lambda pair: pair[0])[1].clone())  # type: ignore[call-overload]
+            elif buffer.is_floating_point() or buffer.is_complex():
+                total = sum(n for n, _ in found)
+                buffer.copy_(sum(value * (n / total) for n, value in found))  # type: ignore[arg-type]
+            elif buffer.numel() == 1:
+                buffer.add_(sum(value - buffer for _, value in found))
+            else:  # Labels or places, which have no average.
+                buffer.copy_(max(found, key=lambda pair: pair[0])[1])

@@ -1,0 +1,172 @@
+"""The copies of one model. They stay on their workers from one call to the next."""
+
+import logging
+import math
+import queue
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from add_package.broker.jobs import Job, Result
+from add_package.broker.lanes import PYTHON
+from add_package.broker.master_queue import MasterQueue
+from add_package.errors import Error
+from add_package.master.speeds import Member, masters_flops, speeds_of
+from add_package.training import pacing
+from add_package.training.data import PackedData
+from add_package.training.merging import Merged
+from add_package.training.pacing import Work
+from add_package.training.partner import Partner
+
+log = logging.getLogger(__name__)
+
+# Epochs that turned out too slow are forgotten after this many plain ones.
+_RETRY_EPOCHS = 10
+
+
+class Team:
+    def __init__(self, master: MasterQueue, parameters: Sequence[torch.Tensor], job: object):
+        """`job` says what is trained. Another needs another team."""
+        self.master, self.job = master, job
+        self.merged = Merged(parameters)
+        # By worker id.
+        self.partners: dict[str, Partner] = {}
+        self.outcomes: queue.SimpleQueue[tuple[Job, Result | Error]] = queue.SimpleQueue()
+        self._data: PackedData | None = None
+        # By host, one bit per block.
+        self.stocked: dict[str, int] = {}
+        self.has_bytecode, self.may_reorder_memory = False, True
+        # The master's seconds for one round; and the epochs' since it got an optimizer's state.
+        self.merging_seconds = self.stateless_seconds = 0.0
+        self._timings: deque[float] = deque(maxlen=2)
+        self._plain_epochs = 0
+        self._known: set[str] = set()
+        self._said: set[str] = set()
+        self._kind: object = None
+        self._optimizer_state: object = None
+        self._is_halted: list[bool] = []
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.warning("train_epoch: %s", text)
+
+    def begin(self, kind: object) -> bool:
+        """Returns whether this `kind` of epoch is new, so that the old timings do not hold."""
+        is_new, self._kind = kind != self._kind, kind
+        if is_new:
+            self._timings.clear()
+            for partner in self.partners.values():
+                partner.is_measured = False
+        return is_new
+
+    def pack(self, loader: DataLoader[Any]) -> PackedData:
+        earlier, self._data = self._data, PackedData(loader, self._data)
+        if earlier and earlier.description.digest != self._data.description.digest:
+            self.stocked.clear()
+            for partner in list(self.partners.values()):
+                partner.blocks, partner.needs_all_blocks = None, False
+                if partner.rounds:  # They would report on the old data.
+                    self.drop(partner)
+        return self._data
+
+    def probe(self) -> None:
+        """Only for new workers: the rounds themselves time the others."""
+        speeds = speeds_of(self.master)
+        if (present := {member.id for member in speeds.members()}) - self._known:
+            speeds.probe()
+            self._known = present
+            self._timings.clear()
+
+    def candidates(self, work: Work) -> dict[Member, float]:
+        """The workers that can hold a copy, each with its seconds per batch."""
+        speeds = speeds_of(self.master)
+        able = {w.id: w for w in self.master.workers if w.ready}
+        members = [member for member in speeds.members() if member.id in able]
+        for member in list(members):
+            if self.has_bytecode and (python := able[member.id].python) != PYTHON:
+                members.remove(member)
+                self.say_once(
+                    f"python {member.host}",
+                    f"{member.host} is left out: it has Python {python}, and code from your script "
+                    f"travels as the bytecode of {PYTHON}. Use one version everywhere.",
+                )
+        # One that has just joined was not probed.
+        slowest = min((member.bytes_per_second for member in members), default=0)
+        members = [
+            m if speeds.knows_link(m) or not m.is_remote else m._replace(bytes_per_second=slowest)
+            for m in members
+        ]
+        device, threads = self.merged.weights.device, torch.get_num_threads()
+        steps = {}
+        for member in members:
+            if partner := self.partners.get(member.id):
+                step = partner.seconds_per_batch
+            else:
+                is_cpus = device.type == "cpu" and not member.is_gpu
+                ratio = threads / able[member.id].threads if is_cpus else 1
+                flops = masters_flops(device, threads)
+                step = pacing.guess_seconds_per_batch(member, work, flops, ratio)
+            if pacing.can_keep_up(member, members, work, step):
+                steps[member] = step
+        return steps
+
+    def objection(self, work: Work) -> str | None:
+        """Why the plain loop is the better choice."""
+        steps = self.candidates(work)
+        if len(steps) < 2:
+            return "fewer than two workers can hold a copy and keep it in touch over their link"
+        seconds = pacing.epoch_seconds(work, list(steps.values()))
+        if len(self._timings) == self._timings.maxlen:
+            seconds = min(self._timings) * work.batches
+        if seconds * pacing.WORTH_SPREADING <= work.seconds:
+            return None
+        self._plain_epochs += 1
+        if self._plain_epochs % _RETRY_EPOCHS == 0:
+            self._timings.clear()
+            self.dismiss()
+        return (
+            f"the workers would take {seconds:.3g} s for an epoch, against {work.seconds:.3g} s "
+            "here, and averaged copies need more epochs"
+        )
+
+    def note_epoch(self, seconds_per_batch: float) -> None:
+        """Of one that had its copies and data in place."""
+        self._timings.append(seconds_per_batch)
+
+    def notice_changes(self, optimizer: torch.optim.Optimizer) -> None:
+        """Those that the user, or a plain epoch, made since `hand_over`."""
+        distance, is_halted = self.merged.read(), _is_halted(optimizer)
+        is_new_state = _fingerprint(optimizer) != self._optimizer_state
+        for partner in self.partners.values():
+            gap = float((self.merged.weights - partner.weights).norm()) if distance else math.inf
+            # A small edit reaches a copy with the usual pulls.
+            is_far = distance > gap / 2 or is_halted != self._is_halted
+            partner.must_catch_up |= is_far
+            partner.must_forget |= is_far
+            partner.must_take_state |= is_new_state
+
+    def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
+        self.merged.write()
+        self._optimizer_state, self._is_halted = _fingerprint(optimizer), _is_halted(optimizer)
+
+    def drop(self, partner: Partner) -> None:
+        del self.partners[partner.member.id]
+        self.master.cancel(round_.job for round_ in partner.rounds)
+
+    def dismiss(self) -> None:
+        for partner in list(self.partners.values()):
+            self.drop(partner)
+
+
+def _is_halted(optimizer: torch.optim.Optimizer) -> list[bool]:
+    return [bool(group.get("lr") == 0) for group in optimizer.param_groups]
+
+
+def _fingerprint(optimizer: torch.optim.Optimizer) -> object:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    sums = [v.sum().item() for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
+    return id(optimizer), type(optimizer), sums

@@ -1,0 +1,79 @@
+"""What a master and a copy tell each other. Both are pickled, inside signed jobs."""
+
+from typing import Any, NamedTuple
+
+from add_package.wire.blob import Ref
+from add_package.wire.changes import Change
+
+ROUND = "round"
+
+# Of each parameter group: its learning rate and so on, as far as a scheduler has changed them.
+Settings = list[dict[str, Any]]
+# A pickle in pieces. Small ones are compressed and included; a host may have the others in stock.
+Pieces = list[bytes | Ref]
+
+
+class Table(NamedTuple):
+    """A large array of a data set. Row `i` travels in block `i % blocks`, so that any block is a
+    fair sample, even of data that is sorted by class."""
+
+    shape: tuple[int, ...]
+    # NumPy's or PyTorch's.
+    dtype: Any
+
+
+class Data(NamedTuple):
+    # The data set and its `collate_fn`, without the tables.
+    pieces: Pieces
+    tables: list[Table]
+    blocks: int
+    # Of all tables.
+    digest: bytes
+    # False for a loader without automatic batching.
+    is_batched: bool
+    threads: int
+
+
+class Opening(NamedTuple):
+    """An epoch's model, loss and optimizer. The trained weights are not in it."""
+
+    script: Pieces
+    # None where the copy's own is still right.
+    data: Data | None
+    optimizer_state: dict[int, Any] | None
+    seed: int
+    autocast: Any
+    precision: tuple[Any, ...]
+    may_reorder_memory: bool
+    # Of the change that the copy has not sent yet.
+    forget: bool
+
+
+class Order(NamedTuple):
+    opening: Opening | None
+    # Towards the merged weights.
+    pull: Change | None
+    # Each with the indices of its samples.
+    batches: list[tuple[Any, Settings]]
+    # By number.
+    blocks: dict[int, bytes]
+    # The bytes that its change may take.
+    budget: float
+    wants_optimizer_state: bool
+
+
+class Report(NamedTuple):
+    # The first so many of its batches. Fewer than all if it needed rows that had not arrived.
+    batches: int
+    samples: int
+    loss_sum: float
+    change: Change | None
+    # By their place in `buffers()`: those that training changes.
+    buffers: dict[int, Any]
+    seconds_per_batch: float
+    # Since its previous round.
+    idle_seconds: float
+    # One bit per block: those that it has, and those in its host's stock.
+    blocks: int
+    stocked_blocks: int
+    optimizer_state: dict[int, Any] | None
