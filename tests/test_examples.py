@@ -1,0 +1,81 @@
+"""The scripts of examples/, at their small size, as a user runs them."""
+
+import importlib.util
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+fashion_mnist = runpy.run_path(str(EXAMPLES / "fashion_mnist.py"))
+needs_data = pytest.mark.skipif(not fashion_mnist["find"](), reason="no Fashion-MNIST")
+
+
+@pytest.fixture
+def example(cluster, tmp_path):
+    """Runs one on `cluster`, in a folder of its own. Returns what it printed."""
+    data = str(fashion_mnist["find"]().parent.absolute())
+    env = {**os.environ, "ADD_PACKAGE_URL": cluster._address.url(), "FASHION_MNIST": data}
+
+    def run(name, *options):
+        command = [sys.executable, EXAMPLES / name, "--small", *options]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@needs_data
+def test_the_data_is_normalised_and_labelled():
+    images, labels = fashion_mnist["load"](train=False).tensors
+    assert (images.shape, images.dtype) == ((10_000, 1, 28, 28), torch.float32)
+    assert (labels.dtype, labels.bincount().tolist()) == (torch.int64, [1000] * 10)
+    assert (images.mean(), images.std()) == pytest.approx((0, 1), abs=0.01)
+    assert len(fashion_mnist["load"](train=True, limit=7)) == 7
+
+
+def test_data_that_is_missing_or_damaged_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("FASHION_MNIST", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"(?s)is not in .*apt-get install.*https://github"):
+        fashion_mnist["load"](train=True)
+    for content in (b"", b"<html>", b"\x1f\x8b\x08"):
+        (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(content)
+        with pytest.raises(SystemExit, match=r"(?s)Cannot read .*https://github"):
+            fashion_mnist["load"](train=True)
+
+
+@needs_data
+def test_one_layer_is_split_three_ways(example):
+    rows = [line.split() for line in example("split_one_layer.py").splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["batch", "space", "channel"]
+    assert all(int(row[3]) > 1 and float(row[-1]) < 1e-4 for row in rows)
+
+
+@needs_data
+def test_an_image_is_upscaled_with_no_seams(example, tmp_path):
+    printed = example("upscale_large_image.py")
+    assert "workers did 100%" in printed
+    assert re.search("within [01] of 255 grey levels", printed)  # Rounding may tip a pixel.
+    assert Image.open(tmp_path / "upscaled" / "corner.png").getextrema() == (0, 255)
+
+
+@needs_data
+def test_a_sweep_ranks_its_trials(example):
+    scores = [float(score) for score in re.findall(r"([\d.]+)%", example("sweep.py"))]
+    assert (len(scores), scores) == (6, sorted(scores, reverse=True))
+    assert scores[0] > 55
+
+
+@needs_data
+@pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="no Keras")
+def test_a_keras_cnn_learns_on_the_workers(example):
+    printed = example("keras_cnn.py")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) > 55
+    assert "workers did 100%" in printed
