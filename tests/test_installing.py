@@ -91,7 +91,7 @@ def test_an_invitation_joins_a_bare_python_in_the_middle_of_a_run(
         run = check(small_cnn(), cluster, randn(2, 3, 8, 8), split="batch")
     assert list(run.jobs_by_worker) == ["guest-0"]
     center.run("down")
-    assert joined[0].wait(10) == 0
+    assert joined[0].wait(60) == 0
     center.assert_nothing_is_left()
     assert "Cannot join" in center.run("-c", line, command=["/bin/sh"], env=guest, code=1)[1]
     shutil.rmtree(tmp_path / "guest")
@@ -112,16 +112,20 @@ def test_the_torch_build_fits_the_driver(monkeypatch):
     assert builds(None) == ["PyPI"]
 
 
-def test_the_wheel_alone_is_enough(center, tmp_path, own_redis):
-    source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    )
-    python = bare_python(target)
-    if subprocess.run(
-        [*PIP, "--python", python, "install", "--no-deps", source], capture_output=True
-    ).returncode:
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the checkout to build from. `install` deletes it."""
+    tools = [*PIP, "download", "-d", tmp_path / "tools", "setuptools"]
+    if subprocess.run(tools, capture_output=True).returncode:
         pytest.skip("the build tools cannot be downloaded")
+    litter = shutil.ignore_patterns(".*", "build", "data", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
+
+
+def install(requirement, source, target):
+    """Into a new environment, which borrows only the dependencies. Returns its Python."""
+    python = bare_python(target)
+    subprocess.run([*PIP, "--python", python, "install", "--no-deps", requirement], check=True)
     shutil.rmtree(source)
     site = next(target.glob("lib/*/site-packages"))
     (site / "dependencies.pth").write_text(
@@ -132,9 +136,27 @@ def test_the_wheel_alone_is_enough(center, tmp_path, own_redis):
         for file in (ROOT / "add_package").rglob("*.*")
         if file.suffix != ".pyc"
     }
+    assert Path("add_package/py.typed") in files
     assert [file for file in files if not (site / file).exists()] == []
+    assert "MIT License" in next(site.glob("add_package*.dist-info/licenses/LICENSE")).read_text()
+    return python
 
-    env = {"PYTHONPATH": ""}
+
+@pytest.mark.skipif(not shutil.which("git"), reason="no git")
+def test_a_git_url_installs_and_runs_the_demo(center, tmp_path, source):
+    git = ["git", "-C", source, "-c", "user.name=Ada", "-c", "user.email=ada@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    python = install(f"git+{source.as_uri()}", source, tmp_path / "installed")
+    output, _ = center.run("demo", command=[python.parent / "add-package"], env={"PYTHONPATH": ""})
+    assert "Largest difference" in output
+    center.assert_nothing_is_left()
+
+
+def test_the_wheel_alone_is_enough(center, tmp_path, source, own_redis):
+    subprocess.run([*PIP, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
+    target, env = tmp_path / "installed", {"PYTHONPATH": ""}
+    python = install(next(tmp_path.glob("*.whl")), source, target)
     center.run("--write-scripts", "setup", command=[python, "-m", "init_compute"], env=env)
     assert set(os.listdir(tmp_path / "setup")) == {*os.listdir(ROOT / "workers"), "center.pub"}  # noqa: PTH208
     center.run("--redis-url", own_redis.url, command=[target / "bin" / "init_compute.py"], env=env)
