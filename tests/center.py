@@ -13,7 +13,7 @@ from add_package import system
 from add_package.broker.server import find_program
 from add_package.cluster import state
 from sshd import SSHD, Sshd, make_key
-from support import wait_until
+from support import for_each, wait_until
 
 needs_sshd = pytest.mark.skipif(not SSHD or sys.platform == "win32", reason="no sshd")
 needs_root = pytest.mark.skipif(
@@ -88,7 +88,13 @@ class Center:
                     found.append(process)
         return [process for process in found if system.is_running(process)]
 
-    def assert_nothing_is_left(self, seconds=2):
+    def running(self, module):
+        """Those of its processes that run this module."""
+        found = for_each(self.processes(), lambda p: module in p.cmdline() and p)
+        return list(filter(None, found))
+
+    def assert_nothing_is_left(self, seconds=60):
+        """Far sooner than the ten minutes after which forgotten workers stop by themselves."""
         wait_until(lambda: not self.processes(), seconds)
 
     @property

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 
 import psutil
@@ -8,8 +9,9 @@ from hypothesis import HealthCheck, settings
 
 import add_package as ap
 from add_package import system
+from add_package.master import dispatch, speeds
 from center import Center
-from support import OwnRedis, wait_until
+from support import OwnRedis, wait_for_workers, wait_until
 
 # Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/test_properties.py
 settings.register_profile(
@@ -42,6 +44,27 @@ def isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def steady(request, monkeypatch):
+    """Workers keep their nominal speeds and no tile is raced, so that a busy machine changes no
+    plan and no count of jobs. A test of those two mechanisms asks for `adaptive`."""
+    monkeypatch.setattr(speeds, "_by_transport", type(speeds._by_transport)())
+    if "adaptive" not in request.fixturenames:
+        monkeypatch.setattr(speeds.Speeds, "_set", lambda *measurement: None)
+        monkeypatch.setattr(dispatch, "_STRAGGLER_SECONDS", math.inf)
+
+
+@pytest.fixture
+def adaptive():
+    """Turns `steady` off."""
+
+
+@pytest.fixture
+def dealt(monkeypatch):
+    """Each worker is dealt tiles, so that a quick one cannot take them all from the common list."""
+    monkeypatch.setattr("add_package.master.dealer._ABOUT_EQUAL", 0)
+
+
 @pytest.fixture(scope="session")
 def shared_cluster(no_process_is_left):
     with ap.local(2, device="cpu") as cluster:
@@ -51,8 +74,7 @@ def shared_cluster(no_process_is_left):
 @pytest.fixture
 def cluster(shared_cluster):
     """Two CPU workers. A test may kill them: the next waits until they are back."""
-    wait_until(lambda: sum(psutil.pid_exists(w.pid) for w in shared_cluster.workers()) == 2)
-    wait_until(lambda: sum(worker.ready for worker in shared_cluster._queue.workers) == 2)
+    wait_for_workers(shared_cluster, 2)
     return shared_cluster
 
 

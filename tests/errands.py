@@ -1,9 +1,12 @@
 """Tasks that tests can watch and hold, through files. They travel as this module's source."""
 
 import ctypes
+import itertools
 import os
 import time
 from pathlib import Path
+
+_numbers = itertools.count()
 
 
 def identity(value):
@@ -30,11 +33,31 @@ def runs(folder, name):
 def hold(folder, name):
     """Runs until `release`."""
     note(folder, name)
+    _wait(Path(folder, "released").exists)
+    return name
+
+
+def unheard_of(function):
+    """Under a new name. Workers fetch ahead only behind tasks whose name has proved quick."""
+
+    def task(*arguments):
+        return function(*arguments)
+
+    task.__name__ = task.__qualname__ = f"{function.__name__}_{next(_numbers)}"
+    return task
+
+
+def meet(folder, count):
+    """Returns once that many processes have called it."""
+    note(folder, "meet")
+    _wait(lambda: len(set(runs(folder, "meet"))) >= count)
+
+
+def _wait(condition):
     deadline = time.monotonic() + 120
-    while not Path(folder, "released").exists():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
-    return name
 
 
 def release(folder):

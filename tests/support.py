@@ -1,5 +1,6 @@
 """Plain PyTorch as the oracle, and other things that many tests need."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -102,6 +103,30 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.005)
     return result
+
+
+def wait_for_workers(cluster, count):
+    """Until that many are alive, and the planner, which learns it from a heartbeat, knows them."""
+
+    def are_there():
+        live = {worker.id for worker in cluster.workers() if psutil.pid_exists(worker.pid)}
+        return len(live) == count and live == {w.id for w in cluster._queue.workers if w.ready}
+
+    wait_until(are_there)
+
+
+def for_each(processes, action):
+    """The results for those processes that have not ended meanwhile."""
+    results = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            results.append(action(process))
+    return results
+
+
+def visible_text(processes):
+    """Their arguments and variables, as one text."""
+    return " ".join(for_each(processes, lambda p: " ".join([*p.cmdline(), *p.environ().values()])))
 
 
 def kill(pid):

@@ -10,24 +10,16 @@ import torch
 
 import add_package as ap
 from add_package.bench import works
+from add_package.cli import main
 from support import wait_until
 
 
-def test_bench_prints_and_writes_checked_rows(cluster, center, tmp_path):
-    env, out = {"ADD_PACKAGE_URL": cluster._address.url()}, tmp_path / "out"
-    options = (
-        "--quick",
-        "--rounds",
-        1,
-        "--out",
-        out,
-        "--split",
-        "batch",
-        "--split",
-        "space",
-        "--json",
-    )
-    printed, table = center.run("bench", "denoiser", "resnet-training", *options, env=env)
+def test_bench_prints_and_writes_checked_rows(cluster, center, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
+    command = "bench denoiser resnet-training --quick --rounds 1 --split batch --split space --json"
+    out = tmp_path / "out"
+    assert main([*command.split(), "--out", str(out)]) == 0
+    printed, table = capsys.readouterr()
     document = json.loads((out / "results.json").read_text())
     assert json.loads(printed) == document
     assert document["version"] == 1

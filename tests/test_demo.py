@@ -7,6 +7,7 @@ from PIL import Image
 from add_package.cli import main
 
 
+@pytest.mark.usefixtures("dealt")
 def test_the_demo_denoises_on_the_running_cluster(cluster, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
     monkeypatch.chdir(tmp_path)

@@ -15,14 +15,14 @@ import pytest
 import torch
 
 import add_package as ap
-from errands import hold, identity, nap, note, release, runs, square
+from errands import hold, identity, nap, note, release, runs, square, unheard_of
 from support import python, wait_until
 
 
 @pytest.fixture
 def busy(master, tmp_path):
     """Both workers hold a task until `release`."""
-    held = [master.submit(hold, tmp_path, name) for name in "ab"]
+    held = [master.submit(unheard_of(hold), tmp_path, name) for name in "ab"]
     wait_until(lambda: runs(tmp_path, "a") and runs(tmp_path, "b"))
     yield held
     release(tmp_path)
@@ -62,7 +62,7 @@ def test_a_cancelled_task_never_runs_and_a_running_one_cannot_be_cancelled(maste
     assert all(future.running() and not future.cancel() for future in busy)
     assert not any(future.running() for future in waiting)
     assert all(future.cancel() for future in waiting[::2])
-    assert futures.wait(waiting[::2], timeout=5).not_done == set()
+    assert futures.wait(waiting[::2], timeout=60).not_done == set()
     with pytest.raises(futures.CancelledError):
         waiting[0].result()
     release(tmp_path)
@@ -222,9 +222,9 @@ def test_a_task_cannot_wait_for_the_cluster(cluster):
 
 
 def test_a_task_is_stopped_at_its_time_limit_and_not_run_again(cluster, tmp_path):
-    limited = cluster.options(time_limit=0.5)
+    limited = cluster.options(time_limit=3)
     late, prompt = limited.submit(hold, tmp_path, "a"), limited.submit(square, 3)
-    with pytest.raises(ap.Error, match=r"hold was stopped on \S+: .* time_limit of 0.5 s") as error:
+    with pytest.raises(ap.Error, match=r"hold was stopped on \S+: .* time_limit of 3 s") as error:
         late.result()
     assert isinstance(error.value, TimeoutError)
     assert (prompt.result(), len(runs(tmp_path, "a"))) == (9, 1)

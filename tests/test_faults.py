@@ -1,5 +1,6 @@
 """Workers, Redis and the master fail at named points, and no number changes."""
 
+import contextlib
 import copy
 import os
 import signal
@@ -28,6 +29,7 @@ from support import (
     python,
     randn,
     small_cnn,
+    wait_for_workers,
     wait_until,
 )
 
@@ -139,7 +141,8 @@ def test_a_worker_that_hangs_is_replaced(cluster):
 def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypatch):
     env = {"ADD_PACKAGE_URL": cluster._address.url()}
     laptop = center.start("worker", "--workers", 1, "--device", "cpu", "--name", "laptop", env=env)
-    sleeper = wait_until(lambda: next((w for w in cluster.workers() if w.host == "laptop"), None))
+    wait_for_workers(cluster, 3)
+    (sleeper,) = (worker for worker in cluster.workers() if worker.host == "laptop")
     processes, server = center.processes(), client(cluster._address)
 
     def close_the_lid():
@@ -155,7 +158,8 @@ def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypa
     wait_until(lambda: sleeper not in cluster.workers())
     for process in processes:
         process.resume()
-    wait_until(lambda: sleeper in cluster.workers())
+    wait_for_workers(cluster, 3)
+    assert sleeper in cluster.workers()
     model.zero_grad()
     assert "laptop-0" in check(model, cluster, x, split="batch", tile=1).jobs_by_worker
     laptop.terminate()
@@ -166,6 +170,7 @@ def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypa
 def test_a_master_that_sleeps_goes_on_and_one_that_dies_leaves_only_expiring_keys(cluster):
     script = """
         import torch, add_package as ap
+        torch.manual_seed(0)
         cluster = ap.connect()
         print(cluster._queue.id, flush=True)
         layer, x = torch.nn.Conv2d(16, 16, 7).double(), torch.randn(64, 16, 96, 96).double()
@@ -198,8 +203,9 @@ def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkey
         while not done.wait(0.1):
             for lease in server.hvals(master_key(cluster, "leases")):
                 for worker in cluster.workers():
-                    if worker.id.encode() == lease[:16] and psutil.pid_exists(worker.pid):
-                        kill(worker.pid)
+                    if worker.id.encode() == lease[:16]:
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            kill(worker.pid)
 
     killer = threading.Thread(target=kill_whoever_computes)
     killer.start()
@@ -266,8 +272,8 @@ def test_malformed_records_are_set_aside_and_the_workers_go_on(cluster):
 
 class TestWithTheUsersRedis:
     @pytest.fixture
-    def cluster(self, own_redis, monkeypatch):
-        monkeypatch.setenv("ADD_PACKAGE_WAIT", "4")
+    def cluster(self, request, own_redis, monkeypatch):
+        monkeypatch.setenv("ADD_PACKAGE_WAIT", getattr(request, "param", "60"))
         with ap.local(2, device="cpu", redis_url=own_redis.url) as cluster:
             yield cluster
 
@@ -291,10 +297,11 @@ class TestWithTheUsersRedis:
                 with monkeypatch.context() as patch:
                     armed = at_step(patch, step, lambda f=fault: when_a_job_is_leased(cluster, f))
                     model, x = slow_work()
-                    wait_until(lambda: len(cluster.workers()) == 2)
+                    wait_for_workers(cluster, 2)
                     check(model, cluster, x, split="batch", tile=1)
                 assert armed == [[True]]
 
+    @pytest.mark.parametrize("cluster", ["2"], ids=["impatient"], indirect=True)
     def test_without_redis_or_workers_a_call_says_so(self, cluster, own_redis):
         fast = ap.distribute(conv(), cluster, split="batch")
         for worker in cluster.workers()[:1]:

@@ -13,7 +13,7 @@ import add_package as ap
 from add_package import system
 from add_package.broker.address import Address
 from add_package.worker.assignment import Hardware, assign
-from support import check, client, conv, kill, python, randn, wait_until
+from support import check, client, conv, kill, python, randn, visible_text, wait_until
 
 OWNER = """
     import sys, add_package as ap
@@ -28,10 +28,9 @@ def test_the_private_redis_is_on_loopback_behind_a_password_and_saves_nothing(cl
     assert (settings["bind"], settings["save"], settings["appendonly"]) == ("127.0.0.1", "", "no")
     with pytest.raises(redis.AuthenticationError):
         redis.Redis(address.host, address.port, protocol=2).ping()
-    for process in psutil.Process().children(recursive=True):
-        visible = " ".join([*process.cmdline(), *process.environ().values()])
-        assert address.password not in visible + repr(cluster)
-        assert address.key.hex() not in visible
+    visible = visible_text(psutil.Process().children(recursive=True))
+    assert address.password not in visible + repr(cluster)
+    assert address.key.hex() not in visible
 
 
 def test_workers_say_who_they_are(cluster):
@@ -52,7 +51,7 @@ def test_the_end_of_its_owner_ends_every_process(ending):
         family = psutil.Process(owner.pid).children(recursive=True)
         assert len(family) >= 3
         owner.kill() if ending == "kill" else owner.stdin.close()
-    wait_until(lambda: not any(map(system.is_running, family)), 15)
+    wait_until(lambda: not any(map(system.is_running, family)))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="process groups are POSIX")

@@ -21,6 +21,9 @@ pytestmark = [needs_root, needs_sshd]
 SCRIPT = """
 import torch, add_package as ap
 from add_package.bench.models import resnet18
+from add_package.master import dispatch
+dispatch._STRAGGLER_SECONDS = float("inf")  # A host that is slow to start keeps its tiles.
+torch.manual_seed(0)
 x = torch.randn(12, 3, 48, 48).double()
 x[:, 0, 0] = 1.2345678
 with ap.connect() as cluster:
@@ -90,7 +93,7 @@ def test_all_hosts_work_and_the_link_shows_no_secret_and_no_tensor(hosts, tmp_pa
     ):
         assert secret not in captured
     hosts.down()
-    wait_until(lambda: not hosts.pids(), 2)
+    wait_until(lambda: not hosts.pids())
 
 
 def test_a_center_whose_name_is_loopback_and_whose_address_changes(hosts, tmp_path, monkeypatch):
@@ -113,7 +116,7 @@ def test_a_center_whose_name_is_loopback_and_whose_address_changes(hosts, tmp_pa
     assert "no longer its address. Run init_compute.py again" in status(hosts)["lost"][ADDRESSES[1]]
     hosts.output(0, *COMMAND, "up", "--no-center-worker")
     assert hosts_that_work(hosts) == 2
-    wait_until(lambda: len(hosts.pids()) <= processes, 5)
+    wait_until(lambda: len(hosts.pids()) <= processes)
 
 
 def test_unknown_and_unreachable_hosts_are_explained(hosts):

@@ -1,5 +1,7 @@
 """One row per op: each is run between two convolutions, under every split."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,7 @@ def last(layer):
     return Net(lambda self, x: self.layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), layer=layer)
 
 
+torch.manual_seed(0)  # These layers draw their weights before any fixture runs.
 # Each takes a 3x4x13x10 tensor.
 OPS = {
     **{name: getattr(nn, name)() for name in ACTIVATIONS.split()},
@@ -130,7 +133,7 @@ OPS = {
 
 
 def between_convolutions(op):
-    middle = op if isinstance(op, nn.Module) else Net(lambda self, x: op(x))
+    middle = copy.deepcopy(op) if isinstance(op, nn.Module) else Net(lambda self, x: op(x))
     model = randomize(nn.Sequential(conv(3, 4), middle).double())
     with torch.no_grad():
         return model.append(conv(model(randn(3, 3, 13, 10)).shape[1], 2))

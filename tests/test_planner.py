@@ -4,8 +4,10 @@ Where a test needs a slow link or a slow master, it gives the planner those figu
 """
 
 import copy
-import threading
-import time
+import heapq
+import math
+from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,9 +16,10 @@ from torch import nn
 
 import add_package as ap
 from add_package.bench.models import denoiser, lenet, resnet18
-from add_package.master import recorder, search, weights
-from add_package.master.speeds import Speeds, speeds_of
-from support import EXACT, Net, check, conv, randn, small_cnn
+from add_package.master import dealer, recorder, search, weights
+from add_package.master.speeds import ANYBODY, Speeds, speeds_of
+from add_package.master.stepping import Stepper
+from support import EXACT, Net, check, client, conv, randn, small_cnn, wait_until
 
 FLOAT = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -41,7 +44,7 @@ def figures(monkeypatch):
     return set_to
 
 
-def test_real_probes_give_a_forecast_and_change_nothing(master):
+def test_real_probes_give_a_forecast_and_change_nothing(master, adaptive):
     model, x = small_cnn(norm=True).append(nn.Dropout()), randn(16, 3, 256, 256)
     before, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     fast = ap.distribute(model, master, split="batch")
@@ -157,44 +160,59 @@ def test_the_plan_corrects_itself_when_spreading_was_a_mistake(master, figures):
     assert 0 in jobs
 
 
-class Throttle(threading.Thread):
-    """Lets a process run a quarter of the time."""
-
-    def __init__(self, pid):
-        super().__init__()
-        self.process, self.done = psutil.Process(pid), threading.Event()
-
-    def run(self):
-        while not self.done.wait(0.005):
-            self.process.suspend()
-            time.sleep(0.02)
-            self.process.resume()
-
-
 @pytest.mark.parametrize("grad", [False, True])
-def test_a_worker_four_times_slower_gets_less_work(master, grad):
-    slow, quick = master.workers()
-    throttle = Throttle(slow.pid)
-    model, x = denoiser()[:7], torch.randn(16, 3, 64, 64)
+def test_a_worker_four_times_slower_is_planned_less_work(
+    master, adaptive, dealt, monkeypatch, grad
+):
+    """The tiles are real. Their times are set, since a busy machine would blur real ones."""
+    (slow, quick), note, plans = master.workers(), Stepper._note, []
+
+    def timed(stepper, tile, pin, result):
+        result.body["seconds"] = 0.4 if result.worker_id == slow.id else 0.1
+        plans.append({member.name: len(own) for member, own in stepper._forecast.tiles.items()})
+        note(stepper, tile, pin, result)
+
+    monkeypatch.setattr(Stepper, "_note", timed)
+    monkeypatch.setattr("add_package.master.dispatch._STRAGGLER_SECONDS", math.inf)
+    model, x = small_cnn(), randn(16, 3, 16, 16)
     fast = ap.distribute(model, master, split="batch", tile=1)
-    throttle.start()
-    try:
-        with torch.set_grad_enabled(grad):
-            for _ in range(3):
-                out = fast(x)
-                if grad:
-                    out.sum().backward()
-    finally:
-        throttle.done.set()
-        throttle.join()
-    torch.testing.assert_close(out, model(x), **FLOAT)
-    jobs = fast.last_run.jobs_by_worker
-    assert 2 * jobs.get(slow.name, 0) < jobs[quick.name]
+    with torch.set_grad_enabled(grad):
+        for _ in range(3):
+            out = fast(x)
+            if grad:
+                out.sum().backward()
+    torch.testing.assert_close(out, model(x), **EXACT)
+    # Tiles that keep state go where they are planned. The others are dealt, as in the next test.
+    jobs = fast.last_run.jobs_by_worker if grad else plans[-1]
+    assert 0 < 2 * jobs[slow.name] < jobs[quick.name]
 
 
-def test_nobody_waits_for_a_worker_that_stands_still(master):
+@pytest.mark.parametrize("expected", [0.4, 0.2], ids=["as forecast", "slower than forecast"])
+def test_a_worker_four_times_slower_is_dealt_fewer_tiles(monkeypatch, expected):
+    clock, seconds = SimpleNamespace(now=0.0), {"slow": 0.4, "quick": 0.1}
+    monkeypatch.setattr(dealer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    slow, quick = (ANYBODY._replace(id=name) for name in seconds)
+    forecast = SimpleNamespace(tile_seconds={slow: expected, quick: 0.1}, tiles={quick: range(40)})
+    table, ends, jobs = dealer.Dealer(forecast, seconds.keys), [], Counter()
+    while jobs.total() < 40:
+        goes, worker = table.deal()
+        if goes:
+            start = max([clock.now, *(end for end, other in ends if other == worker)])
+            heapq.heappush(ends, (start + seconds[worker], worker))
+            jobs[worker] += 1
+        else:
+            clock.now, worker = heapq.heappop(ends)
+            table.note_done(worker)
+    assert jobs["slow"] in (7, 8)
+    assert max(ends)[0] < 1.1 * 40 / (1 / 0.4 + 1 / 0.1)
+
+
+def test_nobody_waits_for_a_worker_that_stands_still(master, adaptive):
     """The test would pass without racing, too, but only after the worker has been replaced."""
-    stopped = psutil.Process(master.workers()[0].pid)
+    worker, waiting = master.workers()[0], f"add-package:{master._address.cluster}:waiting"
+    # The tiles of a worker that is not idle would be taken from it without a race.
+    wait_until(lambda: int(client(master._address).hget(waiting, worker.id) or 0))
+    stopped = psutil.Process(worker.pid)
     stopped.suspend()
     try:
         run = check(small_cnn(norm=True), master, randn(4, 3, 8, 8), split="batch", tile=1)

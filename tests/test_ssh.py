@@ -240,9 +240,9 @@ subprocess.Popen.__init__ = refuse_once
 """
     center.up(center.host(env=patched(tmp_path, refusal)), "--python", sys.executable)
     assert works()
-    assert any("add_package.cluster.remote.landing" in p.cmdline() for p in center.processes())
+    assert center.running("add_package.cluster.remote.landing")
     center.run("down")
-    center.assert_nothing_is_left(5)
+    center.assert_nothing_is_left()
 
 
 def test_torch_versions_are_listed_and_one_that_is_too_old_is_refused(center, tmp_path):
@@ -270,8 +270,8 @@ def test_ctrl_c_at_a_prompt_leaves_the_terminal_echoing(center, tmp_path):
         COMMAND[0], words, env={**os.environ, **center.env}, preexec_fn=restore
     )
     terminal.expect_exact("Passphrase")
-    assert not terminal.getecho()
+    wait_until(lambda: not terminal.getecho())
     terminal.sendintr()
     terminal.expect_exact("Interrupted.")
     assert terminal.getecho()
-    center.assert_nothing_is_left(5)
+    center.assert_nothing_is_left()

@@ -14,10 +14,23 @@ import pytest
 
 import add_package as ap
 from add_package import system
+from add_package.broker.keys import LEASE_MS
 from add_package.broker.scripts import scripts
-from errands import abort, hold, identity, keep_the_gil, nap, release, runs, square
+from errands import abort, hold, identity, keep_the_gil, meet, nap, release, runs, square
 from relay import Relay
-from support import check, client, conv, kill, master_key, python, randn, small_cnn, wait_until
+from support import (
+    check,
+    client,
+    conv,
+    for_each,
+    kill,
+    master_key,
+    python,
+    randn,
+    small_cnn,
+    wait_for_workers,
+    wait_until,
+)
 from test_faults import slow_work
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX")
@@ -59,7 +72,7 @@ def test_a_killed_process_costs_its_task_a_retry_and_restarts(cluster, tmp_path)
     names = {worker.name for worker in cluster.workers()}
     future = cluster.submit(hold, tmp_path, "a")
     kill(wait_until(lambda: runs(tmp_path, "a"))[0])
-    wait_until(lambda: len(runs(tmp_path, "a")) == 2, seconds=5)
+    wait_until(lambda: len(runs(tmp_path, "a")) == 2, seconds=0.9 * LEASE_MS / 1000)
     release(tmp_path)
     assert future.result() == "a"
     wait_until(lambda: {worker.name for worker in cluster.workers()} == names)
@@ -97,9 +110,10 @@ def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, tmp_
         addresses = {"killed": bare._address, "cut": cable.address, "frozen": bare._address}
         hosts = {name: join(center, address, name) for name, address in addresses.items()}
         workers = {name: worker_of(bare, name) for name in hosts}
+        wait_for_workers(bare, 3)
         sleepers = family(hosts["frozen"])
         faults = {
-            "killed": lambda: [process.kill() for process in family(hosts["killed"])],
+            "killed": lambda: for_each(family(hosts["killed"]), psutil.Process.kill),
             "cut": cable.is_connected.clear,
             "frozen": lambda: [process.suspend() for process in sleepers],
         }
@@ -118,7 +132,7 @@ def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, tmp_
             assert [len(runs(tmp_path, name)) for name in "abc"] == [2, 2, 2]
         else:
             assert step.result().retries >= 3
-        assert [worker.host for worker in bare.workers()] == ["spare"]
+        wait_until(lambda: [worker.host for worker in bare.workers()] == ["spare"])
 
         cable.is_connected.set()
         for process in sleepers:
@@ -134,7 +148,7 @@ def test_tasks_that_outlast_three_leases_or_keep_the_gil_run_once(bare, center, 
     center.start(
         "worker", "--workers", 2, "--device", "cpu", env={"ADD_PACKAGE_URL": bare._address.url()}
     )
-    wait_until(lambda: len(bare.workers()) == 2)
+    wait_for_workers(bare, 2)
     long = [bare.submit(nap, tmp_path, "a", 31), bare.submit(keep_the_gil, tmp_path, "b", 31)]
     wait_until(lambda: runs(tmp_path, "a") and runs(tmp_path, "b"))
     with ap.connect(bare._address.url()) as other:
@@ -230,7 +244,14 @@ def test_broken_writes_and_an_emptied_redis_lose_nothing_and_double_nothing(own_
 
         stored = cluster.put(arrays[2])
         held = cluster.submit(hold, tmp_path, "a")
-        sums = [cluster.submit(lambda x: time.sleep(0.02) or x.sum(), stored) for _ in range(50)]
+
+        def total(array, is_held):
+            time.sleep(0.02)
+            if is_held:
+                hold(tmp_path, "b")
+            return array.sum()
+
+        sums = [cluster.submit(total, stored, number >= 25) for number in range(50)]
         wait_until(lambda: runs(tmp_path, "a") and sums[0].done())
         own_redis.stop()
         assert not sums[-1].done()
@@ -249,11 +270,11 @@ def test_200_mb_of_tasks_flow_through_a_redis_of_64_mb(own_redis):
 
 
 def test_without_workers_tasks_warn_then_go_on_or_fail(own_redis, center, monkeypatch, caplog):
-    monkeypatch.setenv("ADD_PACKAGE_WAIT", "1.5")
+    monkeypatch.setenv("ADD_PACKAGE_WAIT", "4")
     with ap.connect(own_redis.address.url()) as impatient:
         with pytest.raises(ap.NoWorkers, match="has no live worker"):
             impatient.submit(square, 2).result()
-        assert "Waiting up to 1.5 s" in caplog.text
+        assert "Waiting up to 4 s" in caplog.text
     caplog.clear()
     monkeypatch.setenv("ADD_PACKAGE_WAIT", "60")
     with ap.connect(own_redis.address.url()) as patient, ThreadPoolExecutor(1) as thread:
@@ -284,9 +305,11 @@ def test_clocks_that_differ_by_an_hour_change_nothing(bare, center, tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "sitecustomize.py").write_text(CLOCK.format(offset))
         join(center, bare._address, name, env={"PYTHONPATH": str(tmp_path / name)})
-    wait_until(lambda: len(bare.workers()) == 2)
+    wait_for_workers(bare, 2)
     limited = bare.options(retries=0, time_limit=30)
-    clocks = limited.map(lambda name: nap(tmp_path, name, 1.5) and time.time(), "ab")
+    clocks = limited.map(
+        lambda name: meet(tmp_path, 2) or (nap(tmp_path, name, 1.5) and time.time()), "ab"
+    )
     assert sorted(round((clock - time.time()) / 3600) for clock in clocks) == [-1, 1]
     assert [len(runs(tmp_path, name)) for name in "ab"] == [1, 1]
     run = train(bare)

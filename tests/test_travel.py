@@ -24,7 +24,7 @@ import torch
 
 import add_package as ap
 from add_package.wire import objects
-from errands import identity, square
+from errands import identity, meet, square
 from support import client, conv, wait_until
 
 Point = collections.namedtuple("Point", "x y")
@@ -122,12 +122,13 @@ def test_a_task_gets_the_values_of_the_moment_of_submit_and_shares_none(either):
     assert [future.result() for future in pending] == [(n, n, 1, 1) for n in range(8)]
 
 
-def test_a_stored_value_and_a_large_function_cross_once_per_host_and_are_freed(master):
+def test_a_stored_value_and_a_large_function_cross_once_per_host_and_are_freed(master, tmp_path):
     value, captured = np.random.rand(1 << 20), np.random.rand(1 << 20)
     stored = master.put(value)
     nested = master.put({"inner": [stored]})
 
     def total(direct, within):
+        meet(tmp_path, 2)
         return os.getpid(), direct.sum() + within[0]["inner"][0].sum() + captured.sum()
 
     before = bytes_through(master)

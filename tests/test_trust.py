@@ -24,7 +24,7 @@ from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import pack
 from add_package.wire.signing import new_id, seal, unseal
 from add_package.wire.tensors import decode, encode
-from errands import hold, note, release, runs
+from errands import hold, note, release, runs, unheard_of
 from support import client, master_key, wait_until
 
 
@@ -40,7 +40,7 @@ class Trap:
 
 def test_forged_jobs_results_and_payloads_run_nothing(cluster, master, tmp_path):
     server, queue = client(master._address), master._queue
-    held = [master.submit(hold, tmp_path, name) for name in "ab"]
+    held = [master.submit(unheard_of(hold), tmp_path, name) for name in "ab"]
     wait_until(lambda: runs(tmp_path, "a") and runs(tmp_path, "b"))
     queued = master.submit(len, bytes(50_000))
     lane, job = master_key(master, queued._job.lane), queued._job

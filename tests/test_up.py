@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ from add_package.cluster.center import control
 from add_package.cluster.host_list import read_hosts
 from add_package.worker.gpu_advice import gpu_warnings
 from center import needs_root, needs_sshd, redis_has_tls, script
-from support import check, client, kill, randn, small_cnn, wait_until
+from support import check, client, for_each, kill, randn, small_cnn, visible_text, wait_until
 
 
 def works():
@@ -39,18 +40,19 @@ def test_the_center_alone_is_a_cluster_on_loopback(center):
     (worker,) = center.json("status")["workers"]
     assert (worker["device"], worker["link"]) == ("cpu", "local")
     assert psutil.pid_exists(worker["pid"])
-    listeners = [c for p in center.processes() for c in p.net_connections() if c.status == "LISTEN"]
-    assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}
+    sockets = chain(*for_each(center.processes(), psutil.Process.net_connections))
+    assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
     assert sys.platform == "win32" or state.path().stat().st_mode & 0o077 == 0
 
     address = center.address
     kill(control.processes()[1].pid)
     assert works()
     assert center.address == address
-    wait_until(lambda: "Redis has stopped" in center.run("logs")[0], 10)
+    wait_until(lambda: "Redis has stopped" in center.run("logs")[0])
 
     with center.start("status", "--watch", "--json") as watch:
-        assert json.loads(watch.stdout.readline())["workers"][0]["jobs_done"] > 0
+        reports = map(json.loads, watch.stdout)
+        wait_until(lambda: any(worker["jobs_done"] for worker in next(reports)["workers"]))
         center.run("down")
         wait_until(lambda: "No cluster is running" in watch.stdout.readline())
         watch.kill()
@@ -74,7 +76,7 @@ def test_hosts_join_work_and_leave(center, link):
 
     secrets = center.address.password, center.address.key.hex()
     logs = [file.read_text() for file in center.folder.rglob("*.log")] + list(center.run("logs"))
-    visible = [" ".join([*p.cmdline(), *p.environ().values()]) for p in center.processes()]
+    visible = [visible_text(center.processes())]
     assert not [secret for secret in secrets for text in logs + visible if secret in text]
 
     checks = center.json("doctor", "--no-center-worker")["checks"]
@@ -96,10 +98,9 @@ def test_a_tunnel_comes_back_after_a_drop(center):
     sessions = psutil.Process(host.process.pid).children()
     assert sessions
     for session in sessions:
-        for process in [*session.children(), session]:
-            process.kill()
+        for_each([*session.children(), session], psutil.Process.kill)
     assert works()
-    assert "Connected to 127.0.0.1 again" in control.log_file().read_text()
+    wait_until(lambda: "Connected to 127.0.0.1 again" in control.log_file().read_text())
 
 
 @needs_sshd
@@ -155,12 +156,10 @@ def test_when_nothing_comes_up_nothing_is_left(center):
 def test_an_interrupted_up_leaves_no_process(center, interruption):
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     up = center.start("up", center.host(), "--workers-per-host", 1, preexec_fn=restore)
-    wait_until(
-        lambda: sum("add_package.worker.process" in p.cmdline() for p in center.processes()) == 2
-    )
+    wait_until(lambda: len(center.running("add_package.worker.process")) == 2)
     up.send_signal(getattr(signal, interruption))
     assert "Traceback" not in up.communicate()[1]
-    center.assert_nothing_is_left(2 if interruption == "SIGINT" else 10)
+    center.assert_nothing_is_left()
 
 
 @needs_sshd
@@ -171,8 +170,7 @@ def test_when_the_center_is_killed_no_process_stays(center, then):
         host, "--link", "tunnel", env={"ADD_PACKAGE_LINGER": "2" if then == "wait" else "600"}
     )
     earlier = center.processes()
-    for process in control.processes():
-        process.kill()
+    for_each(control.processes(), psutil.Process.kill)
     wait_until(lambda: not control.processes())
     with pytest.raises(ap.Error, match=r"has ended.*Run init_compute\.py again"):
         ap.connect()
@@ -183,7 +181,7 @@ def test_when_the_center_is_killed_no_process_stays(center, then):
         assert not set(earlier) & set(center.processes())
     if then != "wait":
         center.run("down")
-    center.assert_nothing_is_left(15)
+    center.assert_nothing_is_left()
 
 
 def test_a_damaged_or_newer_state_file_is_explained(center):
@@ -332,7 +330,7 @@ def test_the_set_up_scripts_are_written_with_a_key_that_up_then_uses(center, tmp
 @needs_sshd
 def test_a_sleeping_host_survives_doctor_and_a_failed_down_can_be_repeated(center):
     center.up(center.host())
-    (agent,) = [p for p in center.processes() if "add_package.worker.agent" in p.cmdline()]
+    (agent,) = center.running("add_package.worker.agent")
     agent.suspend()
     wait_until(lambda: center.json("status")["lost"])
     assert "asleep" in center.run("doctor", "--no-center-worker", code=1)[0]
