@@ -80,12 +80,12 @@ def test_hosts_join_work_and_leave(center, link):
     assert not [secret for secret in secrets for text in logs + visible if secret in text]
 
     checks = center.json("doctor", "--no-center-worker")["checks"]
-    passed = {
-        check["check"]
-        for check in checks
-        if check["host"] == str(second) and check["verdict"] == "ok"
-    }
-    assert passed == {"SSH", "Python", "torch", "GPU", "versions", "link", "convolution"}
+    own = {check["check"]: check for check in checks if check["host"] == str(second)}
+    measured = own.pop("link")  # A busy machine's may well be slow.
+    assert re.match(rf"{link}, \d+ Mbit/s", measured["text"])
+    assert measured["verdict"] == ("warning" if "A cable" in measured["text"] else "ok")
+    assert own.keys() == {"SSH", "Python", "torch", "GPU", "versions", "convolution"}
+    assert {check["verdict"] for check in own.values()} == {"ok"}
 
     assert len(center.json("down")["stopped"]) == 3
     center.assert_nothing_is_left()
