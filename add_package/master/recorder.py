@@ -7,7 +7,6 @@ as it always would. Calls after it are recorded again.
 import contextlib
 import dataclasses
 import inspect
-import math
 import os
 import threading
 import weakref
@@ -29,7 +28,7 @@ from add_package.master.weights import Snapshot
 from add_package.tiling.capture import CAPTURES, NoRule, Template
 from add_package.tiling.graph import Node
 from add_package.tiling.rule import RULES
-from add_package.tiling.rules.convolution import conv, conv_transpose
+from add_package.tiling.rules.convolution import conv, conv_transpose, convolution_flops
 
 _active = threading.local()
 _recorders: set["Recorder"] = set()
@@ -211,7 +210,8 @@ class Recorder(TorchFunctionMode):
         ):
             self.flush()
         capture = CAPTURES.get(func)
-        if capture in (conv, conv_transpose):
+        is_convolution, is_transposed = capture in (conv, conv_transpose), capture is conv_transpose
+        if is_convolution:
             self.mark(tensors[:1])
         if not any(map(self._is_activation, tensors)):
             return func(*args, **kwargs)
@@ -235,9 +235,10 @@ class Recorder(TorchFunctionMode):
         self.mark(results)
         if reason and (results or was_waiting):
             self._context.report.on_master.setdefault(name, reason)
-        if capture in (conv, conv_transpose) and not result.is_meta:
-            positions = math.prod((tensors[0] if capture is conv_transpose else result).shape)
-            self._context.report._flops[False] += 2 * positions * math.prod(tensors[1].shape[1:])
+        if is_convolution and not result.is_meta:
+            self._context.report._flops[False] += convolution_flops(
+                tensors[0].shape, tensors[1].shape, result.shape, transposed=is_transposed
+            )
         return result
 
     def _own(self, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:

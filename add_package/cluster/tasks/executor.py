@@ -118,7 +118,7 @@ class TaskExecutor(Executor):
         ledger = self._ledger
         try:
             job = self._parcels.job(
-                function, args, kwargs, self._settings, ledger.on_done, is_idle=not ledger
+                function, args, kwargs, self._settings, ledger.on_done, is_idle=ledger.is_idle
             )
         except CannotTravel as error:
             return Sent(failed(error), 0)

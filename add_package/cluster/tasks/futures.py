@@ -38,18 +38,20 @@ class TaskFuture(Future[Any]):
 class Ledger:
     def __init__(self, master: MasterQueue, parcels: Parcels) -> None:
         self.queue, self.parcels = master, parcels
-        # Whoever removes a future from here completes it.
-        self._futures: dict[Job, TaskFuture] = {}
-        self._outcomes: queue.SimpleQueue[tuple[Job, Result | Error] | None] = queue.SimpleQueue()
+        # A future leaves the first before it is completed, by whoever removed it, and the second
+        # only after its callbacks have run.
+        self._unanswered: dict[Job, TaskFuture] = {}
         self._unfinished: set[TaskFuture] = set()
+        self._outcomes: queue.SimpleQueue[tuple[Job, Result | Error] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._thread = threading.Thread(
             target=self._deliver, name="add_package futures", daemon=True
         )
         self._thread.start()
 
-    def __len__(self) -> int:
-        return len(self._futures)
+    @property
+    def is_idle(self) -> bool:
+        return not self._unanswered
 
     @property
     def is_own_thread(self) -> bool:
@@ -59,7 +61,7 @@ class Ledger:
         self._outcomes.put((job, outcome))
 
     def start(self, job: Job, owner: object) -> TaskFuture:
-        future = self._futures[job] = TaskFuture(self, job, owner)
+        future = self._unanswered[job] = TaskFuture(self, job, owner)
         self._unfinished.add(future)
         try:
             self.queue.submit(job)
@@ -96,7 +98,7 @@ class Ledger:
         while outcome := self._outcomes.get():
             self._complete(*outcome)
             del outcome
-            self.parcels.sweep(self._futures)
+            self.parcels.sweep(self._unanswered)
 
     def _complete(self, job: Job, outcome: Result | Error) -> None:
         def complete(future: Future[Any]) -> None:
@@ -109,7 +111,7 @@ class Ledger:
         self._end(job, complete)
 
     def _end(self, job: Job, complete: Callable[[Future[Any]], object]) -> None:
-        if future := self._futures.pop(job, None):
+        if future := self._unanswered.pop(job, None):
             future._job = None
             try:
                 complete(future)

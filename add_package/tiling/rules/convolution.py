@@ -57,6 +57,10 @@ def windows(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> li
     return [Window(d * (k - 1) + 1, s, p) for k, s, p, d in geometry]
 
 
+def convolution_flops(input: Shape, weight: Shape, output: Shape, *, transposed: bool) -> int:
+    return 2 * math.prod(input if transposed else output) * math.prod(weight[1:])
+
+
 def _operands(call: Call, x: Operand, weight: Operand, bias: Operand | None) -> list[Operand]:
     rank = spatial_rank(call)
     if weight.ndim != rank + 2 or (bias and bias.shape != (call.result.shape[-rank - 1],)):
@@ -116,8 +120,7 @@ class _Convolving(Rule):
         return Roles(0 if channel else None, channel, rank)
 
     def flops(self, node: Node, shapes: list[Shape]) -> int:
-        positions = math.prod(shapes[0] if self.transposed else node.shape)
-        return 2 * positions * math.prod(shapes[1][1:])
+        return convolution_flops(shapes[0], shapes[1], node.shape, transposed=self.transposed)
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         channel, count = len(node.shape) - len(node.attrs[0]) - 1, len(shapes)
