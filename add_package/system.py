@@ -25,6 +25,9 @@ DELETES_OPEN_FILES = sys.platform != "win32"
 _PR_SET_PDEATHSIG = 1
 
 
+# Files
+
+
 def home() -> Path:
     """The folder for this user's cluster state."""
     chosen = os.environ.get("ADD_PACKAGE_HOME")
@@ -33,19 +36,6 @@ def home() -> Path:
 
 def center_folder() -> Path:
     return home() / "center"
-
-
-def connect_by_file(path: Path, timeout: float | None) -> socket.socket | None:
-    """None where no such Unix socket listens."""
-    if sys.platform != "win32":
-        near = socket.socket(socket.AF_UNIX)
-        near.settimeout(timeout)
-        with contextlib.suppress(OSError):
-            near.connect(str(path))
-            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-            return near
-        near.close()
-    return None
 
 
 def working_folder() -> str:
@@ -65,6 +55,35 @@ def is_private(folder: Path) -> bool:
     return sys.platform == "win32" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
+def write_private(path: Path, data: bytes) -> None:
+    """Atomically, and readable by this user alone. On Windows the user's folders see to that."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """A full disk then raises here. Under a mapping, it would kill the process."""
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.truncate(size)
+
+
+def release_pages(mapping: mmap.mmap) -> None:
+    """Of a shared mapping: they stay in the system's cache. Windows trims them by itself."""
+    if sys.platform != "win32":
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+# The network
+
+
 def host_name() -> str:
     return socket.gethostname().split(".")[0].lower()
 
@@ -76,6 +95,27 @@ def own_addresses() -> list[str]:
         item for name, items in psutil.net_if_addrs().items() if name not in down for item in items
     )
     return [item.address for item in found if item.family in (socket.AF_INET, socket.AF_INET6)]
+
+
+def connect_by_file(path: Path, timeout: float | None) -> socket.socket | None:
+    """None where no such Unix socket listens."""
+    if sys.platform != "win32":
+        near = socket.socket(socket.AF_UNIX)
+        near.settimeout(timeout)
+        with contextlib.suppress(OSError):
+            near.connect(str(path))
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
+            return near
+        near.close()
+    return None
+
+
+def firewall_advice(port: int) -> str:
+    script = "setup-center.ps1" if sys.platform == "win32" else "setup-center.sh"
+    return f"Open TCP port {port} on the center ({script} does; see `up --write-scripts`)"
+
+
+# Cores and memory
 
 
 def may_have_gpu() -> bool:
@@ -91,6 +131,26 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         cores = min([cores, *(math.ceil(quota) for quota in _cgroup_quotas())])
     return max(1, cores)
+
+
+def available_memory() -> int:
+    """The bytes that this process could still get, within its cgroup's and its own limits."""
+    room = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        process = psutil.Process()
+        used = process.memory_info()
+        limits = _cgroup_files("memory", ["memory.limit_in_bytes"], ["memory.max"])
+        room += [limit - used.rss for (limit,) in limits]
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                room.append(limit - taken)
+    return max(min(room), 1)
+
+
+def _cgroup_quotas() -> Iterable[float]:
+    """In cores."""
+    found = _cgroup_files("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return (quota / period for quota, period in found if quota > 0)
 
 
 def _cgroup_files(controller: str, old: list[str], new: list[str]) -> Iterable[list[int]]:
@@ -109,38 +169,18 @@ def _cgroup_files(controller: str, old: list[str], new: list[str]) -> Iterable[l
                 yield [*map(int, " ".join(texts).split())]
 
 
-def _cgroup_quotas() -> Iterable[float]:
-    """In cores."""
-    found = _cgroup_files("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
-    return (quota / period for quota, period in found if quota > 0)
+def compute_environment() -> dict[str, str]:
+    """Variables for a process that computes tiles; the user's own settings win.
+
+    By default glibc returns each freed activation to the kernel, and the next layer pays for
+    the page faults again.
+    """
+    wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
-def available_memory() -> int:
-    """The bytes that this process could still get, within its cgroup's and its own limits."""
-    room = [psutil.virtual_memory().available]
-    if sys.platform == "linux":
-        process = psutil.Process()
-        used = process.memory_info()
-        limits = _cgroup_files("memory", ["memory.limit_in_bytes"], ["memory.max"])
-        room += [limit - used.rss for (limit,) in limits]
-        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                room.append(limit - taken)
-    return max(min(room), 1)
-
-
-def release_pages(mapping: mmap.mmap) -> None:
-    """Of a shared mapping: they stay in the system's cache. Windows trims them by itself."""
-    if sys.platform != "win32":
-        mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def reserve(file: IO[bytes], size: int) -> None:
-    """A full disk then raises here. Under a mapping, it would kill the process."""
-    if sys.platform == "linux":
-        os.posix_fallocate(file.fileno(), 0, size)
-    else:
-        file.truncate(size)
+# Starting processes
 
 
 def start_module(
@@ -169,15 +209,6 @@ def start_tied(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, **_apart_from_terminal(), **options)
 
 
-def _apart_from_terminal(detached: bool = False) -> dict[str, Any]:
-    if sys.platform == "win32":
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
-        # Windows's sshd puts a session in a job object, which kills its processes at the end.
-        return {"creationflags": flags | (subprocess.CREATE_BREAKAWAY_FROM_JOB if detached else 0)}
-    else:
-        return {"start_new_session": True}
-
-
 def start_daemon(module: str, settings: object, log: Path) -> tuple[subprocess.Popen[bytes], bool]:
     """Starts a module with `settings` as JSON on its standard input, and its errors in `log`.
 
@@ -197,16 +228,16 @@ def start_daemon(module: str, settings: object, log: Path) -> tuple[subprocess.P
     return process, detached
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Atomically, and readable by this user alone. On Windows the user's folders see to that."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name)
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+def _apart_from_terminal(detached: bool = False) -> dict[str, Any]:
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+        # Windows's sshd puts a session in a job object, which kills its processes at the end.
+        return {"creationflags": flags | (subprocess.CREATE_BREAKAWAY_FROM_JOB if detached else 0)}
+    else:
+        return {"start_new_session": True}
+
+
+# Finding and ending processes
 
 
 def identify(pid: int | None = None) -> list[Any]:
@@ -225,6 +256,14 @@ def find_process(identity: Any) -> psutil.Process | None:
     return None
 
 
+def is_running(process: psutil.Process) -> bool:
+    """False once the process has ended, also while its parent has yet to collect it."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def end_process(process: psutil.Process, patience: float = 5.0) -> None:
     """Asks a process of ours to end, then kills whatever is left of it and its descendants."""
     family = [process]
@@ -238,31 +277,6 @@ def end_process(process: psutil.Process, patience: float = 5.0) -> None:
         for member in family:
             with contextlib.suppress(psutil.Error):
                 member.kill()
-
-
-@contextlib.contextmanager
-def restoring_terminal() -> Iterator[None]:
-    """A password prompt on another thread cannot switch echo back on after Ctrl-C."""
-    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
-        import termios
-
-        settings = termios.tcgetattr(sys.stdin)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(termios.error):
-                # Only a prompt's change: in the background, setting anything would stop us.
-                if settings[3] & ~termios.tcgetattr(sys.stdin)[3] == termios.ECHO:
-                    termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
-    else:
-        yield
-
-
-def stay_awake() -> None:
-    """Keeps an idle computer from sleeping while this process lives. A closed lid still does."""
-    if sys.platform == "win32":
-        continuous, system_required = 0x80000000, 0x1
-        ctypes.windll.kernel32.SetThreadExecutionState(continuous | system_required)
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
@@ -283,27 +297,6 @@ def kill_group(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
-def be_first_to_lose_memory() -> None:
-    """When memory runs out, Linux should kill this process rather than Redis or the script."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def is_running(process: psutil.Process) -> bool:
-    """False once the process has ended, also while its parent has yet to collect it."""
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def on_termination(action: Callable[[], None]) -> None:
-    """Calls `action` when the system or the user asks this process to end."""
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: action())
-
-
 def describe_exit(code: int) -> str:
     """Completes the sentence "The process ..."."""
     if code >= 0:
@@ -313,15 +306,48 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-def compute_environment() -> dict[str, str]:
-    """Variables for a process that computes tiles; the user's own settings win.
+# This process
 
-    By default glibc returns each freed activation to the kernel, and the next layer pays for
-    the page faults again.
-    """
-    wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
-    wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
-    return {name: os.environ.get(name, value) for name, value in wanted.items()}
+
+def on_termination(action: Callable[[], None]) -> None:
+    """Calls `action` when the system or the user asks this process to end."""
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: action())
+
+
+def stay_awake() -> None:
+    """Keeps an idle computer from sleeping while this process lives. A closed lid still does."""
+    if sys.platform == "win32":
+        continuous, system_required = 0x80000000, 0x1
+        ctypes.windll.kernel32.SetThreadExecutionState(continuous | system_required)
+
+
+def be_first_to_lose_memory() -> None:
+    """When memory runs out, Linux should kill this process rather than Redis or the script."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+@contextlib.contextmanager
+def restoring_terminal() -> Iterator[None]:
+    """A password prompt on another thread cannot switch echo back on after Ctrl-C."""
+    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
+        import termios
+
+        settings = termios.tcgetattr(sys.stdin)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(termios.error):
+                # Only a prompt's change: in the background, setting anything would stop us.
+                if settings[3] & ~termios.tcgetattr(sys.stdin)[3] == termios.ECHO:
+                    termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
+    else:
+        yield
+
+
+# The Redis server
 
 
 def redis_programs() -> list[str]:
@@ -338,11 +364,6 @@ def program_search_path() -> str:
     elif sys.platform == "darwin":
         folders += ["/opt/homebrew/bin", "/usr/local/bin"]
     return os.pathsep.join(folders)
-
-
-def firewall_advice(port: int) -> str:
-    script = "setup-center.ps1" if sys.platform == "win32" else "setup-center.sh"
-    return f"Open TCP port {port} on the center ({script} does; see `up --write-scripts`)"
 
 
 def redis_install_line() -> str:
