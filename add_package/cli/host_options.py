@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from add_package.errors import BadOption
 
 if TYPE_CHECKING:
-    from add_package.cluster.startup import Wishes
+    from add_package.cluster.wishes import Wishes
 
 
 def bounded(largest: int) -> Callable[[str], int]:
@@ -55,7 +55,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
 
 def read_wishes(options: argparse.Namespace) -> "Wishes":
     from add_package.cluster.host_list import read_hosts
-    from add_package.cluster.startup import Wishes
+    from add_package.cluster.wishes import Wishes
 
     def absolute(path: Path | None) -> str | None:
         return str(path.expanduser().absolute()) if path else None

@@ -19,9 +19,10 @@ from add_package.broker.master_queue import MasterQueue
 from add_package.cluster.launch import Audience
 from add_package.cluster.parallel import in_parallel
 from add_package.cluster.remote.session import centers_torch
-from add_package.cluster.startup import Startup, Wishes
+from add_package.cluster.startup import Startup
 from add_package.cluster.survey import survey
 from add_package.cluster.visit import visit
+from add_package.cluster.wishes import Wishes
 from add_package.errors import Error
 from add_package.wire.blob import Blob
 

@@ -17,12 +17,11 @@ import psutil
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import Server, new_address
+from add_package.broker.server import new_address
 from add_package.cluster import messages
+from add_package.cluster.revival import RevivingServer
 from add_package.errors import Error, RedisUnavailable
 from add_package.worker.supervisor import Supervisor
-
-log = logging.getLogger(__name__)
 
 
 def main() -> None:
@@ -62,10 +61,8 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
 
     answered = False
     while not stop.is_set() and system.is_running(owner):
-        if server and not server.is_running():
-            log.warning("Redis has stopped. Starting it again.")
-            with contextlib.suppress(RedisUnavailable):
-                server.start()
+        if server:
+            server.tick()
         supervisor.tick()
         if not answered and supervisor.failure:
             raise Error(supervisor.failure)
@@ -75,10 +72,10 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
         stop.wait(supervisor.pause)
 
 
-def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, Server]:
+def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RevivingServer]:
     """Another program may take the free port first."""
     address = new_address()
-    server = Server(address, folder)
+    server = RevivingServer(address, folder)
     try:
         server.start()
     except RedisUnavailable:

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from add_package import system
-from add_package.broker import hosts, inspection, roster
-from add_package.broker.address import Address
+from add_package.broker import hosts, roster
 from add_package.broker.link import Link
 from add_package.cluster import state as states
 from add_package.cluster import teardown
 from add_package.cluster.center import control
+from add_package.cluster.founding import find_or_found
 from add_package.cluster.host_list import HostSpec
 from add_package.cluster.launch import (
     Audience,
@@ -26,28 +26,10 @@ from add_package.cluster.launch import (
     wait_until_ready,
 )
 from add_package.cluster.parallel import in_parallel
-from add_package.cluster.state import Damaged, Member, State
-from add_package.errors import BadOption, Error
+from add_package.cluster.state import Member, State
+from add_package.cluster.wishes import Wishes
+from add_package.errors import Error
 from add_package.worker.agent import configured_linger
-
-
-@dataclass(frozen=True)
-class Wishes:
-    hosts: list[HostSpec]
-    center_works: bool = True
-    # For the center, and for hosts that do not say.
-    workers: int | None = None
-    # These three also replace what is remembered of a host that is started again.
-    link: str | None = None
-    key: str | None = None
-    python: str | None = None
-    # Whether, with no hosts named, those that the cluster has lost are started again.
-    revive: bool = True
-    install: bool = False
-    known_hosts: str | None = None
-    accept_new_keys: bool = False
-    redis_url: str | None = None
-    port: int | None = None
 
 
 @dataclass
@@ -93,20 +75,9 @@ class Startup:
     def _reach_center(self) -> None:
         wishes, notes = self._wishes, list[str]()
         linger = configured_linger()
-        users_redis = Address.of_server(wishes.redis_url) if wishes.redis_url else None
-        state, members = _earlier_state(notes)
-        if state and users_redis and state.users_redis != str(users_redis):
-            raise BadOption("A cluster is running on another Redis. Run `add-package down` first.")
-        if users_redis:
-            notes += inspection.concerns(users_redis)
-        is_new = state is None
-        if state is None:
-            public = wishes.link != "tunnel" and not all(map(is_center, wishes.hosts))
-            state, detached = control.found_center(wishes.redis_url, wishes.port, public)
-            state.members = members
-            state.users_redis = str(users_redis) if users_redis else None
-            self._cleanup.callback(self._end_unkept_center, state)
-            notes += _notes_on_new_center(state, wishes, detached)
+        state, is_new = find_or_found(
+            wishes, notes, lambda new: self._cleanup.callback(self._end_unkept_center, new)
+        )
         connection = self._cleanup.enter_context(contextlib.closing(control.Control(state)))
         if is_new:
             connection.call("found")
@@ -141,24 +112,23 @@ class Startup:
             )
             work[system.host_name()] = partial(self._start_center, center)
         names = {member.spec.identity: name for name, member in members.items()}
-        for spec in (
-            [s for s in wishes.hosts if s not in own] if wishes.hosts else self._remembered()
-        ):
+        others = [s for s in wishes.hosts if s not in own] if wishes.hosts else self._remembered()
+        for spec in others:
             name = names.get(spec.identity) or _new_name(spec, {*live, *members, *work})
             if name in live and name in working:
                 self._audience.progress(name, "already running")
                 continue
-            campaign = self._campaign
-            if member := members.get(name):
-                known_hosts = wishes.known_hosts or member.known_hosts
-                campaign = replace(
-                    campaign, known_hosts=known_hosts, link=wishes.link or member.link
-                )
-            self._launches[name] = Launch(
-                campaign, name, spec.with_defaults(workers=wishes.workers)
-            )
+            self._launches[name] = self._new_launch(name, spec)
             work[name] = partial(self._start_host, self._launches[name])
         in_parallel([partial(self._attempt, name, start) for name, start in work.items()])
+
+    def _new_launch(self, name: str, spec: HostSpec) -> Launch:
+        """A host that the cluster has had keeps the settings that are not given anew."""
+        wishes, campaign = self._wishes, self._campaign
+        if member := self.outcome.state.members.get(name):
+            known_hosts = wishes.known_hosts or member.known_hosts
+            campaign = replace(campaign, known_hosts=known_hosts, link=wishes.link or member.link)
+        return Launch(campaign, name, spec.with_defaults(workers=wishes.workers))
 
     def _remembered(self) -> list[HostSpec]:
         wishes = self._wishes
@@ -213,47 +183,6 @@ class Startup:
     def _close_launches(self) -> None:
         self._campaign.cancelled.set()
         in_parallel([launch.close for launch in self._launches.values()])
-
-
-def _earlier_state(notes: list[str]) -> tuple[State | None, dict[str, Member]]:
-    """The running cluster; or else the hosts of one that was killed, where workers may linger."""
-    try:
-        state = states.load()
-    except Damaged:
-        if control.processes():
-            raise
-        notes.append(f"The state in {states.path()} was damaged. This is a new cluster.")
-        return None, {}
-    if state and state.is_running:
-        return state, {}
-    if state:
-        notes.append("The last cluster left stale state. This is a new one, with the same hosts.")
-    teardown.end_center()
-    return None, state.members if state else {}
-
-
-def _notes_on_new_center(state: State, wishes: Wishes, detached: bool) -> Iterator[str]:
-    if not detached:
-        yield "Windows will end the cluster when this window or session closes. Leave it open."
-    if wishes.redis_url:
-        return
-    if (
-        inspection.answers_on_loopback(inspection.USUAL_PORT)
-        and wishes.port != inspection.USUAL_PORT
-    ):
-        yield (
-            f"A Redis server answers on port {inspection.USUAL_PORT}, and is unused: the cluster "
-            f"has its own. To use it: --redis-url redis://localhost:{inspection.USUAL_PORT}"
-        )
-    if (
-        wishes.link in (None, "auto")
-        and not state.address.tls
-        and not all(map(is_center, wishes.hosts))
-    ):
-        yield (
-            "This Redis has no TLS, so hosts use the slower SSH tunnel. For a direct link, install "
-            f"one that has ({system.redis_install_line()}), or use --link direct."
-        )
 
 
 def _new_name(spec: HostSpec, taken: set[str]) -> str:

@@ -2,19 +2,16 @@
 
 import datetime
 import hashlib
-import logging
 import secrets
 import socket
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import CERTIFICATE, Server, find_program
+from add_package.broker.server import CERTIFICATE, find_program
+from add_package.cluster.revival import RevivingServer
 from add_package.errors import Error, RedisUnavailable
-
-log = logging.getLogger(__name__)
 
 # The set-up scripts open these in the firewall.
 PORTS = range(6390, 6400)
@@ -27,8 +24,7 @@ class Hub:
         self._folder, self._port = folder, port
         self._pin = _write_certificate(folder / CERTIFICATE)
         self._public: Address | None = None
-        self._next_start = 0.0
-        self.server: Server | None = None
+        self.server: RevivingServer | None = None
         if users_url:
             self.address = Address.of_server(users_url)
             return
@@ -42,7 +38,7 @@ class Hub:
             self._start(plain, False)
 
     def _start(self, address: Address, public: bool) -> None:
-        self.address, self.server = address, Server(address, self._folder)
+        self.address, self.server = address, RevivingServer(address, self._folder)
         self.server.is_public = public
         self.server.start()
 
@@ -55,9 +51,8 @@ class Hub:
         if self.address.tls:
             raise Error(f"Other computers cannot reach {self.address}. Name it as they know it.")
         if self._public is None:
-            from add_package.broker.gate import (
-                Gate,
-            )  # asyncio is slow to import, and rarely needed.
+            # It brings asyncio, which is slow to import and rarely needed.
+            from add_package.broker.gate import Gate
 
             port, password = _free_port(None if self.server else self._port), secrets.token_hex(24)
             Gate(_listen(port), self._folder / CERTIFICATE, password, self.address)
@@ -66,7 +61,7 @@ class Hub:
             )
         return self._public
 
-    def _go_public(self, server: Server) -> None:
+    def _go_public(self, server: RevivingServer) -> None:
         server.stop()
         server.is_public = True
         try:
@@ -79,13 +74,8 @@ class Hub:
             ) from error
 
     def tick(self) -> None:
-        if self.server and not self.server.is_running() and time.monotonic() >= self._next_start:
-            log.warning("Redis has stopped. Starting it again.")
-            try:
-                self.server.start()
-            except (RedisUnavailable, OSError) as error:
-                log.warning("%s", error)
-                self._next_start = time.monotonic() + 2
+        if self.server:
+            self.server.tick()
 
     def close(self) -> None:
         if self.server:
