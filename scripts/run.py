@@ -3,7 +3,7 @@
     python scripts/run.py demo [OPTION ...]    any add-package command
     python scripts/run.py test [OPTION ...]    the tests; the options go to pytest
     python scripts/run.py lint                 ruff, mypy and import-linter
-    python scripts/run.py gpu                  the GPU tests and the GPU benchmark
+    python scripts/run.py gpu                  the GPU tests and the GPU benchmarks
 
 A torch that this Python already has is used as it is, and nothing is installed outside .venv.
 """
@@ -94,7 +94,11 @@ def main() -> int:
     verb, *options = sys.argv[1:]
     steps = {
         "test": [["-m", "pytest", "-n", "2", "--dist", "loadgroup", *options]],
-        "gpu": [["-m", "pytest", "-m", "gpu"], ["benchmarks/one_machine.py", "--device", "gpu"]],
+        "gpu": [
+            ["-m", "pytest", "-m", "gpu"],
+            ["benchmarks/one_machine.py", "--device", "gpu"],
+            ["benchmarks/averaging_gpu.py"],
+        ],
         "lint": [
             ["-m", "ruff", "check"],
             ["-m", "ruff", "format", "--check"],

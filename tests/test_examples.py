@@ -79,3 +79,11 @@ def test_a_keras_cnn_learns_on_the_workers(example):
     printed = example("keras_cnn.py")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) > 55
     assert "workers did 100%" in printed
+
+
+@needs_data
+@pytest.mark.parametrize("way", ["distribute", "train_epoch"])
+def test_a_cnn_learns_with_one_line_changed(example, way):
+    printed = example("train_cnn.py", way)
+    assert float(re.findall(r"accuracy ([\d.]+)%", printed)[-1]) > 55
+    assert ("workers did" in printed) == (way == "distribute")
