@@ -30,6 +30,10 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._lines)
 
+    def __len__(self) -> int:
+        """It counts withdrawn jobs until their turn comes."""
+        return sum(map(len, self._lines.values()))
+
     def __iter__(self) -> Iterator[Job]:
         return (job for line in self._lines.values() for job in line if not job.is_withdrawn)
 

@@ -30,6 +30,8 @@ class Host:
     protocol: int = PROTOCOL
     cpu_percent: float = 0
     memory_percent: float = 0
+    # The latest warnings in its log, such as of a worker that died.
+    errors: Sequence[str] = ()
 
 
 class News(NamedTuple):

@@ -2,11 +2,13 @@
 
 import secrets
 import struct
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+from add_package.broker.board import Board
 from add_package.broker.lanes import TILES
 from add_package.errors import Error
 from add_package.wire.blob import Blob
@@ -44,6 +46,18 @@ class Hold:
         self.digest = secrets.token_bytes(32)
 
 
+class Times(NamedTuple):
+    """A result's `body["times"]`: when each part of its job began and ended, by the worker's
+    `perf_counter`, which has nothing in common with the master's."""
+
+    fetching: float
+    fetched: float
+    computing: float
+    computed: float
+    sending: float
+    sent: float
+
+
 class Result(NamedTuple):
     worker_name: str
     worker_id: str
@@ -78,10 +92,14 @@ class Job:
     # How errors name it, and what they advise when it takes down its workers.
     name: str = "A job"
     advice: str = "If memory ran out, use a smaller tile."
+    # The tile map that a dashboard shows from this job on.
+    board: Board | None = None
 
     id: str = field(init=False)
     retries: int = field(default=0, init=False)
     bytes_sent: int = field(default=0, init=False)
+    # By `perf_counter`: no worker had it earlier.
+    sent_at: float = field(default_factory=time.perf_counter, init=False)
     # By the claim's token: what became of each worker that went down while running this job.
     crashes: dict[str, str] = field(default_factory=dict, init=False)
     # How often the host that held it fell silent.

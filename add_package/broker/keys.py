@@ -6,6 +6,8 @@ PROTOCOL = 2
 LEASE_MS = 10_000
 # Every key expires this long after its owner's last heartbeat.
 EXPIRY_MS = 60_000
+# Masters send bulletins for this long after a dashboard has last looked.
+WATCH_MS = 5_000
 
 KEYS = {
     # Sorted set: worker id -> the end of its lease, on the server's clock.
@@ -35,6 +37,10 @@ KEYS = {
     "rejected": "rejected",
     # String, which exists while some master's tiles find every worker busy.
     "starving": "starving",
+    # String, which exists while somebody has a dashboard open.
+    "watched": "watched",
+    # Stream: the latest signed accounts of what the masters do. Written only while `watched`.
+    "bulletins": "bulletins",
     # List of job records for any worker that serves the lane (see lanes.py).
     "lane": "master:{master}:{lane}",
     # List of job records for the worker that holds their state.

@@ -23,6 +23,7 @@ from typing import NamedTuple
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.backlog import Backlog
+from add_package.broker.bulletin import Reporter
 from add_package.broker.inbox import Inbox, Message
 from add_package.broker.jobs import INLINE_BYTES, MARK, TILE_FAMILY, Job, Result, to_worker
 from add_package.broker.lanes import TILES
@@ -64,6 +65,7 @@ class MasterQueue:
         self._outbox = Outbox(self._link)
         self._store = BlobStore(self._link, self._outbox, self.id)
         self._no_redis, self._staffing = Outage(configured_wait()), Staffing(address)
+        self._reporter = Reporter(address.key, self.id)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiting = Backlog()
         self._open: dict[str, Job] = {}
@@ -164,7 +166,8 @@ class MasterQueue:
             self._run_calls(0)
             self._fail_all(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                self._link.run("master_leave", self.id, *map(" ".join, (self._lanes, self._pins)))
+                last_words = self._reporter.bulletin(0, is_last=True)
+                self._link.run("master_leave", self.id, *self._lists(), last_words)
             self._link.close()
 
     def _run_calls(self, wait: float) -> None:
@@ -202,6 +205,8 @@ class MasterQueue:
             self._lanes[job.lane], self._next_heartbeat = None, 0  # Can any worker serve it?
         if job.lane == TILES and not may_wait:
             self._tiles_moved = time.monotonic()
+        if job.board:
+            self._reporter.board = job.board
         self._open[job.id] = job
         self._send(job)
         return True
@@ -217,6 +222,10 @@ class MasterQueue:
             return self._link.keys("pinned", master=self.id, worker=job.pin)
         return self._link.keys("lane", master=self.id, lane=job.lane)
 
+    def _lists(self) -> tuple[str, str]:
+        """All that may hold our jobs, as scripts take them: the lanes, and the pins."""
+        return " ".join(self._lanes), " ".join(self._pins)
+
     def _send(self, job: Job, *, first: bool = False) -> None:
         def push() -> Command | None:
             if job.id not in self._open or job.id in self._sent:
@@ -225,6 +234,8 @@ class MasterQueue:
                 self._fail([job], Error(f"{job.name} names too many stored values. Store fewer."))
                 return None
             job.bytes_sent += len(record)
+            if not job.may_have_run:
+                job.sent_at = time.perf_counter()
             self._sendings += 1
             self._sent[job.id] = self._sendings
             if job.pin:
@@ -244,17 +255,13 @@ class MasterQueue:
         # The reservation outlasts the short pauses between the calls of a loop.
         busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
         mark, stored = MARK + new_id().encode(), self._store.stored
-        arguments = [
-            mark,
-            int(self._recall),
-            self._budget,
-            stored,
-            self._budget if busy else stored,
-        ]
+        room = self._budget, stored, self._budget if busy else stored
+        bulletin = self._reporter.bulletin(len(self._open) + len(self._waiting))
         reply = self._link.run(
-            "master_heartbeat", self.id, *arguments, *map(" ".join, (self._lanes, self._pins))
+            "master_heartbeat", self.id, mark, int(self._recall), *room, *self._lists(), bulletin
         )
-        was_known, has_live, self._store.granted, queued, *job_ids, workers = reply
+        was_known, has_live, self._store.granted, queued, watched_at, *job_ids, workers = reply
+        self._reporter.note_watcher(watched_at)
         held, revoked, vanished, recalled = (
             {i.decode(errors="replace") for i in ids} for ids in job_ids
         )
@@ -354,6 +361,8 @@ class MasterQueue:
         if job.lane == TILES:
             self._tiles_moved = time.monotonic()
         self._close_job(job)
+        if self._reporter.is_watched:
+            self._reporter.note(job, outcome)
         job.on_done(job, outcome)
 
     def _leased(self, jobs: list[Job]) -> list[Job]:
@@ -388,5 +397,7 @@ class MasterQueue:
 
     def _fail(self, jobs: list[Job], error: Error) -> None:
         self._withdraw(jobs)
+        if jobs and self._reporter.is_watched and not self._closed:
+            self._reporter.note(jobs[0], error)
         for job in jobs:
             job.on_done(job, type(error)(str(error)))  # Raising one object twice mixes tracebacks.

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from add_package.broker.keys import EXPIRY_MS, KEYS, LEASE_MS
+from add_package.broker.keys import EXPIRY_MS, KEYS, LEASE_MS, WATCH_MS
 
 
 class Script(NamedTuple):
@@ -26,7 +26,7 @@ def scripts() -> dict[str, Script]:
     folder = files(__package__) / "lua"
     bodies = {file.name.removesuffix(".lua"): file.read_text("utf-8") for file in folder.iterdir()}
     prelude = [
-        f"local LEASE_MS, EXPIRY_MS = {LEASE_MS}, {EXPIRY_MS}",
+        f"local LEASE_MS, EXPIRY_MS, WATCH_MS = {LEASE_MS}, {EXPIRY_MS}, {WATCH_MS}",
         *(_key_function(name, template) for name, template in KEYS.items()),
         bodies.pop("common"),
     ]

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 
 from add_package import __version__, system
-from add_package.cli import bench, demo, doctor, down, invite, logs, status, up, worker
+from add_package.cli import bench, dashboard, demo, doctor, down, invite, logs, status, up, worker
 from add_package.errors import BadOption, Error
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb
-    for verb in (demo, up, down, status, doctor, logs, invite, worker, bench)
+    for verb in (demo, up, down, status, doctor, logs, invite, worker, bench, dashboard)
 }
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 

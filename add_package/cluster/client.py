@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import html
 import os
 import sys
 import threading
@@ -88,9 +89,27 @@ class Cluster(TaskExecutor):
         )
 
     def __repr__(self) -> str:
-        count = sum(worker.ready and not worker.is_relief for worker in self._queue.workers)
+        count = len(self._known_workers())
         state = f"{count} worker{'s' * (count != 1)}" if self._closer.alive else "shut down"
         return f"<Cluster at {self._address}, {state}>"
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, *cells: object) -> str:
+            texts = (html.escape(str(cell)) for cell in cells)
+            return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+        rows = [
+            row("td", w.name, w.host, w.device, w.threads, w.pid, w.jobs_done)
+            for w in self._known_workers()
+        ]
+        head = row("th", "Worker", "Host", "Device", "Threads", "Process", "Jobs done")
+        table = f"<table><thead>{head}</thead><tbody>{''.join(rows)}</tbody></table>"
+        return f"<div><b>{html.escape(repr(self)[1:-1])}</b>{table if rows else ''}</div>"
+
+    def _known_workers(self) -> list[roster.Worker]:
+        """As of the latest heartbeat: showing a cluster must not wait for Redis, nor fail."""
+        workers = self._queue.workers if self._closer.alive else []
+        return [worker for worker in workers if worker.ready and not worker.is_relief]
 
 
 def latest_cluster() -> Cluster | None:

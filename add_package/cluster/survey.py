@@ -40,12 +40,12 @@ def survey(address: Address, members: dict[str, Member]) -> dict[str, Any]:
             }
             for w in workers
         ],
-        "hosts": [{k: v for k, v in asdict(host).items() if k != "id"} for host in live],
-        "lost": {name: _why_lost(member) for name, member in members.items() if name not in links},
+        "hosts": [{k: v for k, v in asdict(h).items() if k not in ("id", "errors")} for h in live],
+        "lost": {name: why_lost(member) for name, member in members.items() if name not in links},
     }
 
 
-def _why_lost(member: Member) -> str:
+def why_lost(member: Member) -> str:
     if member.center_address and member.center_address not in system.own_addresses():
         return (
             f"it knows the center as {member.center_address}, which is no longer its address. "

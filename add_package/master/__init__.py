@@ -9,5 +9,6 @@ passes       a segment's forward and backward pass, with its `lineage` and its g
 stepping     one step of all tiles, handed out by the `dealer`
 dispatch     sends jobs, to our queue or a `foreign` Executor, and waits for their results
 
+`report` is `last_run`, with its `trace` and its `display` in a notebook.
 `explanation`, `streaming` and `verification` are `explain`, `infer_into` and `verify`.
 """

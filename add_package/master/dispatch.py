@@ -43,7 +43,8 @@ class Dispatch(Generic[_T]):
         self._transport, self._report, self._accept = transport, report, accept
         self._window = min(_WINDOW_JOBS, _WINDOW_BYTES // max(job_bytes, 1))
         self._head_start, self._on_wait = head_start, on_wait
-        self._outcomes: queue.SimpleQueue[tuple[Job, Result | Error]] = queue.SimpleQueue()
+        # Each with the time of its arrival.
+        self._outcomes: queue.SimpleQueue[tuple[Job, Result | Error, float]] = queue.SimpleQueue()
         self._orders: dict[Job, _Order[_T]] = {}
         # The workers that have answered, the latest last.
         self._answered: dict[str, None] = {}
@@ -78,7 +79,10 @@ class Dispatch(Generic[_T]):
 
     def _submit(self, order: _Order[_T], **changes: Any) -> None:
         outcomes = self._outcomes
-        job = Job(on_done=lambda *answer: outcomes.put(answer), **order.fields | changes)
+        job = Job(
+            on_done=lambda job, outcome: outcomes.put((job, outcome, time.perf_counter())),
+            **order.fields | changes,
+        )
         order.jobs.append(job)
         self._orders[job] = order
         self._transport.submit(job)
@@ -87,7 +91,7 @@ class Dispatch(Generic[_T]):
         self._on_wait()
         try:
             # With a timeout, because on Windows Ctrl-C does not interrupt a wait.
-            job, outcome = self._outcomes.get(timeout=0.1)
+            job, outcome, arrived = self._outcomes.get(timeout=0.1)
         except queue.Empty:
             return
         if not (order := self._orders.get(job)):
@@ -102,6 +106,7 @@ class Dispatch(Generic[_T]):
         if isinstance(outcome, Error):
             raise outcome
         self._report.bytes_received += outcome.bytes_received
+        self._report._trace.note(job, outcome, arrived)
         self._answered.pop(outcome.worker_id, None)
         self._answered[outcome.worker_id] = None
         self._longest = max(self._longest, outcome.body.get("seconds", 0))

@@ -49,7 +49,8 @@ def evaluate(context: Context, pending: Pending, held: set[int]) -> Tensors:
     """The values that user code holds, as plain PyTorch would have made them."""
     request = request_for(context, pending, held)
     bases = {pending.bases[value] for value in held if value in pending.bases}
-    choice = context.planner.choose(request, device := device_of(pending))
+    with context.report._trace.span("plan"):
+        choice = context.planner.choose(request, device := device_of(pending))
     context.choices.append(choice)
     choice.lessons.calls += 1
     started = time.perf_counter()
@@ -163,7 +164,8 @@ class _Runner:
                 if origins[v] in self.exposed
             }
         if not step.forecast:
-            outputs = run_here(program, leaves)
+            with self.context.report._trace.span("on the master"):
+                outputs = run_here(program, leaves)
             return outputs if are_views else _in_own_memory(outputs, strides, leaves)
 
         guards = {v: pending.guards.get(origin, []) for v, origin in enumerate(origins)}

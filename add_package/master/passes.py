@@ -35,8 +35,8 @@ class Passes:
         weights: dict[int, Snapshot],
         lessons: Lessons | None = None,
     ) -> None:
-        self._context, self._program = context, step.segment.program
-        self.report, self.program = context.report, self._program
+        self.report, self.program = context.report, step.segment.program
+        self._wire, self._context = context.options.wire, context
         self._lineage = Lineage(context, step, weights)
         self._stepper = Stepper(context, step, self._lineage, lessons)
         self._partials: dict[int, dict[Tile, torch.Tensor]] = defaultdict(dict)
@@ -45,7 +45,7 @@ class Passes:
         self, inputs: Tensors, strides: dict[int, Shape], into: Tensors | None = None
     ) -> Tensors:
         """An output that is not `into` something, and has no `strides`, gets its tiles' layout."""
-        program = self._program
+        program = self.program
         with self._stepper.one_pass(
             "forward", len(program.stages), is_last=not program.has_backward
         ):
@@ -53,12 +53,12 @@ class Passes:
 
     def backward(self, output_gradients: Tensors) -> Tensors:
         """The gradients of the inputs and weights that have one."""
-        steps = len(self._program.steps) - len(self._program.stages)
+        steps = len(self.program.steps) - len(self.program.stages)
         with self._stepper.one_pass("backward", steps, is_last=True):
             return self._backward(output_gradients)
 
     def _forward(self, inputs: Tensors, strides: dict[int, Shape], outputs: Tensors) -> Tensors:
-        program, totals = self._program, dict[int, torch.Tensor]()
+        program, totals = self.program, dict[int, torch.Tensor]()
 
         def place(value: int, like: torch.Tensor) -> torch.Tensor:
             if value not in outputs:
@@ -73,13 +73,11 @@ class Passes:
                     region = program.layout(tile).owned[value]
                     place(value, tensor)[slices(region)] = tensor.to(program.graph[value].dtype)
                     done = TileDone(result.worker_name, region, program.graph[value].shape)
-                    self._context.report._tiles.append(done)
+                    self.report._tiles.append(done)
 
         for stage, values in enumerate(program.stages):
             if stage == 0:
-                given: Callable[[Tile], Blob] = partial(
-                    _cut_inputs, program, self._context.options.wire, inputs
-                )
+                given: Callable[[Tile], Blob] = partial(_cut_inputs, program, self._wire, inputs)
             else:
                 given = dict.fromkeys(program.tiles, encode(totals)).__getitem__
             self._step(stage, given, self._lineage.job, accept)
@@ -87,13 +85,12 @@ class Passes:
                 v: self._combine(v, self._partials[v]) for v in values if v in program.barriers
             }
             for value in totals.keys() & program.outputs:
-                place(value, totals[value])[slices(whole(program.graph[value].shape))] = totals[
-                    value
-                ]
+                region = whole(program.graph[value].shape)
+                place(value, totals[value])[slices(region)] = totals[value]
         return outputs
 
     def _backward(self, output_gradients: Tensors) -> Tensors:
-        program = self._program
+        program = self.program
         weights = WeightGradients(self._context, self._lineage)
         # Of the inputs and of the totals, to which every tile adds its share.
         sums = {
@@ -118,7 +115,8 @@ class Passes:
             given = partial(self._cut_gradients, of_outputs, of_partials)
             weights.collect_early()
             self._step(step, given, weights.job, partial(accept, step))
-        return sums | weights.gather()
+        with self.report._trace.span("gather weight gradients"):
+            return sums | weights.gather()
 
     def _step(
         self,
@@ -140,15 +138,15 @@ class Passes:
     def _cut_gradients(
         self, of_outputs: Tensors, of_partials: dict[int, dict[Tile, torch.Tensor]], tile: Tile
     ) -> Blob:
-        owned, wire = self._program.layout(tile).owned, self._context.options.wire
+        owned = self.program.layout(tile).owned
         given = {value: by_tile[tile] for value, by_tile in of_partials.items() if tile in by_tile}
         for value, gradient in of_outputs.items():
-            if value in owned and value not in self._program.barriers:
-                given[value] = narrowed(gradient[slices(owned[value])], wire)
+            if value in owned and value not in self.program.barriers:
+                given[value] = narrowed(gradient[slices(owned[value])], self._wire)
         return encode(given)
 
     def _combine(self, barrier: int, partials: dict[Tile, torch.Tensor]) -> torch.Tensor:
-        program = self._program
+        program = self.program
         node, tiles = program.graph[barrier], sorted(partials)
         rule, elements = RULES[node.op], math.prod(program.graph[node.args[0]].shape)
         assert isinstance(rule, Reduction)

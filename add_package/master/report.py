@@ -1,12 +1,18 @@
 """`fast.last_run`."""
 
 import contextlib
+import json
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from add_package.errors import BadType, Error
+from add_package.master import display
+from add_package.master.trace import Trace
 from add_package.tiling.regions import Region
 
 
@@ -35,6 +41,7 @@ class LastRun:
     _computed: float = 0.0
     _transferred: float = 0.0
     _tiles: list[TileDone] = field(default_factory=list)
+    _trace: Trace = field(default_factory=Trace)
 
     @property
     def jobs(self) -> int:
@@ -47,24 +54,45 @@ class LastRun:
         total = self._flops.total()
         return self._flops[True] / total if total else float(self.jobs > 0)
 
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes what the master and each worker did when, all on the master's clock, as a Chrome
+        trace. It opens at ui.perfetto.dev."""
+        if not isinstance(path, str | os.PathLike):
+            raise BadType(f"path is {path!r}. Give a file's name, such as 'trace.json'.")
+        text = json.dumps(self._trace.for_chrome(summary=repr(self)))
+        try:
+            Path(path).write_text(text, "utf-8")
+        except OSError as error:
+            raise Error(
+                f"Cannot save the trace to {path}: {error.strerror or error}. "
+                "Name a file in a folder that exists and that you may write to."
+            ) from error
+
     @contextlib.contextmanager
     def _timing(self) -> Iterator[None]:
-        started = time.perf_counter()
+        """Around the forward pass, and from then on around each part of a backward pass."""
+        name, started = "backward" if self._trace.spans else "forward", time.perf_counter()
         try:
-            yield
+            with self._trace.span(name):
+                yield
         finally:
             self.seconds += time.perf_counter() - started
 
     def __repr__(self) -> str:
         shares = ", ".join(f"{name} {count}" for name, count in sorted(self.jobs_by_worker.items()))
-        lines = [
-            f"{self.jobs} jobs in {self.seconds:.3f} s, {self.retries} retried"
-            + (f" ({shares})" if shares else ""),
+        headline, *rest = self._lines()
+        return "\n".join([f"{headline} ({shares})" if shares else headline, *rest])
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._lines(), self.jobs_by_worker, self._trace.slices())
+
+    def _lines(self) -> list[str]:
+        return [
+            f"{self.jobs} jobs in {self.seconds:.3f} s, {self.retries} retried",
             f"workers did {self.remote_fraction:.0%} of the convolutions",
             f"sent {readable_size(self.bytes_sent)}, received {readable_size(self.bytes_received)}",
             *(f"on the master: {op}, because {reason}" for op, reason in self.on_master.items()),
         ]
-        return "\n".join(lines)
 
 
 def readable_size(count: int) -> str:

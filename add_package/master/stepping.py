@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from add_package.broker.board import Board
 from add_package.broker.jobs import Result
 from add_package.cluster.progress import Progress
 from add_package.errors import Error, WorkerLost
@@ -64,6 +65,7 @@ class Stepper:
         accept: Callable[[Tile, Result, dict[str, Tensors]], None],
     ) -> None:
         transport = self._context.transport
+        board = self._board(step)
         dealer = None
         if (
             len(self._program.steps) == 1
@@ -83,7 +85,7 @@ class Stepper:
                         yield None
                     pin = dealt[1]
                 fields = job(tile)
-                fields["pin"] = pin or fields["pin"]
+                fields["pin"], fields["board"] = pin or fields["pin"], board
                 yield (tile, fields["pin"]), fields
             for fields in self._lineage.preloads(step):
                 self._preloads.start(None, fields)
@@ -96,6 +98,7 @@ class Stepper:
             if dealer:
                 dealer.note_done(pin)
             self._note(tile, pin, result)
+            board.done[tile] = result.worker_name
             accept(tile, result, decode(result.payload))
 
         dispatch = Dispatch(
@@ -107,12 +110,22 @@ class Stepper:
             on_wait=lambda: self._progress.show(self._done),
         )
         try:
-            dispatch.run(orders())
+            with self._context.report._trace.span(board.title):
+                dispatch.run(orders())
         except WorkerLost:
             poorest = min(self._forecast.tiles, key=lambda member: member.memory)
             if self._size.peak < poorest.memory / 8:
                 raise
             self._shrink(poorest.name, poorest.memory)  # It was killed for its memory, most likely.
+
+    def _board(self, step: int) -> Board:
+        program, split = self._program, self._step.segment.split
+        stages = len(program.stages)
+        title = f"{'forward' if step < stages else 'backward'} by {split}"
+        if stages > 1:
+            title += f", stage {program.steps[step] + 1} of {stages}"
+        is_picture = split == "space" and len(program.grid) > 1
+        return Board(title, program.tiles, program.grid[-1] if is_picture else None)
 
     def _shrink(self, worker: str, free: int) -> None:
         """The planner leaves half of a worker's memory to spare, so tiles will at least halve."""

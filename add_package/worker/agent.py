@@ -20,6 +20,7 @@ import psutil
 from add_package import __version__, system
 from add_package.broker import hosts
 from add_package.broker.address import Address
+from add_package.broker.bulletin import excerpt
 from add_package.broker.link import Link
 from add_package.errors import BadOption, RedisUnavailable
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
@@ -40,14 +41,18 @@ def configured_linger() -> float:
 
 
 class _Backlog(logging.Handler):
-    """The log lines that Redis does not have yet."""
+    """The log lines that Redis does not have yet, and the latest warnings."""
 
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[str] = deque(maxlen=500)
+        self.errors: deque[str] = deque(maxlen=3)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.lines.extend(self.format(record).splitlines())
+        text = self.format(record)
+        self.lines.extend(text.splitlines())
+        if record.levelno >= logging.WARNING:
+            self.errors.append(excerpt(text))
 
 
 class Agent:
@@ -133,13 +138,15 @@ class Agent:
 
     def _heartbeat(self) -> None:
         lines = list(self._backlog.lines)
-        load = {
-            "cpu_percent": psutil.cpu_percent(),
-            "memory_percent": psutil.virtual_memory().percent,
-        }
+        host = replace(
+            self.host,
+            cpu_percent=psutil.cpu_percent(),
+            memory_percent=psutil.virtual_memory().percent,
+            errors=list(self._backlog.errors),
+        )
         self._announced, self._next_heartbeat = self.host, time.monotonic() + _HEARTBEAT_SECONDS
         try:
-            news = hosts.heartbeat(self._link, replace(self.host, **load), lines)  # type: ignore[arg-type]
+            news = hosts.heartbeat(self._link, host, lines)
         except RedisUnavailable as error:
             if self._is_connected:
                 log.warning("%s Trying again.", error)

@@ -30,7 +30,20 @@ _RETURNED = {"type": "returned"}
 class _Fetched(NamedTuple):
     claim: Claim
     compute: Compute
-    seconds: float
+    # The first two of its `Times`.
+    times: tuple[float, float]
+    # Its share of the claim's round trip, in seconds.
+    trip: float
+
+
+class _Computed(NamedTuple):
+    finish: Finish
+    # The first four of its `Times`.
+    times: tuple[float, ...]
+
+
+# What makes a result, or else a message that is ready.
+_Outcome = _Computed | dict[str, Any]
 
 
 class JobLoop:
@@ -59,8 +72,8 @@ class JobLoop:
         self._low_water = 0
         self._running: Claim | None = None
         self._started = 0.0
-        # Until they are committed. A message, or what makes the result.
-        self._outgoing: list[tuple[Claim, Finish | dict[str, Any]]] = []
+        # Until they are committed.
+        self._outgoing: list[tuple[Claim, _Outcome]] = []
 
     def run(self, on_failure: Callable[[BaseException], None]) -> NoReturn:
         def guarded(work: Callable[[], None]) -> None:
@@ -97,10 +110,9 @@ class JobLoop:
         for claim in claims:
             started = time.perf_counter()
             if compute := self._prepare(claim):
+                times = started, time.perf_counter()
                 with self._may_compute:
-                    self._ready.append(
-                        _Fetched(claim, compute, trip + time.perf_counter() - started)
-                    )
+                    self._ready.append(_Fetched(claim, compute, times, trip))
                     self._may_compute.notify()
 
     def _prepare(self, claim: Claim) -> Compute | None:
@@ -157,14 +169,14 @@ class JobLoop:
     def _compute_one(self) -> None:
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
-            claim, compute, fetch_seconds = self._ready.popleft()
+            claim, compute, (fetching, fetched), trip = self._ready.popleft()
             self._running, self._started = claim, time.perf_counter()
             if len(self._ready) == self._low_water:
                 self._may_fetch.notify()
         self._pulse.set_claim("running", claim)
-        outcome: Finish | dict[str, Any]
+        outcome: _Outcome
         try:
-            outcome = compute()
+            outcome = _Computed(compute(), (fetching, fetched, self._started, time.perf_counter()))
         except Exception:
             outcome = _failure()
         del compute  # With it go the job's inputs.
@@ -172,7 +184,7 @@ class JobLoop:
         self._pulse.count_job()
         seconds = time.perf_counter() - self._started
         was_late = seconds > (self._pace.patience(claim) or seconds)
-        self._pace.note(claim, seconds, fetch_seconds + self._send_seconds)
+        self._pace.note(claim, seconds, trip + fetched - fetching + self._send_seconds)
         with self._may_send:
             self._running = None
             self._send(claim, outcome)
@@ -191,7 +203,7 @@ class JobLoop:
                 self._may_compute.wait_for(lambda: not self._outgoing)
             raise
 
-    def _send(self, claim: Claim, outcome: Finish | dict[str, Any]) -> None:
+    def _send(self, claim: Claim, outcome: _Outcome) -> None:
         self._outgoing.append((claim, outcome))
         self._may_send.notify()
 
@@ -215,15 +227,17 @@ class JobLoop:
             del self._outgoing[: len(messages)]
             self._may_compute.notify()
 
-    def _upload(self, claim: Claim, finish: Finish) -> dict[str, Any]:
+    def _upload(self, claim: Claim, computed: _Computed) -> dict[str, Any]:
+        started = time.perf_counter()
         try:
-            body, payload = finish()
+            body, payload = computed.finish()
             named = _patiently(partial(self._outward.stream, claim, payload)) if payload else {}
         except ClaimLost:
             return _RETURNED
         except Exception:
             return _failure()
-        return {"type": "done", "body": body, **named}
+        times = *computed.times, started, time.perf_counter()
+        return {"type": "done", "body": {**body, "times": times}, **named}
 
 
 def _failure() -> dict[str, Any]:

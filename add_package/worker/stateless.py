@@ -3,11 +3,12 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from add_package.broker.jobs import Job
+from add_package.broker.jobs import Job, Times
 from add_package.broker.worker_queue import Claim
 from add_package.wire.blob import Ref
 from add_package.wire.packing import pack
@@ -48,11 +49,16 @@ def run_tile(body: bytes, digests: bytes, blobs: list[Any]) -> tuple[str, bytes,
         except KeyError:
             raise _Lacking from None
 
+    started = time.perf_counter()
     try:
         compute = _jobs().prepare_tile(Claim("", "", "", "tile", unpack(body)), fetch)
     except _Lacking:
         return None
-    answer, payload = compute()()
+    fetched = time.perf_counter()
+    finish = compute()
+    computed = time.perf_counter()
+    answer, payload = finish()
     assert payload
+    times = Times(started, fetched, fetched, computed, computed, time.perf_counter())
     name = f"{socket.gethostname()}-{os.getpid()}-{threading.current_thread().name}"
-    return name, pack(answer), payload.join().obj
+    return name, pack({**answer, "times": times}), payload.join().obj

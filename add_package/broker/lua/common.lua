@@ -79,6 +79,13 @@ local function describe_alive(set, roster)
   return listed
 end
 
+-- With pcall, because no job may fail for the sake of a dashboard.
+local function publish(bulletin)
+  if bulletin == '' then return end
+  redis.pcall('XADD', bulletins_key(), 'MAXLEN', 200, '*', 'record', bulletin)
+  renew(bulletins_key())
+end
+
 local function set_aside(record)
   redis.call('LPUSH', rejected_key(), string.sub(record, 1, 1024))
   redis.call('LTRIM', rejected_key(), 0, 99)

@@ -1,6 +1,7 @@
 -- Frees everything that a master has in Redis.
-local master, lanes, pins = ARGV[2], words(ARGV[3]), words(ARGV[4])
+local master, lanes, pins, bulletin = ARGV[2], words(ARGV[3]), words(ARGV[4]), ARGV[5]
 
+publish(bulletin)
 redis.call('ZREM', masters_key(), master)
 redis.call('HDEL', budget_key(), master)
 redis.call('UNLINK', leases_key(master), blobs_key(master), live_key(master), inbox_key(master))

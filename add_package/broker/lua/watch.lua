@@ -1,0 +1,17 @@
+-- Has the masters send bulletins for a while. Returns all that a dashboard shows: the time, the
+-- hosts, the workers, each master with the workers that hold its jobs, and the new bulletins.
+local last_bulletin = ARGV[2]
+
+redis.call('SET', watched_key(), 1, 'PX', WATCH_MS)
+local masters = {}
+for _, master in ipairs(alive(masters_key())) do
+  local holders = {}
+  for _, lease in ipairs(redis.call('HVALS', leases_key(master))) do
+    if lease ~= '' then table.insert(holders, lease_worker(lease)) end
+  end
+  table.insert(masters, {master, holders})
+end
+local bulletins = redis.pcall('XRANGE', bulletins_key(), '(' .. last_bulletin, '+')
+local hosts = describe_alive(hosts_key(), host_roster_key())
+local workers = describe_alive(workers_key(), roster_key())
+return {now, hosts, workers, masters, bulletins.err and {} or bulletins}

@@ -1,0 +1,45 @@
+"""Serve a live page of the hosts, the queue, the tiles, and what limits the run."""
+
+import argparse
+import contextlib
+import json
+import sys
+
+from add_package.errors import BadOption, Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on (default: %(default)s); beyond loopback, with a token",
+    )
+    parser.add_argument(
+        "--port", type=int, default=8390, help="default: %(default)s; 0 takes any free one"
+    )
+    parser.add_argument("--json", action="store_true", help="print the URL as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    from add_package.cluster.survey import current
+    from add_package.dashboard.server import Dashboard
+
+    notes = []
+    try:
+        current()
+    except BadOption:
+        raise  # No waiting mends a bad ADD_PACKAGE_URL.
+    except Error as error:
+        notes.append(f"{error} The page will show the cluster once it runs.")
+    with Dashboard(options.host, options.port) as server, contextlib.suppress(KeyboardInterrupt):
+        if server.token:
+            notes.append("Whoever has this URL can watch the cluster. It is not encrypted.")
+        if options.json:
+            print(json.dumps({"version": 1, "url": server.url, "port": server.port}), flush=True)
+        else:
+            print(server.url, flush=True)
+            notes.append("Open the URL in a browser. Ctrl-C ends the dashboard.")
+        for note in notes:
+            print(note, file=sys.stderr)
+        server.serve_forever()
+    return 0

@@ -1,0 +1,123 @@
+"""The hosts and workers. Redis forgets those that fall silent, so they are remembered here."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from add_package.broker.bulletin import TICK_SECONDS, TICKS
+from add_package.broker.hosts import Host
+from add_package.broker.keys import WATCH_MS
+from add_package.broker.roster import Worker
+from add_package.broker.watching import Sight
+from add_package.dashboard.timeline import HOLDING, LOST, PRESENT, Timeline
+
+_TRAFFIC_SECONDS = 5.0
+_SILENT = "it has stopped, or is asleep, off or cut off."
+
+
+@dataclass
+class _Seat:
+    """A worker's name, which outlasts its processes."""
+
+    worker: Worker
+    is_lost: bool = False
+    # How often its process has ended, and another has taken its place.
+    restarts: int = 0
+    # Whether it held a job at the last look.
+    held: bool = False
+    timeline: Timeline = field(default_factory=Timeline)
+    # Times, and the bytes that were reported then.
+    traffic: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=256))
+
+
+class Fleet:
+    def __init__(self) -> None:
+        # By name, in the order in which they were first seen.
+        self._seats: dict[str, _Seat] = {}
+        self._hosts: dict[str, Host] = {}
+        self._live_hosts: set[str] = set()
+        self._time = 0.0
+
+    def update(self, sight: Sight) -> None:
+        self._hosts |= {host.name: host for host in sight.hosts}
+        self._live_hosts = {host.name for host in sight.hosts}
+        for worker in sight.workers:
+            seat = self._seats.setdefault(worker.name, _Seat(worker))
+            seat.restarts += seat.worker.ready and seat.worker.id != worker.id
+            seat.worker = worker
+        self._mark(sight)
+        for bulletin in sight.bulletins:
+            for name in bulletin.computing.keys() & self._seats.keys():
+                seat = self._seats[name]
+                seat.timeline.add(bulletin.computing[name], bulletin.transferring[name])
+                seat.traffic.append((bulletin.time, bulletin.traffic[name]))
+        self._time = sight.time
+
+    def _mark(self, sight: Sight) -> None:
+        # After a longer gap, the masters had stopped reporting.
+        was_watched = 0 <= sight.time - self._time < WATCH_MS / 1000
+        ticks = range(_tick(self._time if was_watched else sight.time), _tick(sight.time) + 1)
+        live = {worker.name for worker in sight.workers}
+        holders = {worker for workers in sight.holders.values() for worker in workers}
+        for name, seat in list(self._seats.items()):
+            seat.is_lost, holds = name not in live, seat.worker.id in holders
+            if seat.is_lost and seat.worker.is_relief:  # It was meant to go.
+                del self._seats[name]
+            elif seat.is_lost or not seat.worker.ready:
+                seat.timeline.mark(ticks, LOST)
+            else:
+                seat.timeline.mark(ticks, HOLDING if holds and seat.held else PRESENT)
+            seat.held = holds
+
+    def workers(self) -> list[dict[str, Any]]:
+        """A worker's `colour` is a number that it keeps when others come and go."""
+        ticks = range(_tick(self._time) - TICKS, _tick(self._time))
+        described = [
+            {
+                "name": name,
+                "host": seat.worker.host,
+                "device": seat.worker.device,
+                "state": "lost" if seat.is_lost else "ready" if seat.worker.ready else "starting",
+                "restarts": seat.restarts,
+                "jobs_done": seat.worker.jobs_done,
+                "colour": colour,
+                **seat.timeline.strip(ticks)._asdict(),
+            }
+            for colour, (name, seat) in enumerate(self._seats.items())
+        ]
+        return sorted(described, key=lambda w: (w["host"], len(str(w["name"])), w["name"]))
+
+    def hosts(self, expected: dict[str, str]) -> list[dict[str, Any]]:
+        """The center first. `expected` are hosts that should be there, each with why it may not."""
+        names = {*self._hosts, *expected, *(seat.worker.host for seat in self._seats.values())}
+        described = [self._describe(name, expected.get(name, _SILENT)) for name in names]
+        return sorted(described, key=lambda host: (host["link"] != "local", host["name"]))
+
+    def _describe(self, name: str, why_lost: str) -> dict[str, Any]:
+        seats = [seat for seat in self._seats.values() if seat.worker.host == name]
+        is_live = name in self._live_hosts or not all(seat.is_lost for seat in seats)
+        since = self._time - _TRAFFIC_SECONDS
+        moved = sum(count for seat in seats for time, count in seat.traffic if time > since)
+        described: dict[str, Any] = {
+            "name": name,
+            "state": "ready" if is_live else "lost",
+            "link": None,
+            "bytes_per_second": round(moved / _TRAFFIC_SECONDS),
+            "errors": [] if is_live else [f"{name} is lost: {why_lost}"],
+        }
+        # The workers of `ap.local()` have no host that describes itself.
+        if host := self._hosts.get(name):
+            software = host.system, f"Python {host.python}", host.torch and f"torch {host.torch}"
+            described |= {"link": host.link, "software": ", ".join(filter(None, software))}
+            # Its warnings are in its log too.
+            logged = [text for text in host.errors if not text.endswith(tuple(host.warnings))]
+            described["errors"] += filter(None, [host.failure, *host.warnings, *logged])
+        if host and is_live:
+            described |= {"cpu_percent": host.cpu_percent, "memory_percent": host.memory_percent}
+            if not host.ready:
+                described["state"] = "failing" if host.failure else "starting"
+        return described
+
+
+def _tick(seconds: float) -> int:
+    return int(seconds / TICK_SECONDS)

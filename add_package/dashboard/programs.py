@@ -1,0 +1,84 @@
+"""The programs that use the cluster: their queues, their errors, and the latest tile map."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from add_package.broker.bulletin import Bulletin
+from add_package.broker.watching import Sight
+
+_RATE_SECONDS = 5.0
+# With two programs at work, the map would otherwise jump between them.
+_BOARD_SECONDS = 3.0
+
+
+@dataclass
+class _Program:
+    name: str
+    unanswered: int = 0
+    # By kind, while it was watched.
+    done: Counter[str] = field(default_factory=Counter)
+    # Times, and how many jobs were reported as done then.
+    recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=32))
+
+
+class Programs:
+    def __init__(self) -> None:
+        # By master id.
+        self._programs: dict[str, _Program] = {}
+        self._running: dict[str, int] = {}
+        # The latest of each text, with its time and its program, oldest first.
+        self._errors: dict[str, tuple[float, str]] = {}
+        # The one that the map is from, and the latest map of each master since then.
+        self._shown: Bulletin | None = None
+        self._boards: dict[str, Bulletin] = {}
+        self._time = 0.0
+
+    def update(self, sight: Sight) -> None:
+        self._time = sight.time
+        for bulletin in sight.bulletins:
+            self._read(bulletin)
+        self._running = {master: len(holders) for master, holders in sight.holders.items()}
+        self._programs = {m: known for m, known in self._programs.items() if m in self._running}
+        self._errors = dict(list(self._errors.items())[-5:])
+        if self._shown:
+            self._shown = self._boards.pop(self._shown.master, self._shown)
+        if self._boards and not (self._shown and self._shown.time > self._time - _BOARD_SECONDS):
+            self._shown = max(self._boards.values(), key=lambda bulletin: bulletin.time)
+            self._boards.clear()
+
+    def _read(self, bulletin: Bulletin) -> None:
+        program = self._programs.setdefault(bulletin.master, _Program(bulletin.program))
+        program.unanswered = bulletin.unanswered
+        program.done.update(bulletin.done)
+        program.recent.append((bulletin.time, sum(bulletin.done.values())))
+        for text in bulletin.errors:
+            self._errors.pop(text, None)
+            self._errors[text] = bulletin.time, bulletin.program
+        if bulletin.board:
+            self._boards[bulletin.master] = bulletin
+
+    def queue(self) -> list[dict[str, Any]]:
+        since = self._time - _RATE_SECONDS
+        return [
+            {
+                "program": program.name,
+                "waiting": max(program.unanswered - self._running[master], 0),
+                "running": self._running[master],
+                "done": dict(program.done),
+                "per_second": sum(n for time, n in program.recent if time > since) / _RATE_SECONDS,
+            }
+            for master, program in self._programs.items()
+        ]
+
+    def errors(self) -> list[dict[str, Any]]:
+        """The latest first."""
+        return [
+            {"text": text, "program": program, "minutes_ago": max(int(self._time - time) // 60, 0)}
+            for text, (time, program) in reversed(self._errors.items())
+        ]
+
+    def board(self) -> dict[str, Any] | None:
+        if not (self._shown and self._shown.board):
+            return None
+        return {**self._shown.board, "program": self._shown.program}

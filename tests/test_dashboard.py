@@ -1,0 +1,334 @@
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+
+import add_package as ap
+from add_package import system
+from add_package.broker import hosts, roster
+from add_package.broker.board import Board
+from add_package.broker.bulletin import TICKS
+from add_package.broker.keys import Keys
+from add_package.broker.link import Link
+from add_package.cli import main
+from add_package.dashboard.server import Dashboard
+from add_package.dashboard.verdict import what_limits
+from add_package.wire.signing import new_id, seal
+from browser import CHROMIUM, DRIVER, open_chromium
+from center import COMMAND
+from support import client, conv, kill, python, randn, wait_until
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@contextlib.contextmanager
+def serving(host="127.0.0.1"):
+    with Dashboard(host, 0) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def dashboard():
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def watched(cluster, dashboard, monkeypatch):
+    """A program's connection to `cluster`, which `dashboard` shows."""
+    monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
+    # A page that a slow machine holds up must not miss any news.
+    key = Keys(cluster._address.cluster)("watched")
+    ended = threading.Event()
+
+    def keep_watching():
+        with client(cluster._address) as redis:
+            while not ended.wait(0.05):
+                redis.set(key, 1, px=60_000)
+            redis.delete(key)
+
+    with ThreadPoolExecutor(1) as pool, ap.connect() as master:
+        pool.submit(keep_watching)
+        try:
+            wait_until(lambda: master._queue._reporter.is_watched)
+            yield master
+        finally:
+            ended.set()
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    pytest.importorskip("selenium")
+    if not (CHROMIUM and DRIVER):
+        pytest.skip("no Chromium with its driver")
+    with open_chromium() as browser:
+        yield browser
+
+
+class Page:
+    def __init__(self, browser, url):
+        self.browser = browser
+        browser.get("about:blank")
+        browser.get_log("browser")
+        browser.get(url)
+
+    def texts(self, selector):
+        """Of what is visible, in one step, since the page changes under our hands."""
+        script = """return [...document.querySelectorAll(arguments[0])]
+            .filter(node => node.checkVisibility()).map(node => node.textContent)"""
+        return self.browser.execute_script(script, selector)
+
+    def wait_for(self, selector, text=""):
+        def is_there():
+            time.sleep(0.1)
+            return any(text in found for found in self.texts(selector))
+
+        wait_until(is_there)
+
+
+def request(port, path="/", method="GET", **headers):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as link:
+        link.request(method, path, headers=headers)
+        response = link.getresponse()
+        return response.status, response.read().decode(), response.headers
+
+
+def state(server):
+    time.sleep(0.05)
+    return json.loads(request(server.port, "/state")[1])
+
+
+def test_the_page_shows_a_run_its_errors_and_a_worker_that_died(chromium, dashboard, watched):
+    page = Page(chromium, dashboard.url)
+    workers = watched.workers()
+    for worker in workers:
+        page.wait_for(".workers li", f"{worker.name} cpu")
+    fast = ap.distribute(conv(), watched, split="space", tile=8)
+    with torch.no_grad():
+        fast(randn(1, 3, 24, 32))
+    page.wait_for("#board", "12 of 12 tiles")
+    assert set(page.texts("#board li")) == fast.last_run.jobs_by_worker.keys()
+    page.wait_for("#queue", "12 tiles")
+    page.wait_for("#timeline path.computing[d*='V9'], #timeline path.computing[d*='V0']")
+
+    assert isinstance(watched.submit(int, MARKUP).exception(), ValueError)
+    page.wait_for("#errors", f"ValueError: invalid literal for int() with base 10: '{MARKUP}'")
+    assert not page.texts("img")
+    kill(workers[0].pid)
+    page.wait_for(".workers li", f"{workers[0].name} cpu, lost and restarted 1 time")
+    assert not chromium.get_log("browser")
+    loaded = chromium.execute_script("return performance.getEntriesByType('resource')")
+    assert {entry["name"] for entry in loaded} == {f"{dashboard.url}state"}
+
+
+def test_the_page_outlasts_its_cluster_its_redis_and_a_host(
+    chromium, dashboard, own_redis, monkeypatch
+):
+    page = Page(chromium, dashboard.url)
+    page.wait_for("#verdict", "No cluster is running. Start one with init_compute.py")
+    monkeypatch.setenv("ADD_PACKAGE_URL", own_redis.address.url())
+    page.wait_for("#verdict", "No worker is ready")
+    own_redis.stop()
+    page.wait_for("#verdict", f"Redis at {own_redis.address} does not answer")
+    assert not page.texts("main")
+    own_redis.start()
+
+    link = Link(own_redis.address)
+    host = hosts.Host(MARKUP, new_id(), "tunnel", True, warnings=["<b>Old</b>"], memory_percent=42)
+    worker = roster.Worker(f"{MARKUP}-0", MARKUP, 1, "cuda:0", new_id(), ready=True)
+
+    def is_shown():
+        hosts.heartbeat(link, host, [])
+        roster.heartbeat(link, [worker])
+        time.sleep(0.1)
+        return page.texts(".host.ready .workers li")
+
+    assert wait_until(is_shown) == [f"{MARKUP}-0 cuda:00 jobs"]
+    hosts.heartbeat(link, host, [], leaving=True)
+    roster.heartbeat(link, [], [worker.id])
+    page.wait_for(".host.lost .workers .lost")
+    assert page.texts(".host h3") == [MARKUP]
+    assert page.texts(".host .error")[1:] == ["<b>Old</b>"]
+    assert "SSH tunnel" in page.texts(".host")[0]
+    assert not page.texts("img, b")
+    link.close()
+
+
+def test_the_page_follows_the_systems_theme_and_works_behind_a_token(chromium):
+    grounds = set()
+    with serving("0.0.0.0") as server:
+        page = Page(chromium, f"http://127.0.0.1:{server.port}/?token={server.token}")
+        page.wait_for("#verdict", "No cluster is running")
+        for theme in ("dark", "light"):
+            features = [{"name": "prefers-color-scheme", "value": theme}]
+            chromium.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+            grounds.add(
+                chromium.execute_script("return getComputedStyle(document.body).background")
+            )
+    assert len(grounds) == 2
+
+
+def test_long_tasks_show_as_waiting_and_running_and_then_as_computing(dashboard, watched, tmp_path):
+    def wait_for_file():
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    def ours():
+        return [(p["waiting"], p["running"], p["done"]) for p in state(dashboard)["queue"]]
+
+    futures = [watched.submit(wait_for_file) for _ in range(20)]
+    try:
+        wait_until(lambda: (18, 2, {}) in ours())
+        wait_until(lambda: all("hhhh" in w["marks"] for w in state(dashboard)["workers"]))
+        assert "limits the run" in state(dashboard)["verdict"]
+    finally:
+        (tmp_path / "go").touch()
+    assert [future.result() for future in futures] == [None] * 20
+    wait_until(lambda: (0, 0, {"task": 20}) in ours())
+    assert all(100 in worker["computing"] for worker in state(dashboard)["workers"])
+
+
+def test_masters_report_only_while_somebody_watches(cluster):
+    keys = Keys(cluster._address.cluster)
+    with client(cluster._address) as redis:
+        redis.delete(keys("watched"))
+        wait_until(lambda: not cluster._queue._reporter.is_watched)
+        redis.delete(keys("bulletins"))
+        with ap.connect(cluster._address.url()) as master:
+            assert master.submit(abs, -1).result() == 1
+        assert not redis.exists(keys("bulletins"))
+        redis.set(keys("watched"), 1, px=60_000)
+        ap.connect(cluster._address.url()).shutdown()
+        assert redis.pttl(keys("bulletins")) > 0
+        redis.delete(keys("watched"))
+
+
+def test_bulletins_that_are_not_ours_are_ignored_and_stop_no_job(dashboard, watched):
+    key = Keys(watched._address.cluster)("bulletins")
+    with client(watched._address) as redis:
+        redis.set(key, "no stream", px=60_000)
+        assert watched.submit(abs, -1).result() == 1
+        assert len(state(dashboard)["workers"]) == 2
+        redis.delete(key)
+        forged = seal(b"another key", "bulletin", watched._queue.id, {"errors": ["forged"]})
+        for record in (forged, b"\xff"):
+            redis.xadd(key, {"record": record})
+    watched.submit(int, "genuine").exception()
+    errors = wait_until(lambda: state(dashboard)["errors"])
+    assert ["genuine" in error["text"] for error in errors] == [True]
+
+
+def test_a_hosts_card_has_its_load_and_the_death_of_its_worker(dashboard, own_redis, monkeypatch):
+    monkeypatch.setenv("ADD_PACKAGE_URL", own_redis.address.url())
+    settings = {"url": own_redis.address.url(), "name": "ada", "id": new_id(), "link": "direct"}
+    settings |= {"workers": 1, "devices": ["cpu"], "linger": 60}
+    agent = system.start_module("add_package.worker.agent", stdin=subprocess.PIPE)
+    try:
+        agent.stdin.write(json.dumps(settings).encode() + b"\n")
+        agent.stdin.close()
+        wait_until(lambda: [w for w in state(dashboard)["workers"] if w["state"] == "ready"])
+        with contextlib.closing(Link(own_redis.address)) as link:
+            kill(roster.read(link)[0].pid)
+        wait_until(lambda: "Worker ada-0 " in str(state(dashboard)["hosts"][0]["errors"]))
+        (host,) = state(dashboard)["hosts"]
+        assert (host["name"], host["link"]) == ("ada", "direct")
+        assert 0 < host["memory_percent"] <= 100 and 0 <= host["cpu_percent"] <= 100
+    finally:
+        system.kill_tree(agent)
+
+
+def test_it_only_answers_gets_that_name_this_computer(dashboard):
+    status, page, headers = request(dashboard.port)
+    assert status == 200 and "default-src 'none'" in headers["Content-Security-Policy"]
+    assert "unsafe" not in headers["Content-Security-Policy"] and "src=" not in page
+    for name in ("localhost:9000", "[::1]:9000"):
+        assert request(dashboard.port, "/state", Host=name)[0] == 200
+    for name in ("rebound.test", "127.0.0.1.rebound.test", "[", ""):
+        assert request(dashboard.port, "/state", Host=name)[0] == 403
+    for method in ("POST", "PUT", "DELETE"):
+        assert request(dashboard.port, "/state", method)[0] == 501
+    assert request(dashboard.port, "/../server.py")[0] == 404
+
+
+def test_beyond_loopback_everything_needs_the_token():
+    with serving("0.0.0.0") as server:
+        assert server.url.endswith(f"/?token={server.token}")
+        for path in ("/", "/state"):
+            for query in ("", "?token=", "?token=%FF%C3%A9", f"?token={server.token[:-1]}"):
+                status, text, _ = request(server.port, path + query)
+                assert status == 403 and server.token not in text
+            assert request(server.port, f"{path}?token={server.token}", Host="desk")[0] == 200
+
+
+def test_the_command_prints_its_url_and_waits_for_a_cluster():
+    command = [*COMMAND, "dashboard", "--port", "0", "--json"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    try:
+        url = urlsplit(json.loads(process.stdout.readline())["url"])
+        assert (url.hostname, url.query) == ("127.0.0.1", "")
+        assert "No cluster is running" in json.loads(request(url.port, "/state")[1])["error"]
+    finally:
+        process.kill()
+    assert "will show the cluster once it runs" in process.communicate()[1]
+
+
+def test_the_dashboard_needs_no_torch():
+    script = "import sys, add_package.cli, add_package.dashboard.server; print(*sys.modules)"
+    modules = python(script).communicate()[0].split()
+    assert "add_package.dashboard.verdict" in modules and "torch" not in modules
+
+
+def test_a_taken_port_is_named(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        assert main(["dashboard", "--port", str(port), "--json"]) == 1
+    assert f"Port {port} on 127.0.0.1 is taken" in json.loads(capsys.readouterr().out)["error"]
+
+
+@pytest.mark.parametrize("option", [("--port", "70000"), ("--port", "-1"), ("--host", "a..b")])
+def test_a_place_that_cannot_be_is_wrong_usage(option, capsys):
+    assert main(["dashboard", *option]) == 2
+    assert capsys.readouterr().err.startswith(f"{option[0]} is ")
+
+
+def steady(name, computing=0, transferring=0, mark=".", state="ready"):
+    shares = {"computing": [computing] * TICKS, "transferring": [transferring] * TICKS}
+    return {"name": name, "state": state, "marks": mark * TICKS, **shares}
+
+
+@pytest.mark.parametrize(
+    ("workers", "unanswered", "start"),
+    [
+        ([steady("a", state="lost")], 5, "No worker is ready"),
+        ([steady("a")], 0, "Nothing is running"),
+        ([steady("a")], 5, "Jobs are in the queue"),
+        ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], 5, "Computing limits"),
+        ([steady("a", mark="h"), steady("b", mark=" ")], 5, "Computing limits"),
+        ([steady("a", 20, 70), steady("b", 20, 60)], 5, "The link limits"),
+        ([steady("a", 20, 5), steady("b", 20, 5)], 0, "The master limits"),
+        ([steady("a", 20), steady("b", 95)], 5, "b limits"),
+        ([steady("a", 20), steady("b", 15, 80)], 5, "The link to b limits"),
+    ],
+)
+def test_the_verdict_names_what_takes_the_time(workers, unanswered, start):
+    assert what_limits(workers, unanswered).startswith(start)
+
+
+def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():
+    small = Board("", [(row, column) for row in range(2) for column in range(3)], 3, {(1, 0): "a"})
+    assert small.picture()["cells"] == [None, None, None, "a", None, None]
+    huge = Board("", range(10**6), 1000, dict.fromkeys(range(250_000), "a")).picture()
+    assert (huge["columns"], huge["cells"]) == (40, ["a"] * 400 + [None] * 1200)
+    assert len(Board("", range(7), None).picture()["cells"]) == 7
