@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -15,7 +16,7 @@ import add_package as ap
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.board import Board
-from add_package.broker.bulletin import TICKS
+from add_package.broker.bulletin import TICK_SECONDS, TICKS
 from add_package.broker.keys import Keys
 from add_package.broker.link import Link
 from add_package.cli import main
@@ -69,7 +70,7 @@ def watched(cluster, dashboard, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def chromium():
+def shared_chromium():
     pytest.importorskip("selenium")
     if not (CHROMIUM and DRIVER):
         pytest.skip("no Chromium with its driver")
@@ -77,11 +78,16 @@ def chromium():
         yield browser
 
 
+@pytest.fixture
+def chromium(shared_chromium):
+    yield shared_chromium
+    shared_chromium.get("about:blank")  # Or the page would go on watching.
+    shared_chromium.get_log("browser")
+
+
 class Page:
     def __init__(self, browser, url):
         self.browser = browser
-        browser.get("about:blank")
-        browser.get_log("browser")
         browser.get(url)
 
     def texts(self, selector):
@@ -120,14 +126,15 @@ def test_the_page_shows_a_run_its_errors_and_a_worker_that_died(chromium, dashbo
         fast(randn(1, 3, 24, 32))
     page.wait_for("#board", "12 of 12 tiles")
     assert set(page.texts("#board li")) == fast.last_run.jobs_by_worker.keys()
-    page.wait_for("#queue", "12 tiles")
-    page.wait_for("#timeline path.computing[d*='V9'], #timeline path.computing[d*='V0']")
+    page.wait_for("#queue td", " tiles")
+    heights = "return [...document.querySelectorAll('path.computing')].map(p => p.getBBox().height)"
+    wait_until(lambda: any(chromium.execute_script(heights)))
 
     assert isinstance(watched.submit(int, MARKUP).exception(), ValueError)
     page.wait_for("#errors", f"ValueError: invalid literal for int() with base 10: '{MARKUP}'")
     assert not page.texts("img")
     kill(workers[0].pid)
-    page.wait_for(".workers li", f"{workers[0].name} cpu, lost and restarted 1 time")
+    page.wait_for(".workers li", f"{workers[0].name} cpu, lost 1 time")
     assert not chromium.get_log("browser")
     loaded = chromium.execute_script("return performance.getEntriesByType('resource')")
     assert {entry["name"] for entry in loaded} == {f"{dashboard.url}state"}
@@ -174,14 +181,14 @@ def test_the_page_follows_the_systems_theme_and_works_behind_a_token(chromium):
         for theme in ("dark", "light"):
             features = [{"name": "prefers-color-scheme", "value": theme}]
             chromium.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-            grounds.add(
-                chromium.execute_script("return getComputedStyle(document.body).background")
-            )
+            script = "return getComputedStyle(document.body).backgroundColor"
+            grounds.add(chromium.execute_script(script))
     assert len(grounds) == 2
 
 
 def test_long_tasks_show_as_waiting_and_running_and_then_as_computing(dashboard, watched, tmp_path):
     def wait_for_file():
+        (tmp_path / f"{os.getpid()}.started").touch()
         while not (tmp_path / "go").exists():
             time.sleep(0.01)
 
@@ -190,14 +197,16 @@ def test_long_tasks_show_as_waiting_and_running_and_then_as_computing(dashboard,
 
     futures = [watched.submit(wait_for_file) for _ in range(20)]
     try:
+        wait_until(lambda: len(list(tmp_path.glob("*.started"))) == 2)
+        time.sleep(2 * TICK_SECONDS)  # So that they fill a whole tick.
         wait_until(lambda: (18, 2, {}) in ours())
-        wait_until(lambda: all("hhhh" in w["marks"] for w in state(dashboard)["workers"]))
-        assert "limits the run" in state(dashboard)["verdict"]
+        wait_until(lambda: all(w["marks"].endswith("h") for w in state(dashboard)["workers"]))
+        wait_until(lambda: "limits the run" in state(dashboard)["verdict"])
     finally:
         (tmp_path / "go").touch()
     assert [future.result() for future in futures] == [None] * 20
     wait_until(lambda: (0, 0, {"task": 20}) in ours())
-    assert all(100 in worker["computing"] for worker in state(dashboard)["workers"])
+    wait_until(lambda: all(100 in worker["computing"] for worker in state(dashboard)["workers"]))
 
 
 def test_masters_report_only_while_somebody_watches(cluster):

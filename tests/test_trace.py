@@ -61,7 +61,7 @@ def tiles_by_worker(tracks):
         process
         for (process, _), events in tracks.items()
         for event in events
-        if event["name"] == "compute tile"
+        if event["name"] == "compute tile" and "step" in event["args"]
     )
 
 

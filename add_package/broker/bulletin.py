@@ -127,10 +127,16 @@ class Reporter:
         for (name, _), results in self._times.items():
             # The result that travelled fastest tells best how the worker's clock stands to ours.
             lead = self._lead + min(arrived - times[-1] for arrived, times in results)
-            parts = (transferring[name], 0), (computing[name], 2), (transferring[name], 4)
-            for _, times in results:
-                for ticks, at in parts:
-                    _spread(ticks, max(times[at] + lead, oldest), times[at + 1] + lead)
+            own, link = computing[name], transferring[name]
+            for _, (fetching, fetched, began, ended, sending, sent) in results:
+                tick = int((fetching + lead) / TICK_SECONDS)
+                if sent + lead < (tick + 1) * TICK_SECONDS:  # As are most, when they are many.
+                    own[tick] += ended - began
+                    link[tick] += fetched - fetching + sent - sending
+                    continue
+                parts = (link, fetching, fetched), (own, began, ended), (link, sending, sent)
+                for ticks, start, end in parts:
+                    _spread(ticks, max(start + lead, oldest), end + lead)
         return computing, transferring
 
 

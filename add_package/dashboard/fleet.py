@@ -20,6 +20,8 @@ class _Seat:
     """A worker's name, which outlasts its processes."""
 
     worker: Worker
+    # Its number among the page's colours.
+    colour: int
     is_lost: bool = False
     # How often its process has ended, and another has taken its place.
     restarts: int = 0
@@ -32,7 +34,7 @@ class _Seat:
 
 class Fleet:
     def __init__(self) -> None:
-        # By name, in the order in which they were first seen.
+        # By name.
         self._seats: dict[str, _Seat] = {}
         self._hosts: dict[str, Host] = {}
         self._live_hosts: set[str] = set()
@@ -42,7 +44,7 @@ class Fleet:
         self._hosts |= {host.name: host for host in sight.hosts}
         self._live_hosts = {host.name for host in sight.hosts}
         for worker in sight.workers:
-            seat = self._seats.setdefault(worker.name, _Seat(worker))
+            seat = self._seats.get(worker.name) or self._new_seat(worker)
             seat.restarts += seat.worker.ready and seat.worker.id != worker.id
             seat.worker = worker
         self._mark(sight)
@@ -52,6 +54,11 @@ class Fleet:
                 seat.timeline.add(bulletin.computing[name], bulletin.transferring[name])
                 seat.traffic.append((bulletin.time, bulletin.traffic[name]))
         self._time = sight.time
+
+    def _new_seat(self, worker: Worker) -> _Seat:
+        taken = {seat.colour for seat in self._seats.values()}
+        seat = self._seats[worker.name] = _Seat(worker, min({*range(len(taken) + 1)} - taken))
+        return seat
 
     def _mark(self, sight: Sight) -> None:
         # After a longer gap, the masters had stopped reporting.
@@ -63,14 +70,13 @@ class Fleet:
             seat.is_lost, holds = name not in live, seat.worker.id in holders
             if seat.is_lost and seat.worker.is_relief:  # It was meant to go.
                 del self._seats[name]
-            elif seat.is_lost or not seat.worker.ready:
+            elif seat.is_lost or (seat.restarts and not seat.worker.ready):
                 seat.timeline.mark(ticks, LOST)
-            else:
+            elif seat.worker.ready:
                 seat.timeline.mark(ticks, HOLDING if holds and seat.held else PRESENT)
             seat.held = holds
 
     def workers(self) -> list[dict[str, Any]]:
-        """A worker's `colour` is a number that it keeps when others come and go."""
         ticks = range(_tick(self._time) - TICKS, _tick(self._time))
         described = [
             {
@@ -80,10 +86,10 @@ class Fleet:
                 "state": "lost" if seat.is_lost else "ready" if seat.worker.ready else "starting",
                 "restarts": seat.restarts,
                 "jobs_done": seat.worker.jobs_done,
-                "colour": colour,
+                "colour": seat.colour,
                 **seat.timeline.strip(ticks)._asdict(),
             }
-            for colour, (name, seat) in enumerate(self._seats.items())
+            for name, seat in self._seats.items()
         ]
         return sorted(described, key=lambda w: (w["host"], len(str(w["name"])), w["name"]))
 

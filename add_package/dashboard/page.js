@@ -58,7 +58,7 @@ function meter(label, percent) {
 
 function workerRow(worker) {
   const isReady = worker.state === "ready";
-  const losses = worker.restarts ? `, lost and restarted ${counted(worker.restarts, "time")}` : "";
+  const losses = worker.restarts ? `, lost ${counted(worker.restarts, "time")}` : "";
   return element(
     "li", "heading",
     element("span", "", named(worker, worker.name), quiet(` ${worker.device}${losses}`)),

@@ -42,7 +42,7 @@ class Timeline:
         marks, computing, transferring = [], [], []
         for tick in ticks:
             mark = self._marks.get(tick, UNSEEN)
-            marks.append(PRESENT if mark == HOLDING and tick <= self._last_reported else mark)
+            marks.append(PRESENT if mark == HOLDING and tick < self._last_reported else mark)
             computing.append(_percent(self._computing.get(tick), 100))
             transferring.append(_percent(self._transferring.get(tick), 100 - computing[-1]))
         return Strip("".join(marks), computing, transferring)

@@ -48,8 +48,11 @@ def _shares(worker: dict[str, Any], ticks: range) -> _Shares | None:
     seen = [tick for tick in ticks if marks[tick] == PRESENT or _works(worker, tick)]
     if not seen:
         return None
-    computing = fmean(100 if marks[tick] == HOLDING else worker["computing"][tick] for tick in seen)
-    return _Shares(computing / 100, fmean(worker["transferring"][tick] for tick in seen) / 100)
+    computing, transferring = worker["computing"], worker["transferring"]
+    return _Shares(
+        fmean(100 - transferring[t] if marks[t] == HOLDING else computing[t] for t in seen) / 100,
+        fmean(transferring[t] for t in seen) / 100,
+    )
 
 
 def _blame(shares: dict[str, _Shares]) -> str:

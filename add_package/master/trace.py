@@ -127,7 +127,7 @@ class Trace:
             events.append({"ph": "M", "name": f"{what}_name", **place, "args": {"name": name}})
 
         for process, track, name, start, end, details in self.slices():
-            # From one sequence, because Perfetto takes a thread with its process's number as main.
+            # From one sequence, as on Linux, where no thread has another process's number.
             if process not in processes:
                 processes[process] = len(processes) + len(tracks) + 1
                 label("process", process, pid=processes[process], tid=0)
@@ -149,10 +149,9 @@ class Trace:
                 }
             )
         return {
-            "version": _FORMAT_VERSION,
-            "displayTimeUnit": "ms",
-            "otherData": {"summary": summary},
             "traceEvents": events,
+            "version": _FORMAT_VERSION,
+            "otherData": {"summary": summary},
         }
 
 
@@ -163,7 +162,7 @@ def _aligned(trips: list[_Trip], origin: float) -> Iterator[Slice]:
         # Over hours, clocks drift apart, and no one lead fits all jobs.
         shift = min(max(lead, low), high) - origin
         times = Times(*(moment + shift for moment in trip.times))
-        about = {"tile": trip.tile, "step": trip.step} if trip.tile is not None else {}
+        about = {"tile": trip.tile, "step": trip.step} if trip.step else {}
         for track, start, end, details in (
             (FETCH, times.fetching, times.fetched, {"bytes": trip.bytes_sent}),
             (COMPUTE, times.computing, times.computed, {}),
