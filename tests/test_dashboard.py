@@ -327,6 +327,7 @@ def steady(name, computing=0, transferring=0, mark=".", state="ready"):
         ([steady("a", mark="h"), steady("b", mark=" ")], 5, "Computing limits"),
         ([steady("a", 20, 70), steady("b", 20, 60)], 5, "The link limits"),
         ([steady("a", 20, 5), steady("b", 20, 5)], 0, "The master limits"),
+        ([steady("a", 20), steady("b", state="lost") | {"marks": "hx"}], 5, "The loss of b limits"),
         ([steady("a", 20), steady("b", 95)], 5, "b limits"),
         ([steady("a", 20), steady("b", 15, 80)], 5, "The link to b limits"),
     ],

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from add_package.broker.bulletin import TICK_SECONDS
-from add_package.dashboard.timeline import HOLDING, PRESENT
+from add_package.dashboard.timeline import HOLDING, LOST, PRESENT
 
 _JUDGED_TICKS = round(15 / TICK_SECONDS)
 # With an empty queue, a run has ended once the workers have been quiet for this long.
@@ -34,7 +34,12 @@ def what_limits(workers: list[dict[str, Any]], unanswered: int) -> str:
         return "Jobs are in the queue, and no worker has reported on one yet."
     ticks = range(active[0], active[-1] + 1)
     shares = {w["name"]: found for w in ready if (found := _shares(w, ticks))}
-    return _blame(shares)
+    return _blame(shares, [worker["name"] for worker in workers if _was_just_lost(worker)])
+
+
+def _was_just_lost(worker: dict[str, Any]) -> bool:
+    marks = worker["marks"][-_JUDGED_TICKS:]
+    return PRESENT + LOST in marks or HOLDING + LOST in marks
 
 
 def _works(worker: dict[str, Any], tick: int) -> bool:
@@ -55,7 +60,7 @@ def _shares(worker: dict[str, Any], ticks: range) -> _Shares | None:
     )
 
 
-def _blame(shares: dict[str, _Shares]) -> str:
+def _blame(shares: dict[str, _Shares], just_lost: list[str]) -> str:
     name, busiest = min(shares.items(), key=lambda item: item[1].waiting)
     others = [share.waiting for other, share in shares.items() if other != name]
     if others and busiest.waiting < 0.25 and fmean(others) > 0.5:
@@ -74,6 +79,11 @@ def _blame(shares: dict[str, _Shares]) -> str:
         return (
             f"The link limits the run: transfers hold the workers up {mean.transferring:.0%} of "
             "the time, so a faster network or more work for each byte would help."
+        )
+    if just_lost:
+        return (
+            f"The loss of {', '.join(just_lost)} limits the run: the workers waited "
+            f"{mean.waiting:.0%} of the time, and lost jobs run again."
         )
     return (
         f"The master limits the run: the workers wait for jobs {mean.waiting:.0%} of the time, "
