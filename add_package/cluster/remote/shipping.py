@@ -9,7 +9,7 @@ from pathlib import Path
 import cloudpickle
 
 _ROOT = Path(__file__).parents[2]
-_LEFT_OUT = ("bench", "workers")
+_LEFT_OUT = ("bench", "dashboard", "workers")
 
 
 @cache
