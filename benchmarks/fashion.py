@@ -3,6 +3,7 @@
 The clock runs from the first step, and stops only while accuracy is measured.
 """
 
+import copy
 import json
 import math
 import os
@@ -34,13 +35,18 @@ def rate(progress: float) -> float:
     return max(min(progress / 0.1, (1 - progress) / 0.9), 0)
 
 
+def channels_last(model):
+    for weight in (p for p in model.parameters() if p.dim() == 4):
+        weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight.data)
+    return model
+
+
 @torch.no_grad()
 def accuracy(model, data) -> float:
     images, labels = data.tensors
     device = next(model.parameters()).device
-    model.eval()
+    model = channels_last(copy.deepcopy(model)).eval()  # Only so that the benchmark ends sooner.
     guesses = torch.cat([model(x.to(device)).argmax(1).cpu() for x in images.split(100)])
-    model.train()
     return (guesses == labels).float().mean().item()
 
 
@@ -108,8 +114,7 @@ def main(who: str, recipe: str, seed: int, length: float, rank: int = 0) -> None
     torch.manual_seed(seed)
     model = RECIPES[recipe][0]()
     if who == "channels-last":
-        for weight in (p for p in model.parameters() if p.dim() == 4):
-            weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+        channels_last(model)
     optimizer = RECIPES[recipe][1](model.parameters())
     if who in ("DistributedDataParallel", "PowerSGD"):
         points = data_parallel(model, optimizer, who, length, rank, train, test)

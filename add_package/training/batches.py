@@ -18,15 +18,6 @@ class Batch(NamedTuple):
     indices: Any
     settings: Settings
 
-    def packed(self) -> tuple[Any, Settings]:
-        """On a slow link, the indices are a tenth of the traffic."""
-        indices = self.indices
-        if type(indices) is list and set(map(type, indices)) == {int} and min(indices) >= 0:
-            array = numpy.array(indices, numpy.min_scalar_type(max(indices)))
-            if not array.dtype.hasobject:
-                return (array.tobytes(), array.dtype.str), self.settings
-        return [indices], self.settings
-
 
 class Batches:
     def __init__(
@@ -74,8 +65,8 @@ class Batches:
 
     def _next_settings(self) -> Settings:
         """The scheduler runs here, on the user's own optimizer, a little ahead of the workers."""
-        if self._returned_settings or not self._scheduler:
-            return self._returned_settings.popleft() if self._returned_settings else []
+        if self._returned_settings:
+            return self._returned_settings.popleft()
         now = list(enumerate(self._read()))
         self._changing |= {
             (i, name)
@@ -84,7 +75,8 @@ class Batches:
             if group[name] != self._first[i].get(name)
         }
         self._changing |= {(i, "lr") for i, group in now if "lr" in group}
-        self._scheduler.step()
+        if self._scheduler:
+            self._scheduler.step()
         return [{k: v for k, v in group.items() if (i, k) in self._changing} for i, group in now]
 
     def _read(self) -> Settings:

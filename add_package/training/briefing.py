@@ -1,5 +1,7 @@
 """The job for a copy's next round: its pull, its batches, and whatever else it lacks."""
 
+import math
+
 import torch
 
 from add_package.broker.jobs import Job
@@ -11,13 +13,14 @@ from add_package.training.partner import Partner, Round
 from add_package.training.script import PackedScript
 from add_package.training.team import Team
 from add_package.wire.blob import Blob
-from add_package.worker.copies.orders import ROUND, Opening, Order
+from add_package.wire.changes import Change
+from add_package.worker.copies.orders import ROUND, Opening, Order, pack_indices
 from add_package.worker.copies.stepping import Stepper
 
 # What one round's blocks of data may take of a link. And the links that are slower than zlib.
 _DATA_SECONDS, _DATA_BYTES, _SLOW_LINK = 0.5, 32 << 20, 2e7
-# What an optimizer's state may take of an epoch, on its way to a new copy.
-_STATE_SHARE = 0.05
+# Of a plain epoch: what unrounded weights, or an optimizer's state, may take to reach a new copy.
+_START_SHARE = 0.03
 # These forget their past within some hundred steps, so a copy may as well start without it.
 _FORGETFUL = (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
 
@@ -55,20 +58,13 @@ class Briefing:
         seconds = len(batches) * partner.seconds_per_batch
         members = [other.member for other in team.partners.values()]
         budget = seconds * partner.throttle * pacing.bytes_per_second(member, members)
-        pull = None
-        if batches or partner.must_catch_up:
-            # Where the link allows, a copy starts from the very weights.
-            allowance = _STATE_SHARE * self._epoch_seconds * member.bytes_per_second
-            if partner.must_catch_up:
-                allowance = allowance if member.is_remote else float("inf")
-            pull = team.merged.pull(
-                partner.weights,
-                allowance if partner.must_catch_up else budget,
-                all_the_way=partner.must_catch_up,
-            )
-            partner.must_catch_up = False
+        pull = self._pull(partner, budget) if batches or partner.must_catch_up else None
         opening = self._opening(partner) if partner.must_open else None
-        order = Order(opening, pull, [b.packed() for b in batches], blocks, budget, wants_state)
+        copies = team.copies(partner)
+        packed = [
+            (pack_indices(b.indices), team.merged.raised(b.settings, copies)) for b in batches
+        ]
+        order = Order(opening, pull, packed, blocks, budget, wants_state)
         payload = pieces.pickled(order, "The sampler's indices").snapshot()
         body = {
             "worker": member.id,
@@ -98,12 +94,21 @@ class Briefing:
         bits = sum(1 << number for number in blocks)
         return Round(job, batches, bits, seconds, bool(batches or wants_state), is_routine)
 
+    def _pull(self, partner: Partner, budget: float) -> Change:
+        all_the_way, partner.must_catch_up = partner.must_catch_up, False
+        budget = self._affordable(partner) if all_the_way else budget
+        return self._team.merged.pull(partner.weights, budget, all_the_way=all_the_way)
+
+    def _affordable(self, partner: Partner) -> float:
+        """The bytes that a copy's start may take beyond what it cannot do without."""
+        rate = partner.member.bytes_per_second if partner.member.is_remote else math.inf
+        return _START_SHARE * self._epoch_seconds * rate
+
     def _opening(self, partner: Partner) -> Opening:
-        optimizer, member, data = self._stepper.optimizer, partner.member, self._data.description
+        optimizer, data = self._stepper.optimizer, self._data.description
         state = None
         if partner.must_take_state:
-            affordable = _STATE_SHARE * self._epoch_seconds * member.bytes_per_second
-            is_dear = member.is_remote and state_bytes(optimizer) > affordable
+            is_dear = state_bytes(optimizer) > self._affordable(partner)
             is_skipped = is_dear and isinstance(optimizer, _FORGETFUL)
             state = {} if is_skipped else optimizer.state_dict()["state"]
         self._seed += 1
@@ -124,7 +129,7 @@ class Briefing:
     def _blocks(self, partner: Partner) -> dict[int, bytes]:
         """Some of those that its host has not got, and is not about to get."""
         team, data, member = self._team, self._data, partner.member
-        if partner.blocks is None or partner.blocks == data.all_blocks:
+        if partner.blocks is None or partner.has_all_data:
             return {}
         wanted = data.all_blocks & ~partner.blocks & ~team.stocked.get(member.host, 0)
         for other in team.partners.values():

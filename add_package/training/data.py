@@ -30,7 +30,8 @@ class PackedData:
         self.has_bytecode, cut = pickle.has_bytecode, pieces.cut(pickle)
         self.blobs, self._dataset = cut.blobs, loader.dataset
         self.table_bytes = sum(rows.nbytes for rows in self._rows)
-        self.blocks = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS)
+        longest = max(map(len, self._rows), default=0)
+        self.blocks = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         # Several times quicker than the digest.
         self._checksums = self._tables, [zlib.crc32(rows.data) for rows in self._rows]
         if earlier and earlier._checksums == self._checksums:

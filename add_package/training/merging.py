@@ -7,7 +7,8 @@ rounds begins with a pull towards them:
 
 A plain average has a `share` of 1/n, and so moves n times less far per sample than one machine
 does. A sum overshoots wherever the copies agree, as they do at first. So the share starts at the
-average and rises part of the way.
+average and rises part of the way. The copies make up some of the rest with a higher learning rate,
+but never above the highest that the user has trained with.
 
 A pull arrives a round late, because transfers overlap training. By then the copy has corrected
 much of the same error itself, and a full pull would set it swinging.
@@ -19,12 +20,13 @@ import torch
 
 from add_package.wire import changes
 from add_package.wire.changes import Change
+from add_package.worker.copies.orders import Settings
 from add_package.worker.copies.stepping import from_vector, to_vector
 
-_PULL = 0.3
+_PULL = 0.25
 # The shares of n copies add up to n to this power, and to no more than keeps the pulls stable.
 _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
-_RISING_BATCHES = 900
+_RATE_POWER, _RISING_BATCHES = 0.5, 900
 
 
 class Merged:
@@ -33,6 +35,8 @@ class Merged:
         self.weights = to_vector(parameters)
         self._written = self.weights.clone()
         self._batches = 0
+        # By parameter group.
+        self.highest_rates: dict[int, float] = {}
 
     def read(self) -> float:
         """Takes over what happened to the parameters since `write`, and returns how much."""
@@ -46,12 +50,25 @@ class Merged:
         from_vector(self.parameters, self.weights)
         self._written = to_vector(self.parameters)
 
+    @property
+    def _rise(self) -> float:
+        return min(self._batches / _RISING_BATCHES, 1)
+
+    def raised(self, settings: Settings, copies: float) -> Settings:
+        """For one batch of a copy."""
+        factor, raised = 1 + self._rise * (copies**_RATE_POWER - 1), []
+        for group, values in enumerate(settings):
+            if isinstance(rate := values.get("lr"), float):
+                highest = self.highest_rates[group] = max(self.highest_rates.get(group, 0), rate)
+                values = values | {"lr": min(factor * rate, highest)}
+            raised.append(values)
+        return raised
+
     def add(self, change: Change, copy: torch.Tensor, batches: int, copies: float) -> None:
         """`copy` is where the sender is, as far as it has told."""
         moved = changes.expand(change, self.weights)
         self._batches += batches
-        rise = min(self._batches / _RISING_BATCHES, 1)
-        gain = 1 + rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
+        gain = 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
         self.weights.add_(moved, alpha=gain / copies)
         copy += moved
 

@@ -71,6 +71,14 @@ class Partner:
         return done
 
     @property
+    def has_all_data(self) -> bool:
+        return (
+            self.data is not None
+            and self.blocks is not None
+            and self.blocks.bit_count() == self.data.blocks
+        )
+
+    @property
     def has_batches(self) -> bool:
         return any(round_.batches for round_ in self.rounds)
 

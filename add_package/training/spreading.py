@@ -88,7 +88,7 @@ class Spreading:
 
     def _are_settled(self) -> bool:
         partners = self._team.partners.values()
-        return len(partners) > 1 and all(p.blocks == self._data.all_blocks for p in partners)
+        return len(partners) > 1 and all(partner.has_all_data for partner in partners)
 
     def _deal_all(self) -> None:
         partners = self._team.partners
@@ -141,7 +141,7 @@ class Spreading:
         return bool(round_)
 
     def _take(self, partner: Partner) -> list[Batch]:
-        is_complete = partner.blocks == self._data.all_blocks
+        is_complete = partner.has_all_data
         if not (is_complete or (partner.blocks and not partner.needs_all_blocks)):
             return []
         team, step = self._team, partner.seconds_per_batch
@@ -242,26 +242,17 @@ class Spreading:
         team, started = self._team, time.thread_time()
         done = partner.note(report)
         self._batches.give_back(done.batches[report.batches :])
-        if partner.blocks != self._data.all_blocks:
+        if not partner.has_all_data:
             team.stocked[partner.member.host] = report.stocked_blocks
         partner.blocks = report.blocks
         if report.optimizer_state is not None:
             self._optimizer_state = report.optimizer_state
         if report.change:
-            team.merged.add(report.change, partner.weights, report.batches, self._copies(partner))
+            team.merged.add(report.change, partner.weights, report.batches, team.copies(partner))
             count = self._buffers.get(partner, (0, {}))[0] + report.batches
             self._buffers[partner] = count, report.buffers
             self._tally.add(partner.member.name, report.batches, report.samples, report.loss_sum)
             self._note_merging(time.thread_time() - started, partner)
-
-    def _copies(self, sender: Partner) -> float:
-        """How many equal copies would do the work of those that are training."""
-        partners = self._team.partners.values()
-        active = [
-            p for p in partners if p is sender or p.has_batches or p.blocks == self._data.all_blocks
-        ]
-        rates = [1 / p.seconds_per_batch for p in active]
-        return sum(rates) / max(rates)
 
     def _note_merging(self, seconds: float, partner: Partner) -> None:
         """For half a round."""
@@ -277,6 +268,7 @@ class Spreading:
                     self._leave_out(partner, partner.member.id)
 
     def _lose(self, partner: Partner) -> None:
+        log.info("train_epoch: dropped the copy on %s.", partner.member.name)
         self._losses[partner.member.name] += 1
         self._team.drop(partner)
         for round_ in reversed(partner.rounds):

@@ -141,6 +141,8 @@ class Team:
         """Those that the user, or a plain epoch, made since `hand_over`."""
         distance, is_halted = self.merged.read(), _is_halted(optimizer)
         is_new_state = _fingerprint(optimizer) != self._optimizer_state
+        if is_new_state:
+            self.merged.highest_rates.clear()
         for partner in self.partners.values():
             gap = float((self.merged.weights - partner.weights).norm()) if distance else math.inf
             # A small edit reaches a copy with the usual pulls.
@@ -152,6 +154,12 @@ class Team:
     def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
         self.merged.write()
         self._optimizer_state, self._is_halted = _fingerprint(optimizer), _is_halted(optimizer)
+
+    def copies(self, partner: Partner) -> float:
+        """How many copies like the fastest would do the work of this one and those that train."""
+        active = {partner, *(p for p in self.partners.values() if p.has_batches or p.has_all_data)}
+        rates = [1 / p.seconds_per_batch for p in active]
+        return sum(rates) / max(rates)
 
     def drop(self, partner: Partner) -> None:
         del self.partners[partner.member.id]

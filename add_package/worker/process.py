@@ -89,7 +89,7 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     tiles = TileJobs(device, memory, from_shelf)
     tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
     # The center has the data anyway, and so keeps it no longer than its workers run.
-    stock = Stock((shelf.folder if settings["is_at_center"] else system.worker_home()) / "data")
+    stock = Stock(shelf.folder if settings["is_at_center"] else system.worker_home())
     rounds = RoundJobs(settings["id"], device.torch, stock, tasks)
     lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy
+
 from add_package.wire.blob import Ref
 from add_package.wire.changes import Change
 
@@ -77,3 +79,17 @@ class Report(NamedTuple):
     blocks: int
     stocked_blocks: int
     optimizer_state: dict[int, Any] | None
+
+
+def pack_indices(indices: Any) -> tuple[Any, str | None]:
+    """Of one batch. On a slow link they would be a tenth of the traffic."""
+    if type(indices) is list and set(map(type, indices)) == {int} and min(indices) >= 0:
+        array = numpy.array(indices, numpy.min_scalar_type(max(indices)))
+        if not array.dtype.hasobject:
+            return array.tobytes(), array.dtype.str
+    return indices, None
+
+
+def unpack_indices(packed: tuple[Any, str | None]) -> Any:
+    indices, dtype = packed
+    return numpy.frombuffer(indices, dtype).tolist() if dtype else indices

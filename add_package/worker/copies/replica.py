@@ -13,7 +13,7 @@ from torch import nn
 from add_package.tiling import precision
 from add_package.wire import changes, objects
 from add_package.worker.copies import layout
-from add_package.worker.copies.orders import Opening, Order, Report
+from add_package.worker.copies.orders import Opening, Order, Report, unpack_indices
 from add_package.worker.copies.samples import Samples
 from add_package.worker.copies.stepping import Stepper, buffers_of, from_vector, to_vector
 from add_package.worker.copies.stock import Stock
@@ -83,7 +83,7 @@ class Replica:
         before = to_vector(self._parameters)
 
         losses, counts, times = [], [], [time.perf_counter()]
-        indices = [_listed(indices) for indices, _ in order.batches]
+        indices = [unpack_indices(indices) for indices, _ in order.batches]
         for batch, (_, settings) in zip(
             self._samples.batches(indices), order.batches, strict=False
         ):
@@ -151,14 +151,6 @@ class Replica:
             for place, (now, first) in pairs
             if not torch.equal(now, first)
         }
-
-
-def _listed(indices: Any) -> Any:
-    """Undoes the master's packing of a list of whole numbers."""
-    match indices:
-        case bytes(data), str(dtype):
-            return numpy.frombuffer(data, dtype).tolist()
-    return indices[0]
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -72,11 +72,11 @@ class Samples:
             return 0
         for number, block in blocks.items():
             self._stock.put(self._name(number), block)
-            self._fill(number, block)
+            self._fill(number, zlib.decompress(block))
         names, stocked = self._stock.names(), 0
         for number in range(self._data.blocks):
-            if self._name(number) in names:
-                if not self.has_row(number) and (found := self._stock.get(self._name(number))):
+            if (name := self._name(number)) in names:
+                if not self.has_row(number) and (found := self._stock.get(name, zlib.decompress)):
                     self._fill(number, found)
                 stocked |= self.has_row(number) << number
         if self.is_complete:
@@ -118,8 +118,8 @@ class Samples:
     def _name(self, number: int) -> str:
         return f"{self._data.digest.hex()}-{number}"
 
-    def _fill(self, number: int, block: bytes | memoryview) -> None:
-        data = numpy.frombuffer(zlib.decompress(block), numpy.uint8)
+    def _fill(self, number: int, block: bytes) -> None:
+        data = numpy.frombuffer(block, numpy.uint8)
         for rows in self._rows:
             part = rows[number :: self._data.blocks]
             part[:], data = data[: part.size].reshape(part.shape), data[part.size :]

@@ -1,43 +1,46 @@
 """Files that a host keeps from one run to the next, named by what they hold.
 
-    | "APD1" | SHA-256 of the content | content |
-
-It is only a cache: a file that is missing, damaged or of another version is fetched again.
+A piece of a pickle is checked against its digest, and a block of data by zlib. It is only a cache:
+a file that is missing or damaged is fetched again.
 """
 
 import contextlib
-import hashlib
 import os
 import shutil
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from add_package.wire import spool
 from add_package.wire.blob import Ref
 from add_package.wire.shelf import Fetch, turn, write_whole
 from add_package.worker.copies.orders import Pieces
 
-_FORMAT = b"APD1"
-_HEAD_BYTES = len(_FORMAT) + 32
+_T = TypeVar("_T")
+
+# The folder's name holds the version of the format.
+_FOLDER = "data-1"
 _MAX_BYTES, _SPARED_BYTES = 16 << 30, 1 << 30
 _KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Stock:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, parent: Path) -> None:
+        self._folder = parent / _FOLDER
 
     def names(self) -> set[str]:
         return {path.name for path in self._folder.glob("*")}
 
-    def get(self, name: str) -> memoryview | None:
+    def get(self, name: str, check: Callable[[memoryview], _T]) -> _T | None:
+        """What `check` makes of the file. If that is false, the file is damaged, and removed."""
         path = self._folder / name
         with contextlib.suppress(OSError):
-            data = spool.read(path)
-            if data[:_HEAD_BYTES] == _FORMAT + hashlib.sha256(data[_HEAD_BYTES:]).digest():
-                os.utime(path)
-                return data[_HEAD_BYTES:]
+            with contextlib.suppress(zlib.error):
+                if value := check(spool.read(path)):
+                    os.utime(path)
+                    return value
             path.unlink()
         return None
 
@@ -46,7 +49,7 @@ class Stock:
         with contextlib.suppress(OSError):
             self._create()
             if shutil.disk_usage(self._folder).free > _SPARED_BYTES + len(data):
-                write_whole(self._folder / name, [_FORMAT, hashlib.sha256(data).digest(), data])
+                write_whole(self._folder / name, [data])
 
     def assemble(self, pieces: Pieces, fetch: Fetch) -> bytearray:
         whole = bytearray()
@@ -61,8 +64,7 @@ class Stock:
             with contextlib.suppress(OSError):
                 self._create()
                 stack.enter_context(turn(self._folder / "fetching.lock"))
-            # It will be unpickled, so the signed digest counts, and not the file's own.
-            if (data := self.get(name)) is None or not ref.matches(data):
+            if not (data := self.get(name, lambda found: found if ref.matches(found) else None)):
                 self.put(name, data := fetch([ref])[ref])
         return data
 
