@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 import add_package as ap
 from add_package import system
 from add_package.master import dispatch, speeds
+from add_package.training import epoch, pacing, partner
+from add_package.training.tally import Tally
 from center import Center
 from support import OwnRedis, wait_for_workers, wait_until
 
@@ -113,3 +115,23 @@ def master(cluster):
     """Another program's connection to `cluster`, for a test to shut down."""
     with ap.connect(cluster._address.url()) as master:
         yield master
+
+
+@pytest.fixture
+def spread(monkeypatch):
+    """`train_epoch` uses the workers, however small the work. Lists each merged round."""
+    rounds, add = [], Tally.add
+
+    def note(tally, worker, batches, *rest):
+        if worker != "this computer":
+            rounds.append((worker, batches))
+        add(tally, worker, batches, *rest)
+
+    monkeypatch.setattr(Tally, "add", note)
+    monkeypatch.setattr(pacing, "SHORTEST_EPOCH_SECONDS", 0)
+    monkeypatch.setattr(pacing, "WORTH_SPREADING", 0)
+    monkeypatch.setattr(pacing, "can_keep_up", lambda *conditions: True)
+    monkeypatch.setattr(epoch, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(partner, "_GRACE_SECONDS", math.inf)
+    monkeypatch.setattr(speeds.Speeds, "probe", lambda speeds: None)
+    return rounds

@@ -1,14 +1,16 @@
 """The merged weights, and how the copies move them.
 
-Each copy trains on from where it is. Its changes are added to the merged weights, and each of its
-rounds begins with a pull towards them:
+Each copy trains on from where it is. Its changes are averaged into the merged weights, and each of
+its rounds begins with a pull towards them. That alone moves n times less far per sample than one
+machine does. So part of each change also goes into a lead, which the copies are pulled towards
+and the weights follow, as in Nesterov's momentum:
 
-    merged += share * change          pull = _PULL * (merged - copy)
+    weights += (change + _PULL * lead) / n
+    lead    += ((gain - 1) * change - _PULL * lead) / n
+    pull     = _PULL * (weights + lead - copy)
 
-A plain average has a `share` of 1/n, and so moves n times less far per sample than one machine
-does. A sum overshoots wherever the copies agree, as they do at first. So the share starts at the
-average and rises part of the way. The copies make up some of the rest with a higher learning rate,
-but never above the highest that the user has trained with.
+A gain overshoots where the copies agree, as they do at first, so it starts at 1 and rises. So does
+the copies' learning rate, but never above the highest that the user has trained with.
 
 A pull arrives a round late, because transfers overlap training. By then the copy has corrected
 much of the same error itself, and a full pull would set it swinging.
@@ -24,7 +26,7 @@ from add_package.worker.copies.orders import Settings
 from add_package.worker.copies.stepping import from_vector, to_vector
 
 _PULL = 0.25
-# The shares of n copies add up to n to this power, and to no more than keeps the pulls stable.
+# Of n. Beyond that gain, the pulls would not be stable.
 _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
 _RATE_POWER, _RISING_BATCHES = 0.5, 900
 
@@ -33,7 +35,7 @@ class Merged:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self.parameters = parameters
         self.weights = to_vector(parameters)
-        self._written = self.weights.clone()
+        self._written, self.lead = self.weights.clone(), torch.zeros_like(self.weights)
         self._batches = 0
         # By parameter group.
         self.highest_rates: dict[int, float] = {}
@@ -69,11 +71,12 @@ class Merged:
         moved = changes.expand(change, self.weights)
         self._batches += batches
         gain = 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
-        self.weights.add_(moved, alpha=gain / copies)
+        self.weights.add_(moved, alpha=1 / copies).add_(self.lead, alpha=_PULL / copies)
+        self.lead.mul_(1 - _PULL / copies).add_(moved, alpha=(gain - 1) / copies)
         copy += moved
 
     def pull(self, copy: torch.Tensor, budget: float, *, all_the_way: bool) -> Change:
-        gap = self.weights - copy
+        gap = (self.weights - copy).add_(self.lead)
         change = (
             changes.shrink(gap, max(budget, len(gap)))
             if all_the_way

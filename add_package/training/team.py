@@ -141,6 +141,8 @@ class Team:
         """Those that the user, or a plain epoch, made since `hand_over`."""
         distance, is_halted = self.merged.read(), _is_halted(optimizer)
         is_new_state = _fingerprint(optimizer) != self._optimizer_state
+        if distance or is_halted != self._is_halted:
+            self.merged.lead.zero_()
         if is_new_state:
             self.merged.highest_rates.clear()
         for partner in self.partners.values():
