@@ -100,6 +100,9 @@ def test_a_small_model_on_a_slow_link_stays_local_says_why_and_is_not_recorded_a
         assert (fast.last_run.jobs, fast.last_run.remote_fraction) == (0, 0)
         assert why in fast.last_run.on_master["conv2d"]
     assert "8 Mbit/s. A cable" in text
+    assert "Advice: ap.train_epoch" in text and "ap.train_epoch" in str(fast.last_run)
+    with torch.no_grad():
+        assert "train_epoch" not in ap.explain(fast, x)
 
 
 def test_explain_leaves_no_pretended_value_in_the_model(master):

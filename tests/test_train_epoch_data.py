@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,13 +13,14 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 
 import add_package as ap
 import pupils
-from add_package.training import briefing, pacing
+from add_package.training import briefing, epoch, pacing
 from add_package.training import data as packing
 from add_package.wire import changes, objects
 from add_package.worker.copies.stock import Stock
 from center import needs_root, needs_sshd
 from emulated_hosts import EmulatedHosts
 from pupils import Counter, Numbers, loader, mean_target, sgd
+from support import wait_until
 
 
 def count(batches, cluster):
@@ -99,12 +101,13 @@ def test_data_travels_once_per_host_and_run_and_again_when_it_changes(
 ):
     data = wide()
 
-    def train(cluster):
-        model, loss = count(loader(data, 4), cluster)
-        assert model.has_seen(range(600)) and loss == pytest.approx(data.tensors[1].mean().item())
+    def train(cluster, model=None):
+        model = model or Counter()
+        loss = ap.train_epoch(model, loader(data, 4), mean_target, sgd(model), cluster)
+        assert loss == pytest.approx(data.tensors[1].mean().item())
+        return all(p.has_all_data for p in epoch._memories[model].team.partners.values())
 
-    while len(sent) < 30:
-        train(cluster)
+    wait_until(partial(train, cluster, Counter()))
     spread.clear()
     train(master)
     assert spread and sorted(sent) == list(range(30))

@@ -92,7 +92,7 @@ class Briefing:
         if not is_routine:
             seconds += carried * len(members) / member.bytes_per_second
         bits = sum(1 << number for number in blocks)
-        return Round(job, batches, bits, seconds, bool(batches or wants_state), is_routine)
+        return Round(job, batches, bits, stocked, seconds, bool(batches or wants_state), is_routine)
 
     def _pull(self, partner: Partner, budget: float) -> Change:
         all_the_way, partner.must_catch_up = partner.must_catch_up, False

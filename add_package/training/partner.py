@@ -18,8 +18,9 @@ _GRACE_SECONDS = 2.0
 class Round(NamedTuple):
     job: Job
     batches: list[Batch]
-    # One bit for each block of data that it carries.
+    # One bit for each block of data that it carries, and for each that it should find in stock.
     blocks: int
+    stocked: int
     # Expected.
     seconds: float
     # Whether the epoch has to wait for it.

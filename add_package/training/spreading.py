@@ -242,8 +242,8 @@ class Spreading:
         team, started = self._team, time.thread_time()
         done = partner.note(report)
         self._batches.give_back(done.batches[report.batches :])
-        if not partner.has_all_data:
-            team.stocked[partner.member.host] = report.stocked_blocks
+        host, missed = partner.member.host, done.stocked & ~report.blocks
+        team.stocked[host] = team.stocked.get(host, 0) & ~missed | report.stocked_blocks
         partner.blocks = report.blocks
         if report.optimizer_state is not None:
             self._optimizer_state = report.optimizer_state
