@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 
 import add_package as ap
 import pupils
+from add_package.master import speeds
 from add_package.training import briefing, epoch, pacing
 from add_package.training import data as packing
 from add_package.wire import changes, objects
@@ -127,6 +128,17 @@ def test_a_worker_starts_on_what_has_arrived(cluster, spread, sent, monkeypatch)
     model, loss = count(loader(Subset(data, range(599, 99, -1)), 4), cluster)
     assert spread and model.has_seen(range(100, 600))
     assert loss == pytest.approx(data.tensors[1][100:].mean().item())
+
+
+def test_a_master_without_a_worker_trains_while_the_data_travels(
+    cluster, spread, sent, monkeypatch
+):
+    member = speeds.Speeds._member
+    monkeypatch.setattr(speeds.Speeds, "_member", lambda *a: member(*a)._replace(is_remote=True))
+    data = wide(3000)
+    model, loss = count(loader(data, 4), cluster)
+    assert model.has_seen(range(3000)) and loss == pytest.approx(data.tensors[1].mean().item())
+    assert sent and sum(batches for _, batches in spread) < 750 - 3
 
 
 def test_no_sample_is_made_of_rows_that_have_not_arrived(cluster, spread, sent, caplog):

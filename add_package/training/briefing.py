@@ -6,7 +6,7 @@ import torch
 
 from add_package.broker.jobs import Job
 from add_package.tiling import precision
-from add_package.training import pacing, pieces
+from add_package.training import optimizer_state, pacing, pieces
 from add_package.training.batches import Batch
 from add_package.training.data import PackedData
 from add_package.training.partner import Partner, Round
@@ -21,13 +21,8 @@ from add_package.worker.copies.stepping import Stepper
 _DATA_SECONDS, _DATA_BYTES, _SLOW_LINK = 0.5, 32 << 20, 2e7
 # Of a plain epoch: what unrounded weights, or an optimizer's state, may take to reach a new copy.
 _START_SHARE = 0.03
-# These forget their past within some hundred steps, so a copy may as well start without it.
-_FORGETFUL = (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
-
-
-def state_bytes(optimizer: torch.optim.Optimizer) -> int:
-    values = (value for state in optimizer.state.values() for value in state.values())
-    return sum(v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor))
+# The batches that may be merged without a copy, beyond some rounds, before it must catch up.
+_ABSENT_BATCHES = 100
 
 
 class Briefing:
@@ -40,7 +35,7 @@ class Briefing:
         modules: Blob,
         epoch_seconds: float,
     ) -> None:
-        self._team, self._stepper, self._script, self._data = team, stepper, script, data
+        self._team, self.stepper, self.script, self.data = team, stepper, script, data
         self._modules, self._epoch_seconds = modules, epoch_seconds
         self._seed = int(torch.randint(1 << 62, (), device="cpu"))
 
@@ -58,7 +53,7 @@ class Briefing:
         seconds = len(batches) * partner.seconds_per_batch
         members = [other.member for other in team.partners.values()]
         budget = seconds * partner.throttle * pacing.bytes_per_second(member, members)
-        pull = self._pull(partner, budget) if batches or partner.must_catch_up else None
+        pull = self._pull(partner, len(batches), budget) if batches else None
         opening = self._opening(partner) if partner.must_open else None
         copies = team.copies(partner)
         packed = [
@@ -80,21 +75,25 @@ class Briefing:
             lambda *outcome: outcomes.put(outcome),
             inputs=[payload],
             shared=[self._modules],
-            spare=[*self._script.blobs, *self._data.blobs] if opening else (),
+            spare=[*self.script.blobs, *self.data.blobs] if opening else (),
             holds=[partner.hold],
             pin=member.id,
             max_crashes=1,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",
         )
-        carried = payload.size + wants_state * state_bytes(self._stepper.optimizer)
+        carried = payload.size + wants_state * optimizer_state.size(self.stepper.optimizer)
         is_routine = partner.has_batches and not (opening or blocks or wants_state)
         if not is_routine:
             seconds += carried * len(members) / member.bytes_per_second
         bits = sum(1 << number for number in blocks)
         return Round(job, batches, bits, stocked, seconds, bool(batches or wants_state), is_routine)
 
-    def _pull(self, partner: Partner, budget: float) -> Change:
+    def _pull(self, partner: Partner, batches: int, budget: float) -> Change:
+        team = self._team
+        if not partner.has_batches:  # It may have waited long for its data.
+            usual = _ABSENT_BATCHES + 4 * batches * len(team.partners)
+            partner.must_catch_up |= team.merged.batches - partner.in_touch > usual
         all_the_way, partner.must_catch_up = partner.must_catch_up, False
         budget = self._affordable(partner) if all_the_way else budget
         return self._team.merged.pull(partner.weights, budget, all_the_way=all_the_way)
@@ -105,19 +104,19 @@ class Briefing:
         return _START_SHARE * self._epoch_seconds * rate
 
     def _opening(self, partner: Partner) -> Opening:
-        optimizer, data = self._stepper.optimizer, self._data.description
+        optimizer, data = self.stepper.optimizer, self.data.description
         state = None
         if partner.must_take_state:
-            is_dear = state_bytes(optimizer) > self._affordable(partner)
-            is_skipped = is_dear and isinstance(optimizer, _FORGETFUL)
+            is_dear = optimizer_state.size(optimizer) > self._affordable(partner)
+            is_skipped = is_dear and optimizer_state.is_short_lived(optimizer)
             state = {} if is_skipped else optimizer.state_dict()["state"]
         self._seed += 1
         opening = Opening(
-            script=self._script.pieces,
+            script=self.script.pieces,
             data=None if partner.data == data else data,
             optimizer_state=state,
             seed=self._seed,
-            autocast=self._stepper.autocast,
+            autocast=self.stepper.autocast,
             precision=precision.read(),
             may_reorder_memory=self._team.may_reorder_memory,
             forget=partner.must_forget,
@@ -128,7 +127,7 @@ class Briefing:
 
     def _blocks(self, partner: Partner) -> dict[int, bytes]:
         """Some of those that its host has not got, and is not about to get."""
-        team, data, member = self._team, self._data, partner.member
+        team, data, member = self._team, self.data, partner.member
         if partner.blocks is None or partner.has_all_data:
             return {}
         wanted = data.all_blocks & ~partner.blocks & ~team.stocked.get(member.host, 0)

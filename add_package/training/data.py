@@ -55,14 +55,15 @@ class PackedData:
         data = b"".join(rows[number :: self.blocks].tobytes() for rows in self._rows)
         return zlib.compress(data, int(compress))
 
-    def blocks_of(self, indices: Rows) -> Rows | None:
-        """The block that each sample is likely to read. The worker sees to it that no other is."""
+    def are_in(self, blocks: int, indices: Rows) -> Rows:
+        """Which samples are likely to read only those blocks. A worker lets none read another."""
         dataset: Any = self._dataset
         while type(dataset) is Subset:
             indices, dataset = numpy.asarray(dataset.indices)[indices], dataset.dataset
         if not hasattr(dataset, "__len__") or any(len(r) != len(dataset) for r in self._rows):
-            return None
-        return indices % len(dataset) % self.blocks
+            return numpy.zeros(len(indices), bool)
+        arrived = numpy.array([blocks >> number & 1 for number in range(self.blocks)], bool)
+        return arrived[indices % len(dataset) % self.blocks]
 
     def _reduce(self, item: Any) -> Any:
         if isinstance(item, numpy.memmap) and isinstance(item.base, mmap.mmap) and item.mode == "r":

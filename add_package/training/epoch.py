@@ -17,7 +17,7 @@ from add_package.cluster.tasks.executor import TaskExecutor
 from add_package.errors import BadOption, Error
 from add_package.master.wrapper import Distributed
 from add_package.training import pacing
-from add_package.training.batches import Batches
+from add_package.training.batches import Batch, Batches
 from add_package.training.briefing import Briefing
 from add_package.training.checks import check
 from add_package.training.data import PackedData
@@ -40,6 +40,7 @@ class _Memory:
     scaler: Any = None
     # Of the plain loop.
     seconds_per_batch: float | None = None
+    busy: float = 1.0
 
 
 _memories: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
@@ -130,7 +131,7 @@ class _Epoch:
             memory.seconds_per_batch = self._time_plain_loop(batches)
         # A sampler of unknown length is taken to be long.
         length = self._length or max(100, 2 * self.tally.batches)
-        work = Work(length, memory.seconds_per_batch, len(team.merged.weights), 0)
+        work = Work(length, memory.seconds_per_batch, memory.busy, len(team.merged.weights))
         if work.seconds < pacing.SHORTEST_EPOCH_SECONDS or length - self.tally.batches < 2:
             self._stay(batches)
         else:
@@ -186,23 +187,20 @@ class _Epoch:
         left = Batches(indices, stepper.optimizer, self._scheduler, may_regroup=may_regroup)
         modules = self._ledger.parcels.modules(is_idle=True)
         briefing = Briefing(team, stepper, script, data, modules, work.seconds)
-        is_typical = Spreading(team, stepper, briefing, data, left, work, self.tally).run()
-        self._finish(left)
-        return is_typical
+        return Spreading(team, briefing, left, work, self.tally).run(self._train_here)
 
-    def _finish(self, left: Batches) -> None:
-        """What no worker could do. A fault of the data or the model is raised here, as itself."""
+    def _train_here(self, batch: Batch) -> None:
+        """One that was meant for a worker. The scheduler has gone past it."""
         loader, stepper = self._loader, self._stepper
-        source = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
-        while taken := left.take(1):
-            indices, settings = taken[0]
-            groups = stepper.optimizer.param_groups
-            latest = [{name: g[name] for name in s} for g, s in zip(groups, settings, strict=False)]
-            stepper.apply(settings)
-            try:
-                self.tally.add_step(*stepper.step(load_batch(*source, indices)))
-            finally:
-                stepper.apply(latest)
+        is_batched = loader.batch_sampler is not None
+        loaded = load_batch(loader.dataset, loader.collate_fn, is_batched, batch.indices)
+        groups = zip(stepper.optimizer.param_groups, batch.settings, strict=True)
+        latest = [{name: group[name] for name in values} for group, values in groups]
+        stepper.apply(batch.settings)
+        try:
+            self.tally.add_step(*stepper.step(loaded))
+        finally:
+            stepper.apply(latest)
 
     def _stay(self, batches: Iterator[Any]) -> None:
         started = time.perf_counter()
@@ -213,13 +211,16 @@ class _Epoch:
     def _time_plain_loop(self, batches: Iterator[Any]) -> float:
         """The quicker half counts, because noise only ever slows."""
         self.tally.mean_loss()
-        times: list[float] = []
+        times, cpu_seconds = list[float](), -time.process_time()
         while len(times) < _TIMED_BATCHES or sum(times) < _TIMING_SECONDS:
             started = time.perf_counter()
             if not self._train_plainly(islice(batches, 1)):
                 break
             self.tally.mean_loss()
             times.append(time.perf_counter() - started)
+        if times and self._stepper.device.type == "cpu":
+            cpu_seconds += time.process_time()
+            self._memory.busy = min(cpu_seconds / sum(times) / torch.get_num_threads(), 1)
         return sorted(times)[(len(times) - 1) // 2] if times else 0.0
 
     def _train_plainly(self, batches: Iterator[Any]) -> int:

@@ -36,7 +36,7 @@ class Merged:
         self.parameters = parameters
         self.weights = to_vector(parameters)
         self._written, self.lead = self.weights.clone(), torch.zeros_like(self.weights)
-        self._batches = 0
+        self.batches = 0
         # By parameter group.
         self.highest_rates: dict[int, float] = {}
 
@@ -54,7 +54,7 @@ class Merged:
 
     @property
     def _rise(self) -> float:
-        return min(self._batches / _RISING_BATCHES, 1)
+        return min(self.batches / _RISING_BATCHES, 1)
 
     def raised(self, settings: Settings, copies: float) -> Settings:
         """For one batch of a copy."""
@@ -69,7 +69,7 @@ class Merged:
     def add(self, change: Change, copy: torch.Tensor, batches: int, copies: float) -> None:
         """`copy` is where the sender is, as far as it has told."""
         moved = changes.expand(change, self.weights)
-        self._batches += batches
+        self.batches += batches
         gain = 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
         self.weights.add_(moved, alpha=1 / copies).add_(self.lead, alpha=_PULL / copies)
         self.lead.mul_(1 - _PULL / copies).add_(moved, alpha=(gain - 1) / copies)
@@ -87,21 +87,21 @@ class Merged:
 
 
 def merge_buffers(
-    buffers: Sequence[torch.Tensor], copies: Sequence[tuple[int, dict[int, torch.Tensor]]]
+    buffers: Sequence[torch.Tensor],
+    starts: Sequence[torch.Tensor],
+    copies: Sequence[tuple[int, dict[int, torch.Tensor]]],
 ) -> None:
-    """From each copy's count of batches and its changed buffers. Counters add up, and statistics
-    are averaged."""
-    with torch.no_grad():
-        for place, buffer in enumerate(buffers):
-            found = [(n, its[place].to(buffer.device)) for n, its in copies if place in its]
-            if not found:
-                continue
-            if buffer.dtype == torch.bool or any(v.shape != buffer.shape for _, v in found):
-                buffer.set_(max(found, key=lambda pair: pair[0])[1].clone())  # type: ignore[call-overload]
-            elif buffer.is_floating_point() or buffer.is_complex():
-                total = sum(n for n, _ in found)
-                buffer.copy_(sum(value * (n / total) for n, value in found))  # type: ignore[arg-type]
-            elif buffer.numel() == 1:
-                buffer.add_(sum(value - buffer for _, value in found))
-            else:  # Labels or places, which have no average.
-                buffer.copy_(max(found, key=lambda pair: pair[0])[1])
+    """From the values that the copies started with, and each one's count of batches and changed
+    buffers. Statistics are averaged, and counters add up."""
+    for place, (buffer, start) in enumerate(zip(buffers, starts, strict=True)):
+        found = [(count, its[place].to(buffer.device)) for count, its in copies if place in its]
+        if not found:
+            continue
+        is_regular = all(value.shape == buffer.shape for _, value in found)
+        if is_regular and (buffer.is_floating_point() or buffer.is_complex()):
+            total = sum(count for count, _ in found)
+            buffer.data.copy_(torch.stack([value * (n / total) for n, value in found]).sum(0))
+        elif is_regular and buffer.numel() == 1 and buffer.dtype != torch.bool:
+            buffer.data.add_(sum(value - start for _, value in found))
+        else:  # Flags, labels or places have no average.
+            buffer.data = max(found, key=lambda pair: pair[0])[1].clone()

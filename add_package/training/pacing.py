@@ -30,9 +30,11 @@ class Work(NamedTuple):
     batches: int
     # Of the plain loop, here.
     seconds_per_batch: float
+    # The share of that time in which all of this computer's threads compute.
+    busy: float
     weights: int
     # Of what a copy needs before it can start.
-    start_bytes: int
+    start_bytes: int = 0
 
     @property
     def seconds(self) -> float:
@@ -42,7 +44,10 @@ class Work(NamedTuple):
 def guess_seconds_per_batch(member: Member, work: Work, flops: float, threads: float) -> float:
     """Until it is measured. `flops` is the master's, and `threads` how many times the worker's
     threads it has. A training step gains far less from threads than the probe does."""
-    return work.seconds_per_batch * flops / member.flops / math.sqrt(max(threads, 1))
+    ratio = flops / member.flops / math.sqrt(max(threads, 1))
+    # On a CPU, the rest is Python and waiting for data, which a weaker worker does no slower.
+    busy = work.busy if ratio > 1 and threads > 1 else 1
+    return work.seconds_per_batch * (busy * ratio + 1 - busy)
 
 
 def bytes_per_second(member: Member, members: Sequence[Member]) -> float:

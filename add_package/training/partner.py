@@ -42,6 +42,9 @@ class Partner:
         # How much of its calculated budget the link has turned out to carry.
         self.throttle = 1.0
 
+        # The count of merged batches when its latest were.
+        self.in_touch = 0
+
         # What its next round must do.
         self.must_open = self.must_catch_up = self.must_take_state = True
         self.must_forget = False

@@ -7,7 +7,7 @@ import torch
 
 from add_package.training import pieces, streams
 from add_package.wire import objects
-from add_package.worker.copies.stepping import Stepper
+from add_package.worker.copies.stepping import Stepper, buffers_of
 
 
 def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -21,6 +21,10 @@ class PackedScript:
         self._optimizer, trained = stepper.optimizer, trained_parameters(stepper.optimizer)
         self._slots = {id(parameter): slot for slot, parameter in enumerate(trained)}
         self._constants: list[torch.Tensor] = []
+        # As they are now: the master may train on while they travel.
+        live = buffers_of(stepper.model, stepper.loss_fn)
+        self.buffers = [buffer.detach().clone() for buffer in live]
+        self._frozen = dict(zip(map(id, live), self.buffers, strict=True))
         hooks = [
             [
                 list((found or {}).values())
@@ -39,7 +43,7 @@ class PackedScript:
         if isinstance(item, torch.Tensor):
             if id(item) not in self._slots:
                 self._slots[id(item)] = len(self._slots)
-                self._constants.append(item)
+                self._constants.append(self._frozen.get(id(item), item))
             return objects.left_out, (self._slots[id(item)],)
         if item is self._optimizer:
             # Its own pickle would lose its hooks. A scheduler puts a wrapper under "step".

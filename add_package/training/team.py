@@ -3,6 +3,7 @@
 import logging
 import math
 import queue
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from add_package.broker.lanes import PYTHON
 from add_package.broker.master_queue import MasterQueue
 from add_package.errors import Error
 from add_package.master.speeds import Member, masters_flops, speeds_of
-from add_package.training import pacing
+from add_package.training import optimizer_state, pacing
 from add_package.training.data import PackedData
 from add_package.training.merging import Merged
 from add_package.training.pacing import Work
@@ -39,8 +40,8 @@ class Team:
         # By host, one bit per block.
         self.stocked: dict[str, int] = {}
         self.has_bytecode, self.may_reorder_memory = False, True
-        # The master's seconds for one round; and the epochs' since it got an optimizer's state.
-        self.merging_seconds = self.stateless_seconds = 0.0
+        # The master's seconds for one round, and when it last got an optimizer's state.
+        self.merging_seconds, self.state_fetched = 0.0, time.monotonic()
         self._timings: deque[float] = deque(maxlen=2)
         self._plain_epochs = 0
         self._known: set[str] = set()
@@ -140,7 +141,7 @@ class Team:
     def notice_changes(self, optimizer: torch.optim.Optimizer) -> None:
         """Those that the user, or a plain epoch, made since `hand_over`."""
         distance, is_halted = self.merged.read(), _is_halted(optimizer)
-        is_new_state = _fingerprint(optimizer) != self._optimizer_state
+        is_new_state = optimizer_state.fingerprint(optimizer) != self._optimizer_state
         if distance or is_halted != self._is_halted:
             self.merged.lead.zero_()
         if is_new_state:
@@ -155,7 +156,10 @@ class Team:
 
     def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
         self.merged.write()
-        self._optimizer_state, self._is_halted = _fingerprint(optimizer), _is_halted(optimizer)
+        self._optimizer_state, self._is_halted = (
+            optimizer_state.fingerprint(optimizer),
+            _is_halted(optimizer),
+        )
 
     def copies(self, partner: Partner) -> float:
         """How many copies like the fastest would do the work of this one and those that train."""
@@ -174,9 +178,3 @@ class Team:
 
 def _is_halted(optimizer: torch.optim.Optimizer) -> list[bool]:
     return [bool(group.get("lr") == 0) for group in optimizer.param_groups]
-
-
-def _fingerprint(optimizer: torch.optim.Optimizer) -> object:
-    values = (value for state in optimizer.state.values() for value in state.values())
-    sums = [v.sum().item() for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
-    return id(optimizer), type(optimizer), sums

@@ -1,0 +1,111 @@
+"""Who has a copy during one epoch.
+
+Anything irregular has one remedy. The copy is dropped and its batches go back, and its worker gets
+a new copy or is left out.
+"""
+
+import logging
+import time
+from collections import Counter
+
+from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, WorkerLost
+from add_package.master.speeds import Member
+from add_package.training.batches import Batches
+from add_package.training.pacing import Work
+from add_package.training.partner import Partner
+from add_package.training.team import Team
+
+log = logging.getLogger(__name__)
+
+# How often a worker may lose its copy, and how often copies may diverge.
+_MAX_LOSSES = _MAX_DIVERGENCES = 3
+_RECRUIT_SECONDS = 0.5
+
+
+class Attendance:
+    def __init__(self, team: Team, batches: Batches, work: Work) -> None:
+        self._team, self._batches, self._work = team, batches, work
+        # Worker ids, and hosts.
+        self._left_out: set[str] = set()
+        # By worker name.
+        self.losses: Counter[str] = Counter()
+        self._divergences, self._next_recruiting = 0, 0.0
+
+    def recruit(self) -> None:
+        team = self._team
+        if team.partners and time.monotonic() < self._next_recruiting:
+            return
+        self._next_recruiting = time.monotonic() + _RECRUIT_SECONDS
+        live = {worker.id for worker in team.master.workers}
+        for partner in [partner for key, partner in team.partners.items() if key not in live]:
+            self.lose(partner)
+        for member, step in team.candidates(self._work).items():
+            if member.id not in team.partners and self._is_welcome(member):
+                team.partners[member.id] = Partner(member, team.merged.weights, step)
+
+    def _is_welcome(self, member: Member) -> bool:
+        is_left_out = {member.id, member.host} & self._left_out
+        return not is_left_out and self.losses[member.name] < _MAX_LOSSES
+
+    def heed_error(self, partner: Partner, error: Error) -> None:
+        """Of the queue."""
+        team = self._team
+        if isinstance(error, NoWorkers | RedisUnavailable):
+            log.warning("train_epoch: %s This computer does the rest of the epoch.", error)
+            self._left_out |= {worker.id for worker in team.master.workers}
+            for other in list(team.partners.values()):
+                self.lose(other)
+        elif isinstance(error, WorkerLost):
+            team.may_reorder_memory = False  # In case it was a kernel for that layout.
+            team.say_once(f"crash {partner.member.name}", f"{error}")
+            self.lose(partner)
+        elif isinstance(error, WorkerError):
+            self._leave_out(partner, str(error).strip().splitlines()[-1])
+        else:
+            raise error
+
+    def heed_trouble(self, partner: Partner, trouble: str, text: str) -> None:
+        """That a worker reports."""
+        if trouble == "files":
+            advice = "Put the data set's files at the same path there."
+            self._leave_out(partner, f"it lacks a file. {text}. {advice}", with_its_host=True)
+        elif trouble == "error":
+            self._leave_out(partner, f"{text}. `add-package logs` has the traceback.")
+        elif trouble == "diverged":
+            self._note_divergence(partner)
+        else:
+            self.lose(partner)
+
+    def _note_divergence(self, partner: Partner) -> None:
+        self._divergences += 1
+        said = f"The copy on {partner.member.name} diverged to NaN or infinity, and was not merged."
+        if self._divergences >= _MAX_DIVERGENCES:
+            raise Error(
+                f"{said} That happened {self._divergences} times in this epoch. The model has "
+                "the last merged weights. Lower the learning rate, or look for NaN in the data."
+            )
+        log.warning("train_epoch: %s It starts again from the merged weights.", said)
+        self.lose(partner)
+
+    def give_up_on_stragglers(self) -> None:
+        """Only once others wait: the queue takes ten seconds to notice a closed lid."""
+        partners = list(self._team.partners.values())
+        if not self._batches and not all(partner.rounds for partner in partners):
+            for partner in partners:
+                if partner.is_overdue and any(round_.is_needed for round_ in partner.rounds):
+                    self._left_out.add(partner.member.id)
+                    self.lose(partner)
+
+    def lose(self, partner: Partner) -> None:
+        log.info("train_epoch: dropped the copy on %s.", partner.member.name)
+        self.losses[partner.member.name] += 1
+        self._team.drop(partner)
+        for round_ in reversed(partner.rounds):
+            self._batches.give_back(round_.batches)
+
+    def _leave_out(self, partner: Partner, why: str, *, with_its_host: bool = False) -> None:
+        member = partner.member
+        self._left_out.add(member.host if with_its_host else member.id)
+        self.lose(partner)
+        name = member.host if with_its_host else member.name
+        self._team.say_once(f"{name} {why[:20]}", f"{name} is left out: {why}")
