@@ -59,27 +59,25 @@ def plain_epoch(model, batches, loss_fn, optimizer, scheduler=None):
 
 
 class Counter(nn.Module):
-    """Its buffer of each sample's visits would be averaged, so it counts in single numbers: the
-    sums of the first powers of what it saw, which no other set of samples would give."""
-
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(()))
-        for power in range(4):
-            self.register_buffer(f"sum{power}", torch.tensor(0))
+        self.register_buffer("seen", torch.tensor(0))
 
     def forward(self, numbers):
-        for power, buffer in enumerate(self.buffers()):
-            buffer += (numbers**power).sum()
+        self.seen += len(numbers)
         return self.weight.expand(len(numbers))
-
-    def has_seen(self, numbers):
-        expected = [sum(number**power for number in numbers) for power in range(4)]
-        return [buffer.item() for buffer in self.buffers()] == expected
 
 
 def mean_target(output, target):
-    return output.sum() * 0 + target.double().mean()
+    """Whole numbers count by their sines, whose mean no other set of them would give."""
+    return (
+        output.sum() * 0 + (target if target.is_floating_point() else target.double().sin()).mean()
+    )
+
+
+def assert_saw_once(model, loss, numbers):
+    assert model.seen == len(numbers) and abs(loss - np.sin(numbers).mean()) < 1e-12
 
 
 class Numbers(Dataset):
@@ -173,4 +171,25 @@ def poisoned(folder, master, times):
 
 
 def slow_in(pid, seconds):
-    return lambda index: time.sleep(seconds if os.getpid() == pid else seconds / 10)
+    return lambda index: time.sleep(seconds if os.getpid() == pid else 0.002)
+
+
+class Seeking(Dataset):
+    """Opens its file on first use, which is safe in a loader's processes."""
+
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open("rb")
+        self.file.seek(index)
+        time.sleep(0.0002)
+        return index, self.file.read(1)[0]
+
+
+class Branching(Neighbours):
+    def __getitem__(self, index):
+        return index, self.table[index].mean() * isinstance(self.table, np.ndarray)

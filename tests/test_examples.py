@@ -85,5 +85,8 @@ def test_a_keras_cnn_learns_on_the_workers(example):
 @pytest.mark.parametrize("way", ["distribute", "train_epoch"])
 def test_a_cnn_learns_with_one_line_changed(example, way):
     printed = example("train_cnn.py", way)
-    assert float(re.findall(r"accuracy ([\d.]+)%", printed)[-1]) > 55
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert losses[1] < min(
+        losses[0], 1.5
+    )  # Whether so small a run is spread depends on the machine.
     assert ("workers did" in printed) == (way == "distribute")

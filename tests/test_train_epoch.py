@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import math
 import os
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -19,6 +21,7 @@ import pupils
 from add_package.master import speeds
 from add_package.training import epoch, merging, pacing
 from add_package.training.tally import Tally
+from add_package.wire import changes
 from pupils import accuracy, cnn, loader, patterns, plain_epoch, sgd
 from support import wait_until
 
@@ -198,7 +201,7 @@ def test_a_scheduler_steps_once_per_batch_and_reaches_the_copies(cluster, spread
     parts = model, loader(TensorDataset(data, data), 1), lambda out, y: out.sum(), optimizer
     ap.train_epoch(*parts, cluster, scheduler=scheduler)
     assert spread and scheduler.last_epoch == 200
-    assert 0.45 < before - model.weight.item() <= 1.001  # One step of 1, averaged with no step.
+    assert 0.49 < before - model.weight.item() <= 1.001  # One step of 1, averaged with no step.
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -248,12 +251,67 @@ def test_a_model_that_needs_the_usual_layout_gets_it(cluster, spread, caplog):
 
 def test_a_slow_worker_gets_a_smaller_share(cluster, spread):
     slow, quick = cluster.workers()
-    model, data = pupils.Counter(), pupils.Numbers(400, pupils.slow_in(slow.pid, 0.05))
-    ap.train_epoch(model, loader(data, 2), pupils.mean_target, sgd(model), cluster)
+    model, data = pupils.Counter(), pupils.Numbers(200, pupils.slow_in(slow.pid, 0.25))
+    loss = ap.train_epoch(model, loader(data, 1), pupils.mean_target, sgd(model), cluster)
+    pupils.assert_saw_once(model, loss, range(200))
+    spread.clear()  # Only now are the speeds known.
+    ap.train_epoch(model, loader(data, 1), pupils.mean_target, sgd(model), cluster)
     shares = Counter()
     for worker, batches in spread:
         shares[worker] += batches
-    assert model.has_seen(range(400)) and 2 * shares[slow.name] < shares[quick.name]
+    assert 2 * shares[slow.name] < shares[quick.name]
+
+
+def test_parametrized_layers_train(cluster, spread, caplog):
+    model = cnn()
+    parametrizations.spectral_norm(model[0])
+    parametrizations.weight_norm(model[5])
+    optimizer = sgd(model)
+    for _ in range(3):
+        ap.train_epoch(model, loader(), LOSS, optimizer, cluster)
+    assert spread and "left out" not in caplog.text and accuracy(model) > 0.85
+
+
+def test_a_moving_average_and_a_pointer_come_back(cluster, spread):
+    model = cnn()
+    model.register_buffer("pointer", torch.tensor(0))
+    average, optimizer = copy.deepcopy(model[5]).requires_grad_(False), sgd(model)
+
+    def follow(*arguments):
+        average.weight.data = average.weight.lerp(model[5].weight.detach(), 0.5)
+        model.pointer = (model.pointer + 3) % 4
+
+    optimizer.register_step_post_hook(follow)
+    first = average.weight.clone()
+    for _ in range(3):
+        ap.train_epoch(model, loader(), LOSS, optimizer, cluster)
+        assert 0 <= model.pointer < 4
+    assert (
+        spread and (average.weight - model[5].weight).norm() < (first - model[5].weight).norm() / 2
+    )
+
+
+@pytest.mark.parametrize("copies", [2, 3, 8])
+@pytest.mark.parametrize(
+    ("momentum", "batches"), [(0, 1), (0.9, 1), (0.9, 3), (0.9, 12), (0.98, 2)]
+)
+def test_late_pulls_are_stable_wherever_the_plain_loop_is(copies, momentum, batches):
+    """Each weight has a quadratic loss of its own, and rate times curvature goes up to 1.5."""
+    curvature = torch.logspace(-3, 0.17, 60, dtype=torch.float64)
+    merged = merging.Merged([torch.ones_like(curvature)])
+    merged.batches, merged.memory = 10_000, 1 / (1 - momentum)
+    told = [1 + torch.randn_like(curvature) / 10 for _ in range(copies)]
+    places, moves = [x.clone() for x in told], [0] * copies
+    pulls = [[0, 0] for _ in range(copies)]
+    for turn in range(400 * copies):
+        i = turn % copies
+        start = places[i] = places[i] + pulls[i].pop(0)
+        for _ in range(batches):
+            moves[i] = momentum * moves[i] + curvature * places[i]
+            places[i] = places[i] - moves[i]
+        merged.add(changes.shrink(places[i] - start, math.inf), told[i], batches, copies)
+        pulls[i].append(changes.expand(merged.pull(told[i], math.inf, batches, copies), curvature))
+    assert merged.weights.abs().max() < 0.7 and torch.stack(places).abs().max() < 0.7
 
 
 def test_the_copies_are_freed_with_the_model(cluster, spread):
@@ -327,7 +385,7 @@ def test_a_data_set_that_cannot_be_pickled_is_named(cluster, spread):
     data.lock = threading.Lock()
     with pytest.raises(ap.Error, match=r"The data set cannot be pickled.*lock"):
         ap.train_epoch(model, loader(data), LOSS, sgd(model), cluster)
-    assert spread == []
+    assert spread == [] and model[1].num_batches_tracked == 0
 
 
 def test_a_mistake_raises_what_pytorch_raises(cluster, spread):

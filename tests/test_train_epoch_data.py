@@ -62,7 +62,7 @@ LOADERS = {
 def test_each_sample_of_the_loader_counts_once(cluster, spread, caplog, name):
     make, expected = LOADERS[name]
     model, loss = count(make(), cluster)
-    assert model.has_seen(expected) and loss == pytest.approx(np.mean(expected), rel=1e-12)
+    pupils.assert_saw_once(model, loss, expected)
     assert sum(batches for _, batches in spread) > 20 and "left out" not in caplog.text
 
 
@@ -126,7 +126,7 @@ def test_a_worker_starts_on_what_has_arrived(cluster, spread, sent, monkeypatch)
     monkeypatch.setattr(briefing.Briefing, "_blocks", withhold_half)
     data = wide()
     model, loss = count(loader(Subset(data, range(599, 99, -1)), 4), cluster)
-    assert spread and model.has_seen(range(100, 600))
+    assert spread and model.seen == 500
     assert loss == pytest.approx(data.tensors[1][100:].mean().item())
 
 
@@ -137,15 +137,29 @@ def test_a_master_without_a_worker_trains_while_the_data_travels(
     monkeypatch.setattr(speeds.Speeds, "_member", lambda *a: member(*a)._replace(is_remote=True))
     data = wide(3000)
     model, loss = count(loader(data, 4), cluster)
-    assert model.has_seen(range(3000)) and loss == pytest.approx(data.tensors[1].mean().item())
+    assert model.seen == 3000 and loss == pytest.approx(data.tensors[1].mean().item())
     assert sent and sum(batches for _, batches in spread) < 750 - 3
 
 
 def test_no_sample_is_made_of_rows_that_have_not_arrived(cluster, spread, sent, caplog):
     table = wide().tensors[1].numpy()
     model, loss = count(loader(pupils.Neighbours(table), 4), cluster)
-    assert model.has_seen(range(600)) and "left out" not in caplog.text
+    assert model.seen == 600 and "left out" not in caplog.text
     assert spread and loss == pytest.approx(table[:, 0].mean() + table[:, -1].mean())
+
+
+def test_a_data_set_never_sees_a_stand_in_for_its_table(cluster, spread, sent):
+    table = wide().tensors[1].numpy()
+    assert count(loader(pupils.Branching(table), 4), cluster)[1] == pytest.approx(table.mean())
+    assert spread
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_data_set_may_keep_a_file_open(cluster, spread, tmp_path, threads):
+    (tmp_path / "bytes").write_bytes(bytes(range(200)))
+    batches = loader(pupils.Seeking(tmp_path / "bytes"), 2, num_workers=threads)
+    pupils.assert_saw_once(*count(batches, cluster), range(200))
+    assert spread
 
 
 def test_a_mapped_file_travels_as_its_name(cluster, spread, sent, tmp_path):

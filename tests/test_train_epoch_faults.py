@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -23,7 +24,7 @@ def count(cluster, event, samples=400):
     loss = ap.train_epoch(
         model, loader(Numbers(samples, event), 4, shuffle=False), mean_target, sgd(model), cluster
     )
-    assert model.has_seen(range(samples)) and loss == pytest.approx((samples - 1) / 2)
+    pupils.assert_saw_once(model, loss, range(samples))
 
 
 def after_rounds(monkeypatch, spread, rounds, action):
@@ -81,7 +82,11 @@ def test_a_closed_lid_is_not_waited_for(cluster, spread, monkeypatch, tmp_path):
             errands.note(tmp_path, "sleeper")
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    monkeypatch.setattr(partner, "_GRACE_SECONDS", 0.5)
+    def start_the_clock():
+        wait_until((tmp_path / "slept").exists)
+        monkeypatch.setattr(partner, "_GRACE_SECONDS", 0.5)
+
+    threading.Thread(target=start_the_clock).start()
     try:
         count(cluster, fall_asleep_once)
     finally:
@@ -129,6 +134,17 @@ def test_a_worker_that_fails_is_named_and_the_others_go_on(cluster, spread, capl
     count(cluster, fail)
     assert f"{weak.name} is left out: MemoryError: no room" in caplog.text
     assert {worker for worker, _ in spread} == {strong.name}
+
+
+def test_with_every_worker_held_by_a_task_the_master_trains(spread, caplog, tmp_path):
+    with ap.local(2, device="cpu") as cluster:
+        wait_for_workers(cluster, 2)
+        held = [cluster.submit(errands.hold, tmp_path, name) for name in "ab"]
+        wait_until(lambda: all(errands.runs(tmp_path, name) for name in "ab"))
+        count(cluster, None)
+        errands.release(tmp_path)
+    assert [future.result() for future in held] == ["a", "b"]
+    assert spread == [] and "this computer finishes the epoch" in caplog.text
 
 
 def test_a_bad_sample_raises_its_own_error(cluster, spread):

@@ -10,6 +10,7 @@ partner          one copy, as the master knows it
 tally            the loss, the shares and the progress bar
 pacing           whether spreading pays; how long a round is, and how much it sends
 merging          the merged weights
+buffers          the merged statistics
 batches          the batches that are still to do
 optimizer_state  momentum and the like
 script           the model, loss and optimizer, packed

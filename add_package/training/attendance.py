@@ -78,6 +78,7 @@ class Attendance:
 
     def _note_divergence(self, partner: Partner) -> None:
         self._divergences += 1
+        self._team.merged.calm_down()
         said = f"The copy on {partner.member.name} diverged to NaN or infinity, and was not merged."
         if self._divergences >= _MAX_DIVERGENCES:
             raise Error(

@@ -40,7 +40,12 @@ class Briefing:
         self._seed = int(torch.randint(1 << 62, (), device="cpu"))
 
     def next_round(
-        self, partner: Partner, batches: list[Batch], *, wants_state: bool = False
+        self,
+        partner: Partner,
+        batches: list[Batch],
+        *,
+        is_last: bool = False,
+        wants_state: bool = False,
     ) -> Round | None:
         """None if it has nothing to do."""
         team, member = self._team, partner.member
@@ -48,7 +53,7 @@ class Briefing:
         stocked = team.stocked.get(member.host, 0)
         is_behind = partner.blocks is not None and stocked & ~partner.blocks and not partner.rounds
         is_new = partner.must_open and partner.blocks is None
-        if not (batches or blocks or wants_state or is_behind or is_new):
+        if not (batches or blocks or is_last or is_behind or is_new):
             return None
         seconds = len(batches) * partner.seconds_per_batch
         members = [other.member for other in team.partners.values()]
@@ -59,7 +64,7 @@ class Briefing:
         packed = [
             (pack_indices(b.indices), team.merged.raised(b.settings, copies)) for b in batches
         ]
-        order = Order(opening, pull, packed, blocks, budget, wants_state)
+        order = Order(opening, pull, packed, blocks, budget, is_last, wants_state)
         payload = pieces.pickled(order, "The sampler's indices").snapshot()
         body = {
             "worker": member.id,
@@ -83,20 +88,22 @@ class Briefing:
             advice="If memory ran out, use a smaller batch.",
         )
         carried = payload.size + wants_state * optimizer_state.size(self.stepper.optimizer)
-        is_routine = partner.has_batches and not (opening or blocks or wants_state)
+        is_routine = partner.has_batches and not (opening or blocks or is_last)
+        carried += is_last * self._team.constant_bytes
         if not is_routine:
             seconds += carried * len(members) / member.bytes_per_second
         bits = sum(1 << number for number in blocks)
-        return Round(job, batches, bits, stocked, seconds, bool(batches or wants_state), is_routine)
+        return Round(job, batches, bits, stocked, seconds, bool(batches or is_last), is_routine)
 
     def _pull(self, partner: Partner, batches: int, budget: float) -> Change:
         team = self._team
         if not partner.has_batches:  # It may have waited long for its data.
             usual = _ABSENT_BATCHES + 4 * batches * len(team.partners)
             partner.must_catch_up |= team.merged.batches - partner.in_touch > usual
-        all_the_way, partner.must_catch_up = partner.must_catch_up, False
-        budget = self._affordable(partner) if all_the_way else budget
-        return self._team.merged.pull(partner.weights, budget, all_the_way=all_the_way)
+        if partner.must_catch_up:
+            partner.must_catch_up = False
+            return team.merged.catch_up(partner.weights, self._affordable(partner))
+        return team.merged.pull(partner.weights, budget, batches, team.copies(partner))
 
     def _affordable(self, partner: Partner) -> float:
         """The bytes that a copy's start may take beyond what it cannot do without."""

@@ -1,6 +1,7 @@
 """A data set, packed: its large arrays in blocks, and all the rest as one description."""
 
 import hashlib
+import io
 import mmap
 import zlib
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from add_package.training import pieces, streams
-from add_package.wire import objects
+from add_package.wire import objects, reducers
 from add_package.wire.tensors import can_travel
 from add_package.worker.copies.orders import Data, Table
 
@@ -20,9 +21,8 @@ Rows = numpy.ndarray[Any, Any]
 
 
 class PackedData:
-    def __init__(self, loader: DataLoader[Any], earlier: "PackedData | None") -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         """Packed anew for every epoch, because the user may have changed it."""
-        self.description: Data
         self._tables: list[Table] = []
         # Of each table, its rows as bytes.
         self._rows: list[Rows] = []
@@ -32,7 +32,12 @@ class PackedData:
         self.table_bytes = sum(rows.nbytes for rows in self._rows)
         longest = max(map(len, self._rows), default=0)
         self.blocks = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
-        # Several times quicker than the digest.
+        is_batched, threads = loader.batch_sampler is not None, loader.num_workers
+        self.description = Data(cut.pieces, self._tables, self.blocks, b"", is_batched, threads)
+        self._checksums: object = None
+
+    def name(self, earlier: "PackedData | None") -> None:
+        """Gives the tables their digest. A checksum says much sooner if it is the earlier one."""
         self._checksums = self._tables, [zlib.crc32(rows.data) for rows in self._rows]
         if earlier and earlier._checksums == self._checksums:
             digest = earlier.description.digest
@@ -41,10 +46,7 @@ class PackedData:
             for rows in self._rows:
                 hasher.update(rows.data)
             digest = hasher.digest()
-        is_batched = loader.batch_sampler is not None
-        self.description = Data(
-            cut.pieces, self._tables, self.blocks, digest, is_batched, loader.num_workers
-        )
+        self.description = self.description._replace(digest=digest)
 
     @property
     def all_blocks(self) -> int:
@@ -76,6 +78,10 @@ class PackedData:
                 item.shape,
                 order,
             )
+        if type(item) is io.BufferedReader and isinstance(item.name, str) and not item.closed:
+            return open, (item.name, "rb")
+        if type(item) is torch.Tensor and not item.is_cpu and item.nbytes < _TABLE_BYTES:
+            return reducers.reduce(item.cpu())  # Where the tables will be.
         if type(item) is torch.Tensor and can_travel(item) and item.nbytes >= _TABLE_BYTES:
             plain = (
                 item.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()

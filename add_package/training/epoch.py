@@ -121,7 +121,9 @@ class _Epoch:
         if sum(w.ready and not w.is_relief for w in self._ledger.queue.workers) < 2:
             self._train_plainly(batches)
             return
-        if memory.team and memory.team.job == self._job():
+        if not memory.team:
+            PackedData(self._loader)  # What cannot travel is refused before any step.
+        elif memory.team.job == self._job():
             memory.team.notice_changes(optimizer)
         # It checks the batch's form, fills lazy layers, and raises what PyTorch raises.
         if not self._train_plainly(islice(batches, 1)):

@@ -5,15 +5,16 @@ its rounds begins with a pull towards them. That alone moves n times less far pe
 machine does. So part of each change also goes into a lead, which the copies are pulled towards
 and the weights follow, as in Nesterov's momentum:
 
-    weights += (change + _PULL * lead) / n
-    lead    += ((gain - 1) * change - _PULL * lead) / n
-    pull     = _PULL * (weights + lead - copy)
+    weights += (change + strength * lead) / n
+    lead    += ((gain - 1) * change - strength * lead) / n
+    pull     = strength * (weights + lead - copy)
 
 A gain overshoots where the copies agree, as they do at first, so it starts at 1 and rises. So does
 the copies' learning rate, but never above the highest that the user has trained with.
 
-A pull arrives a round late, because transfers overlap training. By then the copy has corrected
-much of the same error itself, and a full pull would set it swinging.
+A pull arrives a round late, because transfers overlap training. A late pull feeds a swing, which
+only the optimizer's friction takes away again. So the strength is low, and lower still in a round
+that is shorter than the momentum's memory. On a quadratic loss of any curvature, that is stable.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from add_package.wire.changes import Change
 from add_package.worker.copies.orders import Settings
 from add_package.worker.copies.stepping import from_vector, to_vector
 
-_PULL = 0.25
+_STRENGTH = 0.25
 # Of n. Beyond that gain, the pulls would not be stable.
 _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
 _RATE_POWER, _RISING_BATCHES = 0.5, 900
@@ -37,6 +38,8 @@ class Merged:
         self.weights = to_vector(parameters)
         self._written, self.lead = self.weights.clone(), torch.zeros_like(self.weights)
         self.batches = 0
+        # For how many batches the optimizer's momentum lasts.
+        self.memory = 1.0
         # By parameter group.
         self.highest_rates: dict[int, float] = {}
 
@@ -56,6 +59,18 @@ class Merged:
     def _rise(self) -> float:
         return min(self.batches / _RISING_BATCHES, 1)
 
+    def _gain(self, copies: float) -> float:
+        return 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
+
+    def _strength(self, batches: int, copies: float) -> float:
+        return _STRENGTH * min(batches / self.memory, 1) * min(2 / self._gain(copies), 1)
+
+    def calm_down(self) -> None:
+        """Back to a plain average, at the user's own learning rate."""
+        self.batches = 0
+        self.lead.zero_()
+        self.highest_rates.clear()
+
     def raised(self, settings: Settings, copies: float) -> Settings:
         """For one batch of a copy."""
         factor, raised = 1 + self._rise * (copies**_RATE_POWER - 1), []
@@ -70,38 +85,19 @@ class Merged:
         """`copy` is where the sender is, as far as it has told."""
         moved = changes.expand(change, self.weights)
         self.batches += batches
-        gain = 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
-        self.weights.add_(moved, alpha=1 / copies).add_(self.lead, alpha=_PULL / copies)
-        self.lead.mul_(1 - _PULL / copies).add_(moved, alpha=(gain - 1) / copies)
+        strength = self._strength(batches, copies) / copies
+        self.weights.add_(moved, alpha=1 / copies).add_(self.lead, alpha=strength)
+        self.lead.mul_(1 - strength).add_(moved, alpha=(self._gain(copies) - 1) / copies)
         copy += moved
 
-    def pull(self, copy: torch.Tensor, budget: float, *, all_the_way: bool) -> Change:
-        gap = (self.weights - copy).add_(self.lead)
-        change = (
-            changes.shrink(gap, max(budget, len(gap)))
-            if all_the_way
-            else changes.shrink(gap.mul_(_PULL), budget)
-        )
+    def pull(self, copy: torch.Tensor, budget: float, batches: int, copies: float) -> Change:
+        return self._move(copy, budget, self._strength(batches, copies))
+
+    def catch_up(self, copy: torch.Tensor, budget: float) -> Change:
+        """All the way, and at least in 8 bits."""
+        return self._move(copy, max(budget, len(copy)), 1.0)
+
+    def _move(self, copy: torch.Tensor, budget: float, strength: float) -> Change:
+        change = changes.shrink((self.weights - copy).add_(self.lead).mul_(strength), budget)
         copy += changes.expand(change, copy)
         return change
-
-
-def merge_buffers(
-    buffers: Sequence[torch.Tensor],
-    starts: Sequence[torch.Tensor],
-    copies: Sequence[tuple[int, dict[int, torch.Tensor]]],
-) -> None:
-    """From the values that the copies started with, and each one's count of batches and changed
-    buffers. Statistics are averaged, and counters add up."""
-    for place, (buffer, start) in enumerate(zip(buffers, starts, strict=True)):
-        found = [(count, its[place].to(buffer.device)) for count, its in copies if place in its]
-        if not found:
-            continue
-        is_regular = all(value.shape == buffer.shape for _, value in found)
-        if is_regular and (buffer.is_floating_point() or buffer.is_complex()):
-            total = sum(count for count, _ in found)
-            buffer.data.copy_(torch.stack([value * (n / total) for n, value in found]).sum(0))
-        elif is_regular and buffer.numel() == 1 and buffer.dtype != torch.bool:
-            buffer.data.add_(sum(value - start for _, value in found))
-        else:  # Flags, labels or places have no average.
-            buffer.data = max(found, key=lambda pair: pair[0])[1].clone()

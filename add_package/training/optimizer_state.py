@@ -20,6 +20,13 @@ def fingerprint(optimizer: Optimizer) -> object:
     return id(optimizer), type(optimizer), [tensor.sum().item() for tensor in _tensors(optimizer)]
 
 
+def memory(optimizer: Optimizer) -> float:
+    """For how many steps its momentum lasts. One that names none is taken to have the usual."""
+    groups = optimizer.param_groups
+    momentum = max(float(g["betas"][0] if "betas" in g else g.get("momentum", 0.9)) for g in groups)
+    return 1 / max(1 - momentum, 0.001)
+
+
 def is_short_lived(optimizer: Optimizer) -> bool:
     """Whether it forgets its past so soon that a copy may as well start without it."""
     return isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.RMSprop)

@@ -69,12 +69,17 @@ def epoch_seconds(work: Work, steps: Sequence[float]) -> float:
     return _START_SECONDS + work.batches / sum(1 / step for step in steps)
 
 
-def round_seconds(steps: Sequence[float], batches: int, merging: float, latency: float) -> float:
+def round_seconds(
+    steps: Sequence[float], batches: int, memory: float, merging: float, latency: float
+) -> float:
     """The same for all copies, so that a slow one is no further behind than the others.
 
-    `merging` is the master's seconds for one round, and `batches` is the epoch's.
+    `merging` is the master's seconds for one round, `batches` is the epoch's, and `memory` is
+    the momentum's, in batches.
     """
-    wanted = max(_ROUND_BATCHES * min(steps), len(steps) * merging / _MERGING_SHARE, 8 * latency)
+    wanted = max(
+        max(_ROUND_BATCHES, memory) * min(steps), len(steps) * merging / _MERGING_SHARE, 8 * latency
+    )
     return min(wanted, batches / sum(1 / step for step in steps) / _ROUNDS_PER_EPOCH)
 
 

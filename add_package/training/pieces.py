@@ -24,7 +24,7 @@ def pickled(value: object, what: str, reducer: objects.Reducer | None = None) ->
     except Exception as error:
         raise CannotTravel(
             f"{what} cannot be pickled, and so cannot go to the workers: {str(error).rstrip('.')}. "
-            "Keep open files, locks and connections out of it: open a file in __getitem__."
+            "Leave such objects out in its __getstate__, and make them again on first use."
         ) from error
 
 

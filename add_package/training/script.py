@@ -4,6 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
 
 from add_package.training import pieces, streams
 from add_package.wire import objects
@@ -20,11 +22,12 @@ class PackedScript:
         """Every tensor is a numbered slot, which a worker fills on its own device."""
         self._optimizer, trained = stepper.optimizer, trained_parameters(stepper.optimizer)
         self._slots = {id(parameter): slot for slot, parameter in enumerate(trained)}
-        self._constants: list[torch.Tensor] = []
+        # All other tensors: buffers, frozen weights, and those of hooks.
+        self.constants: list[torch.Tensor] = []
         # As they are now: the master may train on while they travel.
         live = buffers_of(stepper.model, stepper.loss_fn)
         self.buffers = [buffer.detach().clone() for buffer in live]
-        self._frozen = dict(zip(map(id, live), self.buffers, strict=True))
+        frozen = dict(zip(map(id, live), self.buffers, strict=True))
         hooks = [
             [
                 list((found or {}).values())
@@ -35,7 +38,11 @@ class PackedScript:
         parts = stepper.model, stepper.loss_fn, stepper.optimizer, hooks
         skeleton = pieces.pickled(parts, "The model, its loss or its optimizer", self._reduce)
         forms = [(tuple(parameter.shape), parameter.dtype) for parameter in trained]
-        whole = bytearray().join(skeleton.buffers), forms, self._constants
+        whole = (
+            bytearray().join(skeleton.buffers),
+            forms,
+            [frozen.get(id(c), c) for c in self.constants],
+        )
         self.has_bytecode = skeleton.has_bytecode
         self.pieces, self.blobs = pieces.cut(pieces.pickled(whole, "The model"))
 
@@ -43,13 +50,20 @@ class PackedScript:
         if isinstance(item, torch.Tensor):
             if id(item) not in self._slots:
                 self._slots[id(item)] = len(self._slots)
-                self._constants.append(self._frozen.get(id(item), item))
+                self.constants.append(item)
             return objects.left_out, (self._slots[id(item)],)
         if item is self._optimizer:
             # Its own pickle would lose its hooks. A scheduler puts a wrapper under "step".
             fields = {k: v for k, v in vars(item).items() if k not in ("state", "step")}
             return object.__new__, (type(item),), fields, None, None, _fill_optimizer
+        if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
+            # It refuses pickles, because its class is made on the spot. Ours carry classes.
+            return object.__new__, (type(item),), vars(item), None, None, _fill
         return streams.reduce(item)
+
+
+def _fill(item: object, fields: dict[str, Any]) -> None:
+    vars(item).update(fields)
 
 
 def _fill_optimizer(optimizer: torch.optim.Optimizer, fields: dict[str, Any]) -> None:

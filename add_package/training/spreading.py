@@ -5,15 +5,13 @@ import queue
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from add_package.broker.jobs import Job, Result
 from add_package.errors import Error
-from add_package.training import optimizer_state, pacing
+from add_package.training import buffers, optimizer_state, pacing
 from add_package.training.attendance import Attendance
 from add_package.training.batches import Batch, Batches
 from add_package.training.briefing import Briefing
-from add_package.training.merging import merge_buffers
 from add_package.training.pacing import Work
 from add_package.training.partner import Partner
 from add_package.training.tally import Tally
@@ -37,14 +35,15 @@ class Spreading:
         self._team, self._briefing, self._stepper = team, briefing, briefing.stepper
         self._batches, self._work, self._tally = batches, work, tally
         self._attendance = Attendance(team, batches, work)
-        # Each copy's count of batches, and its latest buffers.
-        self._buffers: dict[Partner, tuple[int, dict[int, Any]]] = {}
+        self._trained: dict[Partner, buffers.Trained] = {}
+        # Of one copy: what there is no merging of.
         self._has_asked_for_state = False
-        self._optimizer_state: dict[int, Any] | None = None
+        self._last_report: Report | None = None
 
     def run(self, train_here: Callable[[Batch], None]) -> bool:
         """Returns whether the epoch was a fair sample of the team's speed."""
         team, stepper = self._team, self._stepper
+        team.merged.memory = optimizer_state.memory(stepper.optimizer)
         partners = team.partners.values()
         was_settled = len(partners) > 1 and all(partner.has_all_data for partner in partners)
         for partner in partners:
@@ -56,15 +55,26 @@ class Spreading:
             team.dismiss()
             raise
         finally:
-            buffers = buffers_of(stepper.model, stepper.loss_fn)
-            merge_buffers(buffers, self._briefing.script.buffers, list(self._buffers.values()))
-            if self._optimizer_state is not None:
-                optimizer_state.load(stepper.optimizer, self._optimizer_state)
-            team.hand_over(stepper.optimizer)
+            self._hand_over()
+        if self._batches:
+            team.say_once("alone", "No worker can go on, so this computer finishes the epoch.")
         # What no worker could do. A fault of the data or the model is raised here, as itself.
         while self._batches:
             train_here(*self._batches.take(1))
         return was_settled and not self._attendance.losses
+
+    def _hand_over(self) -> None:
+        team, stepper, script = self._team, self._stepper, self._briefing.script
+        live = buffers_of(stepper.model, stepper.loss_fn)
+        buffers.merge(live, script.buffers, list(self._trained.values()))
+        if report := self._last_report:
+            team.constant_bytes = sum(value.nbytes for value in report.constants.values())
+            for place, value in report.constants.items():
+                buffers.replace(script.constants[place], value)
+            if report.optimizer_state is not None:
+                optimizer_state.load(stepper.optimizer, report.optimizer_state)
+                team.state_fetched = time.monotonic()
+        team.hand_over(stepper.optimizer)
 
     def _deal_all(self) -> bool:
         """Returns whether there is anything to wait for."""
@@ -103,8 +113,8 @@ class Spreading:
         self._note_merging(time.thread_time() - started, partner)
         return True
 
-    def _send(self, partner: Partner, batches: list[Batch], *, wants_state: bool = False) -> bool:
-        if round_ := self._briefing.next_round(partner, batches, wants_state=wants_state):
+    def _send(self, partner: Partner, batches: list[Batch], **wishes: bool) -> bool:
+        if round_ := self._briefing.next_round(partner, batches, **wishes):
             partner.send(round_)
             self._team.master.submit(round_.job)
         return bool(round_)
@@ -117,7 +127,9 @@ class Spreading:
         others = [p for p in team.partners.values() if p is not partner and p.has_batches]
         steps = [p.seconds_per_batch for p in team.partners.values()]
         latency = max(p.member.latency for p in team.partners.values())
-        seconds = pacing.round_seconds(steps, self._work.batches, team.merging_seconds, latency)
+        seconds = pacing.round_seconds(
+            steps, self._work.batches, team.merged.memory, team.merging_seconds, latency
+        )
 
         def busy(p: Partner) -> float:
             """With the way of its last change."""
@@ -135,15 +147,14 @@ class Spreading:
     def _ask_for_state(self) -> None:
         """Of the nearest copy, behind its last round."""
         team = self._team
-        trained = [p for p in team.partners.values() if p in self._buffers or p.has_batches]
+        trained = [p for p in team.partners.values() if p in self._trained or p.has_batches]
         if self._batches or self._has_asked_for_state or not trained:
             return
         self._has_asked_for_state = True
         nearest = max(trained, key=lambda p: (not p.member.is_remote, p.member.bytes_per_second))
         seconds = optimizer_state.size(self._stepper.optimizer) / nearest.member.bytes_per_second
         is_due = seconds < _STATE_SHARE * (time.monotonic() - team.state_fetched)
-        if seconds and (is_due or not nearest.member.is_remote):
-            self._send(nearest, [], wants_state=True)
+        self._send(nearest, [], is_last=True, wants_state=is_due or not nearest.member.is_remote)
 
     def _receive(self, job: Job, outcome: Result | Error) -> None:
         partners = self._team.partners.values()
@@ -167,13 +178,12 @@ class Spreading:
         host, missed = partner.member.host, done.stocked & ~report.blocks
         team.stocked[host] = team.stocked.get(host, 0) & ~missed | report.stocked_blocks
         partner.blocks = report.blocks
-        if report.optimizer_state is not None:
-            self._optimizer_state, team.state_fetched = report.optimizer_state, time.monotonic()
+        if done.is_needed and not done.batches:
+            self._last_report = report
         if report.change:
             team.merged.add(report.change, partner.weights, report.batches, team.copies(partner))
             partner.in_touch = team.merged.batches
-            count = self._buffers.get(partner, (0, {}))[0] + report.batches
-            self._buffers[partner] = count, report.buffers
+            self._trained[partner] = self._trained.get(partner, buffers.Trained()).after(report)
             self._tally.add(partner.member.name, report.batches, report.samples, report.loss_sum)
             self._note_merging(time.thread_time() - started, partner)
 

@@ -42,6 +42,8 @@ class Team:
         self.has_bytecode, self.may_reorder_memory = False, True
         # The master's seconds for one round, and when it last got an optimizer's state.
         self.merging_seconds, self.state_fetched = 0.0, time.monotonic()
+        # Of the constants that training changed, the last time.
+        self.constant_bytes = 0
         self._timings: deque[float] = deque(maxlen=2)
         self._plain_epochs = 0
         self._known: set[str] = set()
@@ -65,7 +67,8 @@ class Team:
         return is_new
 
     def pack(self, loader: DataLoader[Any]) -> PackedData:
-        earlier, self._data = self._data, PackedData(loader, self._data)
+        earlier, self._data = self._data, PackedData(loader)
+        self._data.name(earlier)
         if earlier and earlier.description.digest != self._data.description.digest:
             self.stocked.clear()
             for partner in list(self.partners.values()):

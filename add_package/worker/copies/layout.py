@@ -24,6 +24,8 @@ def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last
         for name, value in state.items():  # Fused optimizers assume the weight's own strides.
             if isinstance(value, torch.Tensor) and value.shape == weight.shape:
                 state[name] = torch.empty_like(value, memory_format=form).copy_(value)
+    for recurrent in (m for m in model.modules() if isinstance(m, nn.RNNBase)):
+        recurrent.flatten_parameters()  # For cuDNN.
     for module in risky if channels_last else ():
         module.register_forward_pre_hook(_contiguous_on_cpu)
 

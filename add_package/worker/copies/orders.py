@@ -61,6 +61,8 @@ class Order(NamedTuple):
     blocks: dict[int, bytes]
     # The bytes that its change may take.
     budget: float
+    # For one copy, after its epoch.
+    wants_constants: bool
     wants_optimizer_state: bool
 
 
@@ -78,6 +80,9 @@ class Report(NamedTuple):
     # One bit per block: those that it has, and those in its host's stock.
     blocks: int
     stocked_blocks: int
+    # By their place in the script: those that are no buffers, and that training changed all the
+    # same, such as a moving average of the weights.
+    constants: dict[int, Any]
     optimizer_state: dict[int, Any] | None
 
 

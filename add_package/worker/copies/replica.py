@@ -58,7 +58,8 @@ class Replica:
         elif opening.forget:
             self._weights -= self._unsent
             self._unsent.zero_()
-        slots = [*self._parameters, *(_moved(tensor, self._device) for tensor in constants)]
+        self._constants = [_moved(tensor, self._device) for tensor in constants]
+        self._first_constants, slots = constants, [*self._parameters, *self._constants]
         model, loss_fn, optimizer, hooks = objects.loads(skeleton, slots.__getitem__)
         _replace_hooks(self._parameters, hooks)
         earlier = self._stepper
@@ -70,6 +71,7 @@ class Replica:
         self._stepper = Stepper(model, loss_fn, optimizer, opening.autocast, scaler)
         self._is_proven = not opening.may_reorder_memory
         layout.arrange(model, optimizer, channels_last=opening.may_reorder_memory)
+        self._buffer_ids = set(map(id, self._buffers()))
         self._first_buffers = [buffer.clone() for buffer in buffers_of(model, loss_fn)]
 
     def train(self, order: Order) -> Report:
@@ -117,6 +119,7 @@ class Replica:
             idle_seconds=idle,
             blocks=self._samples.arrived,
             stocked_blocks=stocked,
+            constants=self._changed_constants() if order.wants_constants else {},
             optimizer_state=(
                 self._stepper.optimizer.state_dict()["state"]
                 if order.wants_optimizer_state
@@ -145,16 +148,28 @@ class Replica:
         return buffers_of(self._stepper.model, self._stepper.loss_fn)
 
     def _changed_buffers(self) -> dict[int, torch.Tensor]:
-        pairs = enumerate(zip(self._buffers(), self._first_buffers, strict=True))
+        return _changed(self._buffers(), self._first_buffers)
+
+    def _changed_constants(self) -> dict[int, torch.Tensor]:
+        changed = _changed(self._constants, self._first_constants)
         return {
-            place: now.detach().to("cpu", copy=True)
-            for place, (now, first) in pairs
-            if not torch.equal(now, first)
+            i: new for i, new in changed.items() if id(self._constants[i]) not in self._buffer_ids
         }
 
 
+def _changed(tensors: list[torch.Tensor], firsts: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """NaN equals nothing, so a tensor that had one from the start is taken to be a constant."""
+    return {
+        place: now.detach().to("cpu", copy=True)
+        for place, (now, first) in enumerate(zip(tensors, firsts, strict=True))
+        if not now.is_sparse
+        and not torch.equal(now.to(first.device), first)
+        and not first.isnan().any()
+    }
+
+
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    moved = tensor.detach().to(device)
+    moved = tensor.detach().to(device, copy=True)
     is_parameter = isinstance(tensor, nn.Parameter)
     return nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
 

@@ -5,7 +5,6 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy
@@ -42,6 +41,11 @@ class _Partial:
             raise NotArrived
         return getattr(self._array, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` would otherwise take the branch for some other type."""
+        raise NotArrived
+
     def __eq__(self, other: object) -> NoReturn:
         raise NotArrived
 
@@ -57,7 +61,8 @@ class Samples:
             self._rows, self.arrived = earlier._rows, earlier.arrived
         else:
             self._rows = _allocate(data.tables)
-        self._source: tuple[Any, Any] | None = None
+        # One for each thread, as a loader's processes have: a data set may seek in a file.
+        self._sources: list[tuple[Any, Any]] = []
 
     @property
     def is_complete(self) -> bool:
@@ -80,7 +85,7 @@ class Samples:
                     self._fill(number, found)
                 stocked |= self.has_row(number) << number
         if self.is_complete:
-            self._source = None  # From now on, with the tables themselves.
+            self._sources.clear()  # From now on, with the tables themselves.
         return stocked
 
     def batches(self, wanted: Sequence[Any]) -> Iterator[Any]:
@@ -92,12 +97,7 @@ class Samples:
                 raise
 
     def _batches(self, wanted: Sequence[Any]) -> Iterator[Any]:
-        self._source = self._source or objects.loads(bytearray(self._pickled), self._table)
-        dataset, collate = self._source
-        load, threads = (
-            partial(load_batch, dataset, collate, self._data.is_batched),
-            self._data.threads,
-        )
+        load, threads = self._load, self._data.threads
         if not threads:
             yield from map(load, wanted)
             return
@@ -108,6 +108,16 @@ class Samples:
                 if len(ahead) > threads:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
+
+    def _load(self, indices: Any) -> Any:
+        try:
+            dataset, collate = self._sources.pop()
+        except IndexError:
+            dataset, collate = objects.loads(bytearray(self._pickled), self._table)
+        try:
+            return load_batch(dataset, collate, self._data.is_batched, indices)
+        finally:
+            self._sources.append((dataset, collate))
 
     def _table(self, number: int) -> Any:
         (shape, dtype), rows = self._data.tables[number], self._rows[number]

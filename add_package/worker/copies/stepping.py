@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from add_package.errors import BadType
 from add_package.worker.copies.orders import Settings
@@ -33,7 +33,7 @@ class Stepper:
     def step(self, batch: Any) -> tuple[torch.Tensor, int]:
         """The loss, still on the device, and the number of samples."""
         check_form(batch)
-        x, y = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), batch)
+        x, y = tree_map(self._moved, tuple(batch), is_leaf=lambda item: hasattr(item, "to"))
         kind, is_cast = self.device.type, self.autocast is not None
         # The caller's own autocast may enclose this. It must not reach backward, and its cache
         # would keep the weights of the first step for ever.
@@ -50,6 +50,9 @@ class Stepper:
                 loss.backward()
                 self.optimizer.step()
         return loss.detach().reshape(()), _count(x, y)
+
+    def _moved(self, item: Any) -> Any:
+        return item.to(self.device) if hasattr(item, "to") else item
 
     def apply(self, settings: Settings) -> None:
         for group, values in zip(self.optimizer.param_groups, settings, strict=False):
