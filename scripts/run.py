@@ -33,13 +33,12 @@ def python(*arguments: str, cwd: "Path | None" = ROOT, quiet: bool = False) -> i
 
 
 def pip_install(*arguments: str, quiet: bool = False) -> bool:
-    command = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
+    command = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
     output = subprocess.DEVNULL if quiet else sys.stderr  # Standard output may be JSON.
     return subprocess.call(command, cwd=ROOT, stdout=output, stderr=output) == 0
 
 
 def create_environment() -> None:
-    print(f"Setting up {VENV}", file=sys.stderr)
     try:
         venv.create(VENV, clear=True, with_pip=True, symlinks=os.name != "nt")
     except (subprocess.CalledProcessError, SystemExit):
@@ -72,6 +71,8 @@ def set_up(extras: str) -> None:
     works = stamp.exists() and shutil.which(PYTHON)
     if works and stamp.read_text() in (wanted + extras, wanted + "[dev]"):
         return
+    what = "add_package and what it needs" + (", with the test tools," if extras else "")
+    print(f"Installing {what} into {VENV}. This may take some minutes.", file=sys.stderr)
     if not works and Path(sys.prefix) != VENV:
         create_environment()
     if not pip_install("-e", f".{extras}"):

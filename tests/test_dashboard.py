@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import math
 import os
 import socket
 import subprocess
@@ -16,10 +17,14 @@ import add_package as ap
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.board import Board
-from add_package.broker.bulletin import TICK_SECONDS, TICKS
+from add_package.broker.bulletin import TICK_SECONDS, TICKS, Bulletin, Reporter
+from add_package.broker.jobs import Job, Result
 from add_package.broker.keys import Keys
 from add_package.broker.link import Link
+from add_package.broker.watching import Sight
 from add_package.cli import main
+from add_package.dashboard.fleet import Fleet
+from add_package.dashboard.programs import Programs
 from add_package.dashboard.server import Dashboard
 from add_package.dashboard.verdict import what_limits
 from add_package.wire.signing import new_id, seal
@@ -144,7 +149,7 @@ def test_the_page_outlasts_its_cluster_its_redis_and_a_host(
     chromium, dashboard, own_redis, monkeypatch
 ):
     page = Page(chromium, dashboard.url)
-    page.wait_for("#verdict", "No cluster is running. Start one with init_compute.py")
+    page.wait_for("#verdict", "No cluster is running. Start one with `add-package up`")
     monkeypatch.setenv("ADD_PACKAGE_URL", own_redis.address.url())
     page.wait_for("#verdict", "No worker is ready")
     own_redis.stop()
@@ -171,6 +176,28 @@ def test_the_page_outlasts_its_cluster_its_redis_and_a_host(
     assert "SSH tunnel" in page.texts(".host")[0]
     assert not page.texts("img, b")
     link.close()
+
+
+def test_the_page_tells_what_is_past_and_explains_its_words(chromium, dashboard, monkeypatch):
+    host = hosts.Host("a", "id", "local", True, errors=["old", "new"], error_ages=[130, 1])
+    fleet, programs = Fleet(), Programs()
+    board = Board("step", range(4), None).picture()
+    news = [bulletin("gone", board=board), bulletin("here", done={"round": 2})]
+    for sight in (
+        Sight(0, [host], [roster.Worker("a-0", "a", 1, "cpu", "1", ready=True)], {}, news[:1]),
+        Sight(200, [host], [roster.Worker("a-0", "a", 2, "", "2")], {"here": []}, news[1:]),
+    ):
+        fleet.update(sight)
+        programs.update(sight)
+    shown = {"hosts": fleet.hosts({}), "workers": fleet.workers(), "tick_seconds": TICK_SECONDS}
+    shown |= {"queue": programs.queue(), "board": programs.board(), "errors": [], "verdict": ""}
+    monkeypatch.setattr(dashboard.monitor, "state", lambda: json.dumps(shown).encode())
+    page = Page(chromium, dashboard.url)
+    page.wait_for("#queue", "batches of train_epoch")
+    assert page.texts(".host .error.past") == ["2 minutes ago\nold"]
+    assert page.texts(".host .error:not(.past)") == ["just now\nnew"]
+    assert page.texts(".workers li") == ["a-0 lost 1 timestarting"]
+    assert "gone, 3 minutes ago. It has left." in page.texts("#board")[0]
 
 
 def test_the_page_follows_the_systems_theme_and_works_behind_a_token(chromium):
@@ -201,7 +228,7 @@ def test_long_tasks_show_as_waiting_and_running_and_then_as_computing(dashboard,
         time.sleep(2 * TICK_SECONDS)  # So that they fill a whole tick.
         wait_until(lambda: (18, 2, {}) in ours())
         wait_until(lambda: all(w["marks"].endswith("h") for w in state(dashboard)["workers"]))
-        wait_until(lambda: "limits the run" in state(dashboard)["verdict"])
+        wait_until(lambda: "jobs that have not ended" in state(dashboard)["verdict"])
     finally:
         (tmp_path / "go").touch()
     assert [future.result() for future in futures] == [None] * 20
@@ -250,7 +277,9 @@ def test_a_hosts_card_has_its_load_and_the_death_of_its_worker(dashboard, own_re
         wait_until(lambda: [w for w in state(dashboard)["workers"] if w["state"] == "ready"])
         with contextlib.closing(Link(own_redis.address)) as link:
             kill(roster.read(link)[0].pid)
-        wait_until(lambda: "Worker ada-0 " in str(state(dashboard)["hosts"][0]["errors"]))
+        wait_until(lambda: "Worker ada-0 " in str(state(dashboard)["hosts"][0]["logged"]))
+        with contextlib.closing(Link(own_redis.address)) as link:
+            assert hosts.read(link)[0].error_ages
         (host,) = state(dashboard)["hosts"]
         assert (host["name"], host["link"]) == ("ada", "direct")
         assert 0 < host["memory_percent"] <= 100 and 0 <= host["cpu_percent"] <= 100
@@ -290,7 +319,9 @@ def test_the_command_prints_its_url_and_waits_for_a_cluster():
         assert "No cluster is running" in json.loads(request(url.port, "/state")[1])["error"]
     finally:
         process.kill()
-    assert "will show the cluster once it runs" in process.communicate()[1]
+    notes = process.communicate()[1]
+    assert "will show the cluster once it runs" in notes
+    assert "`add-package up`" in notes and "use ap.local()" not in notes
 
 
 def test_the_dashboard_needs_no_torch():
@@ -312,28 +343,97 @@ def test_a_place_that_cannot_be_is_wrong_usage(option, capsys):
     assert capsys.readouterr().err.startswith(f"{option[0]} is ")
 
 
+def bulletin(master, unanswered=0, done=(), board=None, is_measuring=False):
+    return Bulletin(master, master, unanswered, dict(done), {}, {}, {}, [], board, 0, is_measuring)
+
+
+def reported(reporter, sent=()):
+    record = reporter.bulletin(sent, 0, is_last=True)
+    return roster.descriptions(Bulletin, b"key", "bulletin", [record])[0]
+
+
+def test_claims_and_commits_count_as_transfers():
+    reporter = Reporter(b"key", new_id())
+    reporter.note_watcher(10**9)
+    body = {"times": [20, 20, 20, 21, 21, 21], "claiming": 18, "last_commit": [10, 13]}
+    reporter.note(Job("task", {}, print), Result("w", "w", body, None, 0))
+    news = reported(reporter)
+    assert sum(news.transferring["w"].values()) == pytest.approx(5)
+    assert sum(news.computing["w"].values()) == pytest.approx(1)
+
+
+def test_probes_are_reported_while_they_are_out_and_when_they_end():
+    reporter, probe = Reporter(b"key", new_id()), Job("probe", {}, print)
+    reporter.note_watcher(10**9)
+    assert reported(reporter, [probe]).is_measuring
+    reporter.note(probe, Result("w", "w", {}, None, 0))
+    assert reported(reporter).is_measuring
+    assert not reported(reporter).is_measuring
+    programs = Programs()
+    programs.update(Sight(7, [], [], {}, [bulletin("m", is_measuring=True)]))
+    assert programs.seconds_since_probes() == 7
+
+
+def test_jobs_that_are_fetched_ahead_are_not_running():
+    programs = Programs()
+    programs.update(Sight(0, [], [], {"m": ["a", "a", "a", "b"]}, [bulletin("m", 9)]))
+    assert [(p["waiting"], p["ahead"], p["running"]) for p in programs.queue()] == [(5, 2, 2)]
+
+
+def test_the_center_comes_first_in_the_cards_and_in_the_timeline():
+    fleet = Fleet()
+    both = [hosts.Host("a", "1", "direct"), hosts.Host("z", "2", "local")]
+    fleet.update(Sight(0, both, [roster.Worker(f"{h}-0", h, 1, "cpu", h) for h in "az"], {}, []))
+    assert [host["name"] for host in fleet.hosts({})] == ["z", "a"]
+    assert [(w["host"], w["is_remote"]) for w in fleet.workers()] == [("z", False), ("a", True)]
+
+
 def steady(name, computing=0, transferring=0, mark=".", state="ready"):
     shares = {"computing": [computing] * TICKS, "transferring": [transferring] * TICKS}
-    return {"name": name, "state": state, "marks": mark * TICKS, **shares}
+    facts = {"name": name, "state": state, "is_remote": name != "center"}
+    return {**facts, "marks": mark * TICKS, **shares}
+
+
+def jobs(waiting, running=0):
+    return [{"program": "train.py", "waiting": waiting, "running": running}]
+
+
+LOST = steady("b", state="lost") | {"marks": "hx"}
+AFTER_A_LULL = steady("a") | {"computing": [90] * (TICKS - 50) + [0] * 42 + [90] * 8}
 
 
 @pytest.mark.parametrize(
-    ("workers", "unanswered", "start"),
+    ("workers", "queue", "start"),
     [
-        ([steady("a", state="lost")], 5, "No worker is ready"),
-        ([steady("a")], 0, "Nothing is running"),
-        ([steady("a")], 5, "Jobs are in the queue"),
-        ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], 5, "Computing limits"),
-        ([steady("a", mark="h"), steady("b", mark=" ")], 5, "Computing limits"),
-        ([steady("a", 20, 70), steady("b", 20, 60)], 5, "The link limits"),
-        ([steady("a", 20, 5), steady("b", 20, 5)], 0, "The master limits"),
-        ([steady("a", 20), steady("b", state="lost") | {"marks": "hx"}], 5, "The loss of b limits"),
-        ([steady("a", 20), steady("b", 95)], 5, "b limits"),
-        ([steady("a", 20), steady("b", 15, 80)], 5, "The link to b limits"),
+        ([steady("a", state="lost")], jobs(5), "No worker is ready"),
+        ([steady("a")], [], "Nothing is running"),
+        ([steady("a")], jobs(0), "train.py is connected and sends no jobs"),
+        ([steady("a")], jobs(5), "Jobs are in the queue"),
+        ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], jobs(5), "Computing"),
+        ([AFTER_A_LULL], jobs(5), "Computing limits the run: the workers compute 90%"),
+        ([steady("a", mark="h"), steady("b", mark=" ")], jobs(5), "The workers are on jobs that"),
+        ([steady("a", 20, 70), steady("b", 20, 60)], jobs(5), "The link limits"),
+        ([steady("center", 100), steady("a", 30, 70), steady("b", 30, 70)], jobs(5), "The link l"),
+        ([steady("center", 20, 70)], jobs(5), "Handing jobs over limits"),
+        ([steady("a", 20, 5), steady("b", 20, 5)], jobs(0), "The master limits"),
+        ([steady("a", 20), LOST], jobs(5), "Lost just now: b. The other workers waited"),
+        ([steady("a", 95), LOST], jobs(5), "Lost just now: b. Computing limits"),
+        ([steady("a", 20), steady("b", 95)], jobs(0, 1), "b limits"),
+        ([steady("a", 20), steady("b", 15, 80)], jobs(0, 1), "The link to b limits"),
+        ([steady("a", 20), steady("b", 95)], jobs(5, 1), "Mostly b is used"),
+        ([steady("center", 95), steady("a")], jobs(0, 1), "Only center is used"),
+        ([steady("a", mark="h"), steady("b")], jobs(0, 1), "There are fewer jobs than workers"),
     ],
 )
-def test_the_verdict_names_what_takes_the_time(workers, unanswered, start):
-    assert what_limits(workers, unanswered).startswith(start)
+def test_the_verdict_names_what_takes_the_time(workers, queue, start):
+    assert what_limits(workers, queue, math.inf).startswith(start)
+
+
+def test_the_verdict_leaves_probes_out():
+    probed = steady("a") | {"computing": [10] * (TICKS - 4) + [0] * 4}
+    assert "being measured" in what_limits([probed], jobs(0), 1)
+    probed["computing"][-4:] = [90] * 4
+    assert "compute 90%" in what_limits([probed], jobs(0), 1)
 
 
 def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():

@@ -117,6 +117,41 @@ def test_a_clock_that_drifts_leaves_each_job_between_its_sending_and_its_result(
     ]
 
 
+def test_workers_tell_their_claims_and_commits(cluster):
+    run = train(cluster, small_cnn(), split="space", tile=4)
+    trips = [trip for trips in run._trace._trips.values() for trip in trips]
+    assert any(trip.claiming for trip in trips) and any(trip.last_commit for trip in trips)
+
+
+def test_claims_and_commits_are_fetching_and_sending_while_the_job_is_out():
+    run = LastRun()
+    for sent, body in (
+        (0, {"times": [2, 2, 2, 3, 3, 3], "claiming": -1}),
+        (10, {"times": [12, 12, 12, 13, 13, 13], "claiming": 11, "last_commit": [3, 4]}),
+    ):
+        job = Job("tile", {}, print)
+        job.sent_at = sent
+        run._trace.note(job, Result("w", "w", body, None, 0), sent + 5)
+    transfers = [(part.start, part.end) for part in run._trace.slices() if part.track != "compute"]
+    assert transfers == [(0, 2), (3, 4), (11, 12), (13, 13)]
+
+
+def test_what_precedes_planning_has_a_slice(cluster, tmp_path):
+    run = train(cluster, conv(), split="batch", tile=1)
+    forward, record, plan = saved(run, tmp_path)["master", "thread 1"][:3]
+    assert (record["name"], record["ts"], plan["name"]) == ("record", forward["ts"], "plan")
+
+
+def test_a_report_gives_each_reason_once():
+    run = LastRun(
+        on_master={"conv2d": "it is small", "sort": "it has no rule", "relu": "it is small"}
+    )
+    assert repr(run).splitlines()[3:] == [
+        "on the master: conv2d, relu, because it is small",
+        "on the master: sort, because it has no rule",
+    ]
+
+
 def test_a_foreign_executor_has_a_process_for_each_of_its_workers(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         run = train(pool, small_cnn(), split="batch", tile=1)

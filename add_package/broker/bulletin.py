@@ -8,14 +8,14 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from add_package import system
 from add_package.broker.board import Board
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import PROBE, Job, Result
 from add_package.errors import Error
 from add_package.wire.signing import seal
 
@@ -48,6 +48,8 @@ class Bulletin:
     board: dict[str, Any] | None
     # In seconds, on the server's clock.
     time: float
+    # Whether probes have ended, or are all that is out.
+    is_measuring: bool = False
 
 
 class Reporter:
@@ -62,8 +64,8 @@ class Reporter:
         self._lead = self._next_bulletin = 0.0
         self._done: Counter[str] = Counter()
         self._traffic: Counter[str] = Counter()
-        # By worker name and id: when each result arrived, and its `Times`.
-        self._times: dict[tuple[str, str], list[tuple[float, Any]]] = defaultdict(list)
+        # By worker name and id: when each result arrived, its `Times`, and its claim and commit.
+        self._times: dict[tuple[str, str], list[tuple[float, Any, Any, Any]]] = defaultdict(list)
         self._errors: deque[str] = deque(maxlen=5)
 
     def note_watcher(self, server_ms: int) -> None:
@@ -82,12 +84,14 @@ class Reporter:
         name, body = outcome.worker_name, outcome.body
         self._traffic[name] += job.bytes_sent + outcome.bytes_received
         if "times" in body:  # An older worker sends none.
-            self._times[name, outcome.worker_id].append((time.perf_counter(), body["times"]))
+            self._times[name, outcome.worker_id].append(
+                (time.perf_counter(), body["times"], body.get("claiming"), body.get("last_commit"))
+            )
         if "traceback" in body:
             last_line = body["traceback"].rstrip().rpartition("\n")[2]
             self._errors.append(f"{job.name} raised on {name}: {last_line}")
 
-    def bulletin(self, unanswered: int, *, is_last: bool = False) -> bytes:
+    def bulletin(self, sent: Collection[Job], held_back: int, *, is_last: bool = False) -> bytes:
         """Signed. Empty if none is due."""
         now = time.perf_counter()
         if not self.is_watched or (now < self._next_bulletin and not is_last):
@@ -98,13 +102,14 @@ class Reporter:
         bulletin = Bulletin(
             self._master,
             excerpt(program),
-            unanswered,
+            len(sent) + held_back,
             self._done,
             *self._ticks(now + self._lead),
             self._traffic,
             [excerpt(text) for text in self._errors],
             self._changed_board(),
             now + self._lead,
+            PROBE in self._done or (bool(sent) and all(job.kind == PROBE for job in sent)),
         )
         record = seal(self._key, "bulletin", self._master, vars(bulletin))
         self._forget()
@@ -126,9 +131,12 @@ class Reporter:
         oldest = now - TICKS * TICK_SECONDS
         for (name, _), results in self._times.items():
             # The result that travelled fastest tells best how the worker's clock stands to ours.
-            lead = self._lead + min(arrived - times[-1] for arrived, times in results)
+            lead = self._lead + min(arrived - times[-1] for arrived, times, _, _ in results)
             own, link = computing[name], transferring[name]
-            for _, (fetching, fetched, began, ended, sending, sent) in results:
+            for _, (fetching, fetched, began, ended, sending, sent), claiming, commit in results:
+                if commit:
+                    _spread(link, max(commit[0] + lead, oldest), commit[1] + lead)
+                fetching = claiming or fetching
                 tick = int((fetching + lead) / TICK_SECONDS)
                 if sent + lead < (tick + 1) * TICK_SECONDS:  # As are most, when they are many.
                     own[tick] += ended - began

@@ -32,6 +32,8 @@ class Host:
     memory_percent: float = 0
     # The latest warnings in its log, such as of a worker that died.
     errors: Sequence[str] = ()
+    # Of each of them, in seconds.
+    error_ages: Sequence[float] = ()
 
 
 class News(NamedTuple):

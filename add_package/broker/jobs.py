@@ -19,6 +19,8 @@ INLINE_BYTES = 16 << 10
 MAX_CRASHES = 5
 # The family of all jobs that are not tasks.
 TILE_FAMILY = "0000"
+# The kind of job that measures a worker and its link.
+PROBE = "probe"
 
 # Besides signed records, an inbox holds audit marks and the parts of large results. Neither is
 # signed: a mark is a random number, and parts are checked against the digest in their record.
@@ -48,7 +50,13 @@ class Hold:
 
 class Times(NamedTuple):
     """A result's `body["times"]`: when each part of its job began and ended, by the worker's
-    `perf_counter`, which has nothing in common with the master's."""
+    `perf_counter`, which has nothing in common with the master's.
+
+    Small inputs arrive earlier, in the claim, and small results leave later, in the commit. So the
+    first job of a claim also has `body["claiming"]`, when that began. And as no commit can tell
+    its own end, the next result has `body["last_commit"]`, its start and end. They are kept apart
+    because they bound no clock: a claim may begin before its job is sent.
+    """
 
     fetching: float
     fetched: float

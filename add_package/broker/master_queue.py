@@ -166,7 +166,7 @@ class MasterQueue:
             self._run_calls(0)
             self._fail_all(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                last_words = self._reporter.bulletin(0, is_last=True)
+                last_words = self._reporter.bulletin((), 0, is_last=True)
                 self._link.run("master_leave", self.id, *self._lists(), last_words)
             self._link.close()
 
@@ -256,7 +256,7 @@ class MasterQueue:
         busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
         mark, stored = MARK + new_id().encode(), self._store.stored
         room = self._budget, stored, self._budget if busy else stored
-        bulletin = self._reporter.bulletin(len(self._open) + len(self._waiting))
+        bulletin = self._reporter.bulletin(self._open.values(), len(self._waiting))
         reply = self._link.run(
             "master_heartbeat", self.id, mark, int(self._recall), *room, *self._lists(), bulletin
         )

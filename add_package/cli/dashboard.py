@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package.cluster.survey import current
+    from add_package.dashboard.monitor import in_words
     from add_package.dashboard.server import Dashboard
 
     notes = []
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     except BadOption:
         raise  # No waiting mends a bad ADD_PACKAGE_URL.
     except Error as error:
-        notes.append(f"{error} The page will show the cluster once it runs.")
+        notes.append(f"{in_words(error)} The page will show the cluster once it runs.")
     with Dashboard(options.host, options.port) as server, contextlib.suppress(KeyboardInterrupt):
         if server.token:
             notes.append("Whoever has this URL can watch the cluster. It is not encrypted.")

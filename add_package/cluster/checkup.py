@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from add_package import __version__
 from add_package.broker import hosts, roster
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import PROBE, Job, Result
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.link import Link
 from add_package.broker.master_queue import MasterQueue
@@ -123,7 +123,7 @@ def _probe(master: MasterQueue, worker: roster.Worker, size: int) -> dict[str, A
     answers: queue.SimpleQueue[Result | Error] = queue.SimpleQueue()
     ballast = Blob([os.urandom(size)])
     job = Job(
-        "probe",
+        PROBE,
         {"ballast": ballast.ref, "compute": True},
         lambda _, answer: answers.put(answer),
         [ballast],

@@ -12,6 +12,8 @@ from add_package.broker.link import Link
 from add_package.cluster import state as states
 from add_package.cluster.state import Member
 
+_UNLISTED = "id", "errors", "error_ages"
+
 
 def current() -> tuple[Address, dict[str, Member]]:
     """The cluster that `connect` would find, and its SSH hosts if this is its center."""
@@ -40,7 +42,7 @@ def survey(address: Address, members: dict[str, Member]) -> dict[str, Any]:
             }
             for w in workers
         ],
-        "hosts": [{k: v for k, v in asdict(h).items() if k not in ("id", "errors")} for h in live],
+        "hosts": [{k: v for k, v in asdict(h).items() if k not in _UNLISTED} for h in live],
         "lost": {name: why_lost(member) for name, member in members.items() if name not in links},
     }
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 from add_package.broker.bulletin import TICK_SECONDS, TICKS
@@ -38,11 +39,14 @@ class Fleet:
         self._seats: dict[str, _Seat] = {}
         self._hosts: dict[str, Host] = {}
         self._live_hosts: set[str] = set()
+        # When each host last described itself.
+        self._heard: dict[str, float] = {}
         self._time = 0.0
 
     def update(self, sight: Sight) -> None:
         self._hosts |= {host.name: host for host in sight.hosts}
         self._live_hosts = {host.name for host in sight.hosts}
+        self._heard |= dict.fromkeys(self._live_hosts, sight.time)
         for worker in sight.workers:
             seat = self._seats.get(worker.name) or self._new_seat(worker)
             seat.restarts += seat.worker.ready and seat.worker.id != worker.id
@@ -78,10 +82,11 @@ class Fleet:
 
     def workers(self) -> list[dict[str, Any]]:
         ticks = range(_tick(self._time) - TICKS, _tick(self._time))
-        described = [
+        described: list[dict[str, Any]] = [
             {
                 "name": name,
                 "host": seat.worker.host,
+                "is_remote": self._link(seat.worker.host) not in ("local", None),
                 "device": seat.worker.device,
                 "state": "lost" if seat.is_lost else "ready" if seat.worker.ready else "starting",
                 "restarts": seat.restarts,
@@ -91,13 +96,18 @@ class Fleet:
             }
             for name, seat in self._seats.items()
         ]
-        return sorted(described, key=lambda w: (w["host"], len(str(w["name"])), w["name"]))
+        return sorted(described, key=lambda w: (self._place(w["host"]), len(w["name"]), w["name"]))
+
+    def _link(self, host: str) -> str | None:
+        return self._hosts[host].link if host in self._hosts else None
+
+    def _place(self, host: str) -> tuple[bool, str]:
+        return self._link(host) != "local", host
 
     def hosts(self, expected: dict[str, str]) -> list[dict[str, Any]]:
         """The center first. `expected` are hosts that should be there, each with why it may not."""
         names = {*self._hosts, *expected, *(seat.worker.host for seat in self._seats.values())}
-        described = [self._describe(name, expected.get(name, _SILENT)) for name in names]
-        return sorted(described, key=lambda host: (host["link"] != "local", host["name"]))
+        return [self._describe(n, expected.get(n, _SILENT)) for n in sorted(names, key=self._place)]
 
     def _describe(self, name: str, why_lost: str) -> dict[str, Any]:
         seats = [seat for seat in self._seats.values() if seat.worker.host == name]
@@ -110,14 +120,20 @@ class Fleet:
             "link": None,
             "bytes_per_second": round(moved / _TRAFFIC_SECONDS),
             "errors": [] if is_live else [f"{name} is lost: {why_lost}"],
+            "logged": [],
         }
         # The workers of `ap.local()` have no host that describes itself.
         if host := self._hosts.get(name):
             software = host.system, f"Python {host.python}", host.torch and f"torch {host.torch}"
             described |= {"link": host.link, "software": ", ".join(filter(None, software))}
-            # Its warnings are in its log too.
-            logged = [text for text in host.errors if not text.endswith(tuple(host.warnings))]
-            described["errors"] += filter(None, [host.failure, *host.warnings, *logged])
+            described["errors"] += filter(None, [host.failure, *host.warnings])
+            silence = self._time - self._heard[name]
+            described["logged"] = [
+                {"text": text, "minutes_ago": max(int(age + silence) // 60, 0)}
+                # An older host sends no ages.
+                for text, age in zip(host.errors, chain(host.error_ages, repeat(0)), strict=False)
+                if not text.endswith(tuple(host.warnings))  # Those are in its log too.
+            ]
         if host and is_live:
             described |= {"cpu_percent": host.cpu_percent, "memory_percent": host.memory_percent}
             if not host.ready:

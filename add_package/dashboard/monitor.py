@@ -12,11 +12,21 @@ from add_package.cluster.survey import current, why_lost
 from add_package.dashboard.fleet import Fleet
 from add_package.dashboard.programs import Programs
 from add_package.dashboard.verdict import what_limits
-from add_package.errors import Error
+from add_package.errors import Error, NotRunning
 
 _FORMAT_VERSION = 1
 # Pages that ask within this time share one look.
 _FRESH_SECONDS = 0.5
+
+
+def in_words(error: Error) -> str:
+    """Elsewhere, the advice for a missing cluster is `ap.local()`, which would not help here."""
+    if isinstance(error, NotRunning):
+        return (
+            "No cluster is running. Start one with `add-package up`: "
+            "the workers of ap.local() are private, and not shown."
+        )
+    return str(error)
 
 
 class _Cluster:
@@ -32,7 +42,7 @@ class _Cluster:
         workers, queue = self._fleet.workers(), self._programs.queue()
         return {
             "redis": str(self.watcher.address),
-            "verdict": what_limits(workers, sum(p["waiting"] + p["running"] for p in queue)),
+            "verdict": what_limits(workers, queue, self._programs.seconds_since_probes()),
             "hosts": self._fleet.hosts(expected),
             "workers": workers,
             "tick_seconds": TICK_SECONDS,
@@ -66,4 +76,4 @@ class Monitor:
             self._cluster = self._cluster or _Cluster(address)
             return self._cluster.describe({name: why_lost(m) for name, m in members.items()})
         except Error as error:
-            return {"error": str(error)}
+            return {"error": in_words(error)}

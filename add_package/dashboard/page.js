@@ -6,6 +6,13 @@ const PATIENCE_MS = 15000;
 // After Okabe and Ito, whose colours colour-blind readers can tell apart.
 const COLOURS = ["#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#d9c81e", "#7b61c9", "#0072b2"];
 const LINKS = { local: "on the center", direct: "direct", tunnel: "SSH tunnel" };
+// What the kinds of job are, where their names do not say it.
+const KINDS = {
+  probe: "A probe measures a worker and its link.",
+  preload: "A preload sends weights ahead of the tiles.",
+  collect: "A collect fetches the weight gradients that a worker has added up.",
+  round: "A round is a worker's batches of train_epoch, between two averagings.",
+};
 
 function element(tag, classes, ...children) {
   const made = document.createElement(tag);
@@ -30,6 +37,7 @@ function coloured(made, worker) {
 const named = (worker, name) => element("span", "", coloured(element("i", ""), worker), name);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const quiet = (text) => element("span", "quiet", text);
+const ago = (minutes) => (minutes ? `${counted(minutes, "minute")} ago` : "just now");
 
 function rate(bytes) {
   return bytes >= 1e5 ? `${(bytes / 1e6).toFixed(1)} MB/s` : `${(bytes / 1e3).toFixed(0)} kB/s`;
@@ -58,10 +66,11 @@ function meter(label, percent) {
 
 function workerRow(worker) {
   const isReady = worker.state === "ready";
-  const losses = worker.restarts ? `, lost ${counted(worker.restarts, "time")}` : "";
+  const losses = worker.restarts && `lost ${counted(worker.restarts, "time")}`;
+  const facts = [worker.device, losses].filter(Boolean).join(", ");
   return element(
     "li", "heading",
-    element("span", "", named(worker, worker.name), quiet(` ${worker.device}${losses}`)),
+    element("span", "", named(worker, worker.name), quiet(` ${facts}`)),
     isReady ? quiet(counted(worker.jobs_done, "job"))
       : element("span", `state ${worker.state}`, worker.state),
   );
@@ -80,6 +89,10 @@ function hostCard(host, workers) {
     ),
     element("ul", "workers", ...workers.filter((w) => w.host === host.name).map(workerRow)),
     ...host.errors.map((text) => element("p", "error", text)),
+    ...host.logged.map(({ text, minutes_ago }) => element(
+      "p", minutes_ago && host.state === "ready" ? "error past" : "error",
+      quiet(`${ago(minutes_ago)}\n`), text,
+    )),
   );
 }
 
@@ -128,7 +141,7 @@ function tileMap({ board, workers }) {
   const progress = `${board.done.toLocaleString("en")} of ${counted(board.tiles, "tile")}`;
   return [
     element("div", "heading", element("span", "", board.title), element("span", "", progress)),
-    quiet(board.program),
+    quiet(`${board.program}, ${ago(board.minutes_ago)}${board.has_left ? ". It has left." : ""}`),
     drawing("svg", { viewBox: `0 0 ${columns} ${Math.ceil(cells.length / columns)}` }, ...paths),
     element("ul", "legend", ...names.map((name) => element("li", "", named(worker(name), name)))),
   ];
@@ -140,17 +153,19 @@ function queueTable({ queue }) {
   const rows = queue.map((program) => row("td", [
     program.program,
     program.waiting.toLocaleString("en"),
+    program.ahead.toLocaleString("en"),
     program.running,
     Object.entries(program.done).map(([kind, count]) => counted(count, kind)).join(", ") || 0,
     program.per_second.toFixed(1),
   ]));
-  const head = row("th", ["Program", "Waiting", "Running", "Done", "Per second"]);
-  return [element("table", "", head, ...rows)];
+  const head = row("th", ["Program", "Waiting", "Fetched ahead", "Running", "Done", "Per second"]);
+  const kinds = Object.keys(KINDS).filter((kind) => queue.some(({ done }) => kind in done));
+  const notes = kinds.map((kind) => element("p", "quiet", KINDS[kind]));
+  return [element("table", "", head, ...rows), ...notes];
 }
 
 function errorNote({ text, program, minutes_ago }) {
-  const when = minutes_ago ? `${counted(minutes_ago, "minute")} ago` : "just now";
-  return element("p", "error", quiet(`${program}, ${when}\n`), text);
+  return element("p", "error", quiet(`${program}, ${ago(minutes_ago)}\n`), text);
 }
 
 function summary({ hosts, workers, redis }) {

@@ -1,5 +1,6 @@
 """The programs that use the cluster: their queues, their errors, and the latest tile map."""
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,9 @@ class Programs:
     def __init__(self) -> None:
         # By master id.
         self._programs: dict[str, _Program] = {}
-        self._running: dict[str, int] = {}
+        # The worker of each job that one holds.
+        self._holders: dict[str, list[str]] = {}
+        self._measured = -math.inf
         # The latest of each text, with its time and its program, oldest first.
         self._errors: dict[str, tuple[float, str]] = {}
         # The one that the map is from, and the latest map of each master since then.
@@ -38,8 +41,8 @@ class Programs:
         self._time = sight.time
         for bulletin in sight.bulletins:
             self._read(bulletin)
-        self._running = {master: len(holders) for master, holders in sight.holders.items()}
-        self._programs = {m: known for m, known in self._programs.items() if m in self._running}
+        self._holders = sight.holders
+        self._programs = {m: known for m, known in self._programs.items() if m in self._holders}
         self._errors = dict(list(self._errors.items())[-5:])
         if self._shown:
             self._shown = self._boards.pop(self._shown.master, self._shown)
@@ -52,6 +55,8 @@ class Programs:
         program.unanswered = bulletin.unanswered
         program.done.update(bulletin.done)
         program.recent.append((bulletin.time, sum(bulletin.done.values())))
+        if bulletin.is_measuring:
+            self._measured = bulletin.time
         for text in bulletin.errors:
             self._errors.pop(text, None)
             self._errors[text] = bulletin.time, bulletin.program
@@ -63,22 +68,35 @@ class Programs:
         return [
             {
                 "program": program.name,
-                "waiting": max(program.unanswered - self._running[master], 0),
-                "running": self._running[master],
+                "waiting": max(program.unanswered - len(self._holders[master]), 0),
+                # A worker runs one job at a time.
+                "running": len(set(self._holders[master])),
+                "ahead": len(self._holders[master]) - len(set(self._holders[master])),
                 "done": dict(program.done),
                 "per_second": sum(n for time, n in program.recent if time > since) / _RATE_SECONDS,
             }
             for master, program in self._programs.items()
         ]
 
+    def seconds_since_probes(self) -> float:
+        return max(self._time - self._measured, 0)
+
     def errors(self) -> list[dict[str, Any]]:
         """The latest first."""
         return [
-            {"text": text, "program": program, "minutes_ago": max(int(self._time - time) // 60, 0)}
+            {"text": text, "program": program, "minutes_ago": self._minutes_since(time)}
             for text, (time, program) in reversed(self._errors.items())
         ]
 
     def board(self) -> dict[str, Any] | None:
         if not (self._shown and self._shown.board):
             return None
-        return {**self._shown.board, "program": self._shown.program}
+        return {
+            **self._shown.board,
+            "program": self._shown.program,
+            "has_left": self._shown.master not in self._holders,
+            "minutes_ago": self._minutes_since(self._shown.time),
+        }
+
+    def _minutes_since(self, time: float) -> int:
+        return max(int(self._time - time) // 60, 0)

@@ -49,6 +49,7 @@ def evaluate(context: Context, pending: Pending, held: set[int]) -> Tensors:
     """The values that user code holds, as plain PyTorch would have made them."""
     request = request_for(context, pending, held)
     bases = {pending.bases[value] for value in held if value in pending.bases}
+    context.report._trace.name_gap("record")
     with context.report._trace.span("plan"):
         choice = context.planner.choose(request, device := device_of(pending))
     context.choices.append(choice)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,11 +87,17 @@ class LastRun:
         return display.as_html(self._lines(), self.jobs_by_worker, self._trace.slices())
 
     def _lines(self) -> list[str]:
+        ops_by_reason = defaultdict(list)
+        for op, reason in self.on_master.items():
+            ops_by_reason[reason].append(op)
         return [
             f"{self.jobs} jobs in {self.seconds:.3f} s, {self.retries} retried",
             f"workers did {self.remote_fraction:.0%} of the convolutions",
             f"sent {readable_size(self.bytes_sent)}, received {readable_size(self.bytes_received)}",
-            *(f"on the master: {op}, because {reason}" for op, reason in self.on_master.items()),
+            *(
+                f"on the master: {', '.join(ops)}, because {reason}"
+                for reason, ops in ops_by_reason.items()
+            ),
         ]
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import PROBE, Job, Result
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.master_queue import MasterQueue
 from add_package.broker.roster import Worker
@@ -187,7 +187,7 @@ def _ask(
     ballast = Blob([os.urandom(min(size, 4096)) * max(size // 4096, 1)])
     body = {"ballast": ballast.ref, "compute": compute}
     jobs = {
-        Job("probe", body, lambda *outcome: outcomes.put(outcome), [ballast], pin=member.id): member
+        Job(PROBE, body, lambda *outcome: outcomes.put(outcome), [ballast], pin=member.id): member
         for member in members
     }
     answers, deadline = {}, time.monotonic() + _PROBE_WAIT_SECONDS

@@ -12,6 +12,7 @@ The middle of the narrowest bounds is taken, which errs by at most half of the q
 import contextlib
 import threading
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -58,6 +59,9 @@ class _Trip(NamedTuple):
     step: str | None
     bytes_sent: int
     bytes_received: int
+    # See `Times`.
+    claiming: float | None
+    last_commit: tuple[float, float] | None
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -71,15 +75,23 @@ class Trace:
     spans: list[_Span] = field(default_factory=list)
     # By worker id, since a worker that starts again may have another clock.
     _trips: dict[str, list[_Trip]] = field(default_factory=dict)
+    # When a span last began or ended.
+    _last_edge: float = 0.0
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
-        now = time.perf_counter()
+        now = self._last_edge = time.perf_counter()
         self.spans.append(span := _Span(name, threading.get_ident(), now, now))
         try:
             yield
         finally:
-            span.end = time.perf_counter()
+            span.end = self._last_edge = time.perf_counter()
+
+    def name_gap(self, name: str) -> None:
+        """Makes a span of the time since one last began or ended."""
+        if self.spans:
+            start, self._last_edge = self._last_edge, time.perf_counter()
+            self.spans.append(_Span(name, threading.get_ident(), start, self._last_edge))
 
     def note(self, job: Job, result: Result, arrived: float) -> None:
         if "times" not in result.body:  # An older worker sends none.
@@ -94,6 +106,8 @@ class Trace:
             job.board.title if job.board else None,
             job.bytes_sent,
             result.bytes_received,
+            result.body.get("claiming"),
+            result.body.get("last_commit"),
         )
         self._trips.setdefault(result.worker_id, []).append(trip)
 
@@ -155,17 +169,33 @@ class Trace:
         }
 
 
+def _commit_ends(trips: list[_Trip]) -> dict[float, float]:
+    """By the `sent` of the last result before each."""
+    sendings = sorted(trip.times.sent for trip in trips)
+    ends: dict[float, float] = {}
+    for start, end in sorted(trip.last_commit for trip in trips if trip.last_commit):
+        if place := bisect_right(sendings, start):
+            ends.setdefault(sendings[place - 1], end)
+    return ends
+
+
 def _aligned(trips: list[_Trip], origin: float) -> Iterator[Slice]:
     lows, highs = zip(*(trip.bounds for trip in trips), strict=True)
     lead = (max(lows) + min(highs)) / 2
+    commit_ends = _commit_ends(trips)
     for trip, low, high in zip(trips, lows, highs, strict=True):
         # Over hours, clocks drift apart, and no one lead fits all jobs.
         shift = min(max(lead, low), high) - origin
         times = Times(*(moment + shift for moment in trip.times))
+        claiming = trip.claiming or trip.times.fetching
+        committed = commit_ends.get(trip.times.sent, trip.times.sent)
+        # A claim may begin before the job is sent, and a commit end after the result has arrived.
+        fetching = min(max(claiming + shift, trip.sent - origin), times.fetching)
+        sent = max(min(committed + shift, trip.arrived - origin), times.sent)
         about = {"tile": trip.tile, "step": trip.step} if trip.step else {}
         for track, start, end, details in (
-            (FETCH, times.fetching, times.fetched, {"bytes": trip.bytes_sent}),
+            (FETCH, fetching, times.fetched, {"bytes": trip.bytes_sent}),
             (COMPUTE, times.computing, times.computed, {}),
-            (SEND, times.sending, times.sent, {"bytes": trip.bytes_received}),
+            (SEND, times.sending, sent, {"bytes": trip.bytes_received}),
         ):
             yield Slice(trip.worker, track, f"{track} {trip.kind}", start, end, about | details)

@@ -46,13 +46,14 @@ class _Backlog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[str] = deque(maxlen=500)
-        self.errors: deque[str] = deque(maxlen=3)
+        # Each with its time.
+        self.errors: deque[tuple[str, float]] = deque(maxlen=3)
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
         self.lines.extend(text.splitlines())
         if record.levelno >= logging.WARNING:
-            self.errors.append(excerpt(text))
+            self.errors.append((excerpt(text), record.created))
 
 
 class Agent:
@@ -137,12 +138,13 @@ class Agent:
         self.host = replace(self.host, ready=supervisor.is_ready, failure=failure)
 
     def _heartbeat(self) -> None:
-        lines = list(self._backlog.lines)
+        lines, errors = list(self._backlog.lines), list(self._backlog.errors)
         host = replace(
             self.host,
             cpu_percent=psutil.cpu_percent(),
             memory_percent=psutil.virtual_memory().percent,
-            errors=list(self._backlog.errors),
+            errors=[text for text, _ in errors],
+            error_ages=[time.time() - created for _, created in errors],
         )
         self._announced, self._next_heartbeat = self.host, time.monotonic() + _HEARTBEAT_SECONDS
         try:

@@ -34,12 +34,15 @@ class _Fetched(NamedTuple):
     times: tuple[float, float]
     # Its share of the claim's round trip, in seconds.
     trip: float
+    # When the claim began, if this was its first job.
+    claiming: float | None
 
 
 class _Computed(NamedTuple):
     finish: Finish
     # The first four of its `Times`.
     times: tuple[float, ...]
+    claiming: float | None
 
 
 # What makes a result, or else a message that is ready.
@@ -62,6 +65,8 @@ class JobLoop:
         self._pace = Pace()
         self._next_sweep = self._send_seconds = 0.0
         self._waits_for_bell = False
+        # The start and end of the latest commit, until a result has told them.
+        self._untold_commit: tuple[float, float] | None = None
 
         lock = threading.Lock()
         self._may_fetch, self._may_compute, self._may_send = (
@@ -107,13 +112,15 @@ class JobLoop:
         is_last = claims[0].kind == TASK and not more
         self._low_water = -1 if is_last else len(claims) // 2
         trip = (time.perf_counter() - started) / len(claims)
+        claiming: float | None = started
         for claim in claims:
             started = time.perf_counter()
             if compute := self._prepare(claim):
                 times = started, time.perf_counter()
                 with self._may_compute:
-                    self._ready.append(_Fetched(claim, compute, times, trip))
+                    self._ready.append(_Fetched(claim, compute, times, trip, claiming))
                     self._may_compute.notify()
+                claiming = None
 
     def _prepare(self, claim: Claim) -> Compute | None:
         self._pulse.set_claim("fetching", claim)
@@ -169,14 +176,16 @@ class JobLoop:
     def _compute_one(self) -> None:
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
-            claim, compute, (fetching, fetched), trip = self._ready.popleft()
+            claim, compute, (fetching, fetched), trip, claiming = self._ready.popleft()
             self._running, self._started = claim, time.perf_counter()
             if len(self._ready) == self._low_water:
                 self._may_fetch.notify()
         self._pulse.set_claim("running", claim)
         outcome: _Outcome
         try:
-            outcome = _Computed(compute(), (fetching, fetched, self._started, time.perf_counter()))
+            outcome = _Computed(
+                compute(), (fetching, fetched, self._started, time.perf_counter()), claiming
+            )
         except Exception:
             outcome = _failure()
         del compute  # With it go the job's inputs.
@@ -221,8 +230,11 @@ class JobLoop:
             messages.append((claim, message))
             if "parts" in message:  # A batch has one token, and the master files parts by that.
                 break
+        committing = time.perf_counter()
         _patiently(partial(self._outward.commit, messages))
-        self._send_seconds = (time.perf_counter() - started) / len(messages)
+        committed = time.perf_counter()
+        self._untold_commit = committing, committed
+        self._send_seconds = (committed - started) / len(messages)
         with self._may_compute:
             del self._outgoing[: len(messages)]
             self._may_compute.notify()
@@ -236,8 +248,12 @@ class JobLoop:
             return _RETURNED
         except Exception:
             return _failure()
-        times = *computed.times, started, time.perf_counter()
-        return {"type": "done", "body": {**body, "times": times}, **named}
+        body = {**body, "times": (*computed.times, started, time.perf_counter())}
+        if computed.claiming is not None:
+            body["claiming"] = computed.claiming
+        if self._untold_commit:
+            body["last_commit"], self._untold_commit = self._untold_commit, None
+        return {"type": "done", "body": body, **named}
 
 
 def _failure() -> dict[str, Any]:
