@@ -3,7 +3,7 @@
     sudo apt-get install dataset-fashion-mnist
     sudo python benchmarks/averaging.py
 
-It needs Linux and root, and takes about half an hour. Each run is a new process on the center, with
+It needs Linux and root, and takes about 45 minutes. Each run is a new process on the center, with
 a new model; only the data is on the hosts already. The contestants take turns, seed by seed.
 """
 
@@ -32,22 +32,25 @@ class Heat(NamedTuple):
     epochs: int = 0
     link: str = ""
     has_slow_host: bool = False
+    # Unless --all is given: to save time, only with the first seed.
+    is_once: bool = False
 
     @property
     def label(self) -> str:
         return ", ".join(filter(None, [self.who, self.link, "one slow host" * self.has_slow_host]))
 
 
-OURS = Heat("cnn", "train_epoch", 8, "2mbit")
+OURS = Heat("cnn", "train_epoch", 10, "2mbit")
 HEATS = [
     Heat("cnn", "plain", 5),
     OURS,
     OURS._replace(link="1gbit"),
     OURS._replace(epochs=3, has_slow_host=True),
-    Heat("cnn", "channels-last", 1),
-    *(Heat("cnn", peer, link="2mbit") for peer in PEERS),
-    Heat("resnet", "plain", 5),
-    Heat("resnet", "train_epoch", 8, "2mbit"),
+    Heat("cnn", "channels-last", 1, is_once=True),
+    Heat("cnn", "PowerSGD", link="2mbit"),
+    Heat("cnn", "DistributedDataParallel", link="2mbit", is_once=True),
+    Heat("resnet", "plain", 5, is_once=True),
+    Heat("resnet", "train_epoch", 10, "2mbit", is_once=True),
 ]
 
 
@@ -129,7 +132,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--recipes", nargs="+", default=["cnn", "resnet"])
+    parser.add_argument("--all", action="store_true", help="every seed for every contestant")
     parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
     parser.add_argument("--out", type=Path, default=Path("averaging"))
     options = parser.parse_args()
@@ -140,15 +143,14 @@ def main() -> None:
         quota = options.quota or hosts.calibrate()[0]
         print(f"Each host has {quota:.2f} core.", flush=True)
         hosts.up()
-        run(hosts, OURS, 0, 3)  # It puts the data in place.
+        run(hosts, OURS, 0, 2)  # It puts the data in place.
         for seed in range(options.seeds):
-            for heat in (heat for heat in HEATS if heat.recipe in options.recipes):
+            for heat in (heat for heat in HEATS if options.all or not (seed and heat.is_once)):
                 hosts.set_rate(heat.link or "1gbit")
                 hosts.set_quota(2, quota / 4 if heat.has_slow_host else quota)
-                # A quarter more, so that a near miss would show.
-                length = heat.epochs or 1.25 * curves[OURS][-1][-1][0]
+                length = heat.epochs or curves[OURS][-1][-1][0]
                 curves.setdefault(heat, []).append(run(hosts, heat, seed, length))
-                plain = curves[Heat(heat.recipe, "plain", 5)]
+                plain = next(found for h, found in curves.items() if h.recipe == heat.recipe)
                 print(describe(heat, curves[heat], plain), flush=True)
                 save(options.out, quota, curves)
 

@@ -36,7 +36,7 @@ class OneDevice(TorchDispatchMode):
 def test_a_tile_leaves_no_tensor_on_the_wrong_device(cluster, monkeypatch, name):
     programs, forward = [], Passes.forward
     monkeypatch.setattr(
-        Passes, "forward", lambda p, *a: programs.append(p._program) or forward(p, *a)
+        Passes, "forward", lambda p, *a: programs.append(p.program) or forward(p, *a)
     )
     model = between_convolutions(OPS.get(name, nn.Dropout()))
     ap.distribute(model, cluster, split="space", tile=7)(randn(3, 3, 13, 10).requires_grad_())
