@@ -11,6 +11,7 @@ import add_package as ap
 from add_package import system
 from add_package.master import dispatch, speeds
 from add_package.training import epoch, pacing, partner
+from add_package.training.spreading import Spreading
 from add_package.training.tally import Tally
 from center import Center
 from support import OwnRedis, wait_for_workers, wait_until
@@ -119,8 +120,13 @@ def master(cluster):
 
 @pytest.fixture
 def spread(monkeypatch):
-    """`train_epoch` uses the workers, however small the work. Lists each merged round."""
-    rounds, add = [], Tally.add
+    """`train_epoch` uses the workers, however small the work, and waits for one that is slow to
+    start. Lists each merged round."""
+    rounds, add, take = [], Tally.add, Spreading._take
+
+    def take_once_all_are_there(spreading, copy):
+        are_there = all(other.blocks is not None for other in spreading._team.partners.values())
+        return take(spreading, copy) if are_there else []
 
     def note(tally, worker, batches, *rest):
         if worker != "this computer":
@@ -128,6 +134,7 @@ def spread(monkeypatch):
         add(tally, worker, batches, *rest)
 
     monkeypatch.setattr(Tally, "add", note)
+    monkeypatch.setattr(Spreading, "_take", take_once_all_are_there)
     monkeypatch.setattr(pacing, "SHORTEST_EPOCH_SECONDS", 0)
     monkeypatch.setattr(pacing, "WORTH_SPREADING", 0)
     monkeypatch.setattr(pacing, "can_keep_up", lambda *conditions: True)

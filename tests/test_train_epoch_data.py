@@ -218,10 +218,10 @@ pacing.can_keep_up, partner._GRACE_SECONDS = lambda *conditions: True, float("in
 torch.manual_seed(0)
 model, data = pupils.cnn(16), pupils.patterns(2048, 16)
 optimizer = pupils.sgd(model, 0.005)
-for _ in range(200):
+for number in range(500):
     ap.train_epoch(model, pupils.loader(data), torch.nn.functional.cross_entropy, optimizer)
     partners = epoch._memories[model].team.partners.values()
-    if sum(p.is_measured and p.has_all_data for p in partners) == 3:
+    if number > 2 and sum(p.is_measured and p.has_all_data for p in partners) == 3:
         break
 else:
     sys.exit("Some host never trained.")

@@ -27,13 +27,13 @@ def count(cluster, event, samples=400):
     pupils.assert_saw_once(model, loss, range(samples))
 
 
-def after_rounds(monkeypatch, spread, rounds, action):
+def after_batches(monkeypatch, spread, count, action):
     """On the master's own thread."""
     add, pending = Tally.add, [action]
 
     def note(*parts):
         add(*parts)
-        if len(spread) >= rounds and pending:
+        if sum(batches for _, batches in spread) >= count and pending:
             pending.pop()()
 
     monkeypatch.setattr(Tally, "add", note)
@@ -102,14 +102,14 @@ def test_a_redis_that_restarts_or_stays_away_loses_no_sample(
     monkeypatch.setenv("ADD_PACKAGE_WAIT", "2")
     with ap.local(2, device="cpu", redis_url=own_redis.url) as cluster:
         wait_for_workers(cluster, 2)
-        pending = after_rounds(
-            monkeypatch, spread, 3, lambda: (own_redis.stop(), own_redis.start())
+        pending = after_batches(
+            monkeypatch, spread, 9, lambda: (own_redis.stop(), own_redis.start())
         )
         count(cluster, None)
         assert not pending
         wait_for_workers(cluster, 2)
         spread.clear()
-        pending = after_rounds(monkeypatch, spread, 3, own_redis.stop)
+        pending = after_batches(monkeypatch, spread, 9, own_redis.stop)
         count(cluster, None)
         assert not pending and "This computer does the rest" in caplog.text
         own_redis.start()
@@ -172,7 +172,7 @@ def test_a_copy_that_diverges_is_reported_and_never_merged(cluster, spread, capl
 def test_after_ctrl_c_the_model_holds_what_was_merged(cluster, spread, monkeypatch):
     model, batches = cnn(), loader(pupils.patterns(4096))
     optimizer = sgd(model)
-    after_rounds(monkeypatch, spread, 16, lambda: signal.raise_signal(signal.SIGINT))
+    after_batches(monkeypatch, spread, 150, lambda: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

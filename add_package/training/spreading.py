@@ -37,7 +37,7 @@ class Spreading:
         self._attendance = Attendance(team, batches, work)
         self._trained: dict[Partner, buffers.Trained] = {}
         # Of one copy: what there is no merging of.
-        self._has_asked_for_state = False
+        self._asked: Partner | None = None
         self._last_report: Report | None = None
 
     def run(self, train_here: Callable[[Batch], None]) -> bool:
@@ -148,12 +148,12 @@ class Spreading:
         """Of the nearest copy, behind its last round."""
         team = self._team
         trained = [p for p in team.partners.values() if p in self._trained or p.has_batches]
-        if self._batches or self._has_asked_for_state or not trained:
+        if self._batches or self._last_report or self._asked in trained or not trained:
             return
-        self._has_asked_for_state = True
         nearest = max(trained, key=lambda p: (not p.member.is_remote, p.member.bytes_per_second))
         seconds = optimizer_state.size(self._stepper.optimizer) / nearest.member.bytes_per_second
         is_due = seconds < _STATE_SHARE * (time.monotonic() - team.state_fetched)
+        self._asked = nearest
         self._send(nearest, [], is_last=True, wants_state=is_due or not nearest.member.is_remote)
 
     def _receive(self, job: Job, outcome: Result | Error) -> None:
