@@ -57,3 +57,8 @@ class ShutDown(Error, RuntimeError):
 
 class OutOfMemory(Error, MemoryError):
     """Even the smallest tile does not fit in a worker's memory."""
+
+
+def kind_of(value: object) -> str:
+    """How a `BadType` names what it was given."""
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"

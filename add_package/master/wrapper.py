@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from add_package.cluster.open import default_cluster
-from add_package.errors import BadType, Error
+from add_package.errors import BadType, Error, kind_of
 from add_package.master.distribution import Distribution
 from add_package.master.options import Options, check_options
 from add_package.master.report import LastRun
@@ -42,12 +42,12 @@ def distribute(
         wire: torch.float16 or torch.bfloat16 halves the traffic of activations, and rounds them.
     """
     if not isinstance(model, nn.Module):
-        raise BadType(f"distribute takes a torch.nn.Module, and got {_kind(model)}.")
+        raise BadType(f"distribute takes a torch.nn.Module, and got {kind_of(model)}.")
     if hasattr(cluster, "get_executor"):  # Dask's Client
         cluster = cast(Any, cluster).get_executor(pure=False)
     if cluster is not None and not isinstance(cluster, Executor):
         raise BadType(
-            f"cluster is {_kind(cluster)}. Pass the result of ap.local() or ap.connect()."
+            f"cluster is {kind_of(cluster)}. Pass the result of ap.local() or ap.connect()."
         )
     options = check_options(split, tile, norm, wire)
     if cluster is None and options.split != "none":
@@ -55,10 +55,6 @@ def distribute(
     return _wrap(
         model._add_package.model if isinstance(model, Distributed) else model, options, cluster
     )
-
-
-def _kind(value: object) -> str:
-    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
 
 
 def _wrap(model: nn.Module, options: Options, cluster: Executor | None) -> "Distributed":

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
 from add_package.cluster.tasks.executor import TaskExecutor
-from add_package.errors import BadOption, BadType
+from add_package.errors import BadOption, BadType, kind_of
 
 _CALL = "The call is train_epoch(model, loader, loss_fn, optimizer)."
 _OWN_LOOP = "keep your own loop and use ap.distribute(model)"
@@ -19,11 +19,11 @@ def check(
     model: Any, loader: Any, loss_fn: Any, optimizer: Any, cluster: Any, scheduler: Any
 ) -> None:
     if not isinstance(model, nn.Module):
-        raise BadType(f"model is {_kind(model)}, not an nn.Module. {_CALL}")
+        raise BadType(f"model is {kind_of(model)}, not an nn.Module. {_CALL}")
     _check_loader(loader)
     if not callable(loss_fn) or isinstance(loss_fn, type):
         raise BadType(
-            f"loss_fn is {_kind(loss_fn)}. Pass something to call with (output, target), such as "
+            f"loss_fn is {kind_of(loss_fn)}. Pass something to call with (output, target), such as "
             "nn.CrossEntropyLoss()."
         )
     _check_optimizer(optimizer, model, loss_fn)
@@ -31,7 +31,7 @@ def check(
         _check_scheduler(scheduler, optimizer)
     if cluster is not None and not isinstance(cluster, TaskExecutor):
         raise BadType(
-            f"cluster is {_kind(cluster)}. train_epoch keeps a copy on each worker, and so needs "
+            f"cluster is {kind_of(cluster)}. train_epoch keeps a copy on each worker, and so needs "
             "the result of ap.connect() or ap.local()."
         )
 
@@ -39,7 +39,7 @@ def check(
 def _check_loader(loader: Any) -> None:
     if not isinstance(loader, DataLoader):
         raise BadType(
-            f"loader is {_kind(loader)}, not a DataLoader, so its samples cannot be shared out. "
+            f"loader is {kind_of(loader)}, not a DataLoader, so its samples cannot be shared out. "
             "Wrap the data: DataLoader(TensorDataset(x, y), batch_size=128, shuffle=True)."
         )
     if isinstance(loader.dataset, IterableDataset):
@@ -57,7 +57,7 @@ def _check_loader(loader: Any) -> None:
 
 def _check_optimizer(optimizer: Any, model: nn.Module, loss_fn: Any) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise BadType(f"optimizer is {_kind(optimizer)}, not one of torch.optim. {_CALL}")
+        raise BadType(f"optimizer is {kind_of(optimizer)}, not one of torch.optim. {_CALL}")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise BadOption(
@@ -82,7 +82,7 @@ def _check_optimizer(optimizer: Any, model: nn.Module, loss_fn: Any) -> None:
 def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
     step = getattr(scheduler, "step", None)
     if not callable(step):
-        raise BadType(f"scheduler is {_kind(scheduler)}. Pass one of torch.optim.lr_scheduler.")
+        raise BadType(f"scheduler is {kind_of(scheduler)}. Pass one of torch.optim.lr_scheduler.")
     try:
         inspect.signature(step).bind()
     except TypeError:
@@ -94,7 +94,3 @@ def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
         ) from None
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise BadOption("The scheduler belongs to another optimizer. Make it from this one.")
-
-
-def _kind(value: object) -> str:
-    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset
 
 from add_package.training import pieces, streams
 from add_package.wire import objects, reducers
-from add_package.wire.tensors import can_travel
+from add_package.wire.tensors import can_travel, flat_bytes
 from add_package.worker.copies.orders import Data, Table
 
 _TABLE_BYTES, _BLOCK_BYTES, _MAX_BLOCKS = 256 << 10, 256 << 10, 1024
@@ -29,9 +29,9 @@ class PackedData:
         pickle = pieces.pickled((loader.dataset, loader.collate_fn), "The data set", self._reduce)
         self.has_bytecode, cut = pickle.has_bytecode, pieces.cut(pickle)
         self.blobs, self._dataset = cut.blobs, loader.dataset
-        self.table_bytes = sum(rows.nbytes for rows in self._rows)
+        size = sum(rows.nbytes for rows in self._rows)
         longest = max(map(len, self._rows), default=0)
-        self.blocks = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
+        self.blocks = min(-(-size // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         is_batched, threads = loader.batch_sampler is not None, loader.num_workers
         self.description = Data(cut.pieces, self._tables, self.blocks, b"", is_batched, threads)
         self._checksums: object = None
@@ -83,9 +83,7 @@ class PackedData:
         if type(item) is torch.Tensor and not item.is_cpu and item.nbytes < _TABLE_BYTES:
             return reducers.reduce(item.cpu())  # Where the tables will be.
         if type(item) is torch.Tensor and can_travel(item) and item.nbytes >= _TABLE_BYTES:
-            plain = (
-                item.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-            )
+            plain = flat_bytes(item.contiguous()).cpu().numpy()
         elif (
             type(item) is numpy.ndarray
             and item.nbytes >= _TABLE_BYTES

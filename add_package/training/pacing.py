@@ -22,7 +22,7 @@ _OWN_SHARE, _LINK_SHARE = 0.35, 0.7
 _CENTER_SHARE = 0.02
 # With fewer bytes per weight and batch than this, a copy only drifts away.
 _LEAST_BYTES = 0.0005
-# The weights and the data may take as long as this many plain epochs to arrive.
+# What a copy needs before it can start may take this many plain epochs to arrive.
 _PATIENT_EPOCHS = 10
 
 

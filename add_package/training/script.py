@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from add_package.training import pieces, streams
-from add_package.wire import objects
+from add_package.wire import objects, reducers
 from add_package.worker.copies.stepping import Stepper, buffers_of
 
 
@@ -58,12 +58,8 @@ class PackedScript:
             return object.__new__, (type(item),), fields, None, None, _fill_optimizer
         if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
             # It refuses pickles, because its class is made on the spot. Ours carry classes.
-            return object.__new__, (type(item),), vars(item), None, None, _fill
+            return object.__new__, (type(item),), vars(item), None, None, reducers.set_attributes
         return streams.reduce(item)
-
-
-def _fill(item: object, fields: dict[str, Any]) -> None:
-    vars(item).update(fields)
 
 
 def _fill_optimizer(optimizer: torch.optim.Optimizer, fields: dict[str, Any]) -> None:

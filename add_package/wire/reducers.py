@@ -57,7 +57,7 @@ def _reduce_tensor(tensor: "torch.Tensor") -> Any:
         memory = pickle.PickleBuffer(flat_bytes(tensor).cpu().numpy().data)
         form = tensor.dtype, tuple(tensor.shape), memory_order(tensor), tensor.device.type
         fields = kind, memory, *form, tensor.requires_grad
-    return _rebuild_tensor, fields, vars(tensor) or None, None, None, _set_attributes
+    return _rebuild_tensor, fields, vars(tensor) or None, None, None, set_attributes
 
 
 def _rebuild_tensor(
@@ -87,7 +87,7 @@ def _rebuild_tensor(
     return torch.Tensor._make_subclass(kind, tensor, requires_grad)
 
 
-def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
+def set_attributes(item: object, attributes: dict[str, Any]) -> None:
     vars(item).update(attributes)
 
 

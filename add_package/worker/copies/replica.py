@@ -72,7 +72,7 @@ class Replica:
         self._is_proven = not opening.may_reorder_memory
         layout.arrange(model, optimizer, channels_last=opening.may_reorder_memory)
         self._buffer_ids = set(map(id, self._buffers()))
-        self._first_buffers = [buffer.clone() for buffer in buffers_of(model, loss_fn)]
+        self._first_buffers = [buffer.clone() for buffer in self._buffers()]
 
     def train(self, order: Order) -> Report:
         assert self._stepper and self._samples
