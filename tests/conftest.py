@@ -1,6 +1,7 @@
 import contextlib
 import math
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import add_package as ap
 from add_package import system
-from add_package.master import dispatch, speeds
+from add_package.master import choice, dispatch, planner, search, speeds, staying
 from add_package.training import epoch, pacing, partner
 from add_package.training.spreading import Spreading
 from add_package.training.tally import Tally
@@ -66,6 +67,28 @@ def adaptive():
 def dealt(monkeypatch):
     """Each worker is dealt tiles, so that a quick one cannot take them all from the common list."""
     monkeypatch.setattr("add_package.master.dealer._ABOUT_EQUAL", 0)
+
+
+@pytest.fixture
+def decide(monkeypatch):
+    """Sets what `split="auto"` does from now on. "local" and "spread" also let its earlier
+    decisions expire; "as before" leaves it those."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(staying, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(planner, "_REPLAN_SECONDS", -1)
+    monkeypatch.setattr(speeds.Speeds, "probe", lambda speeds: None)
+    monkeypatch.setattr(search, "masters_flops", lambda device, threads: 1e-3)
+    monkeypatch.setattr(search, "_RECORDING_EFFORT", 0)
+    monkeypatch.setattr(search, "_COMPARING_EFFORT", 0)
+    monkeypatch.setattr(choice.Lessons, "local_factor", 1.0)
+
+    def decide(where):
+        if where != "as before":
+            clock.now += 1000
+            monkeypatch.setattr(search, "_TRIVIAL_EFFORT", {"local": math.inf, "spread": 0}[where])
+
+    decide("local")
+    return decide
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,19 @@ class Net(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+class Tagged(torch.Tensor):
+    """A subclass with metadata: the names of the convolutions and activations behind it."""
+
+    tags = ()
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func.__name__ in ("conv2d", "relu", "tanh") and isinstance(result, cls):
+            result.tags = (*getattr(args[0], "tags", ()), func.__name__)
+        return result
+
+
 def conv(before=3, after=3, kernel=3, **options):
     return nn.Conv2d(before, after, kernel, **{"padding": kernel // 2, **options}).double()
 

@@ -89,10 +89,41 @@ def test_norm_tile_has_the_statistics_of_each_group_of_samples(cluster, split):
     assert fast.last_run.jobs == (6 if split == "batch" else 0)
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout]
-)
-def test_dropout_has_pytorchs_distribution(cluster, layer):
+DROPOUTS = [nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout]
+
+
+@pytest.fixture
+def hashed_masks(monkeypatch):
+    """Every mask counts as too large for the master to draw."""
+    monkeypatch.setattr("add_package.tiling.rules.dropout._LARGEST_DRAWN_MASK", 0)
+    monkeypatch.setattr("add_package.master.templates._cache", {})
+
+
+@pytest.mark.parametrize("split", [*SPLITS, "auto"])
+@pytest.mark.parametrize("layer", DROPOUTS)
+def test_dropout_has_pytorchs_own_masks(cluster, layer, split):
+    model = nn.Sequential(conv(), layer(0.3), conv(), layer(0.6, inplace=True))
+    x, remote = randn(3, 3, 9, 7), None if split == "auto" else 1
+    for form in (torch.contiguous_format, torch.channels_last):
+        model.zero_grad()
+        check(model, cluster, x.contiguous(memory_format=form), split=split, remote=remote)
+
+
+def test_a_mask_travels_as_one_bit_for_each_element(cluster):
+    model, x = nn.Sequential(conv(1, 64), nn.Dropout(), conv(64, 1)), randn(2, 1, 64, 64)
+    fast = ap.distribute(model, cluster, split="batch")
+    fast(x)
+    assert fast.last_run.jobs == 2
+    assert fast.last_run.bytes_sent < 1.2 * (x.nbytes + 64 * x.numel() / 8)
+
+
+def test_the_tile_still_counts_input_pixels_when_a_mask_is_larger_than_the_input(cluster):
+    model = nn.Sequential(conv(), nn.Upsample(scale_factor=4), nn.Dropout(), conv())
+    assert check(model, cluster, randn(1, 3, 16, 16), split="space", tile=8).jobs == 4 + 4
+
+
+@pytest.mark.parametrize("layer", DROPOUTS)
+def test_a_hashed_mask_has_pytorchs_distribution(cluster, hashed_masks, layer):
     x = torch.full((64, 64, 4, 4), 0.7, dtype=torch.float64)
     fast = ap.distribute(layer(0.3), cluster, split="space", tile=2)
     ours, theirs = fast(x), layer(0.3)(x)
@@ -107,7 +138,7 @@ def test_dropout_has_pytorchs_distribution(cluster, layer):
         assert abs(torch.corrcoef(pairs)[0, 1]) < 0.06
 
 
-def test_one_mask_serves_overlaps_backward_and_replays(cluster, monkeypatch):
+def test_one_hashed_mask_serves_overlaps_backward_and_replays(cluster, hashed_masks, monkeypatch):
     model, x = nn.Sequential(conv(), nn.Dropout(0.4), conv(kernel=5)), randn(2, 3, 12, 12)
     torch.manual_seed(1)
     mask = ap.distribute(model[1], cluster, split="batch")(torch.ones_like(x))
@@ -118,6 +149,14 @@ def test_one_mask_serves_overlaps_backward_and_replays(cluster, monkeypatch):
         actual = outcome(twin, ap.distribute(twin, cluster, split=split, tile=tile), [x])
         torch.testing.assert_close(actual, expected, **EXACT)
     assert fired
+
+
+def test_a_call_with_a_hashed_mask_never_goes_straight_to_the_model(cluster, hashed_masks):
+    model, x = nn.Sequential(conv(), nn.Dropout()).eval(), randn(2, 3, 6, 6)
+    stays, spreads = (ap.distribute(model, cluster, split=split) for split in ("auto", "batch"))
+    stays(x), model[1].train()
+    results = [(torch.manual_seed(0), fast(x))[1] for fast in (stays, stays, spreads)]
+    torch.testing.assert_close(results[:2], results[2:] * 2, **EXACT)
 
 
 def test_each_dropout_draws_anew_and_eval_turns_it_off(cluster):

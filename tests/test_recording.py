@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -43,11 +44,16 @@ class Swish(torch.autograd.Function):
 
 reverse = Reverse.apply
 
-with warnings.catch_warnings(action="ignore"):
+has_torchscript = hasattr(torch.jit, "script")
 
-    @torch.jit.script
-    def scripted(x):
-        return x * torch.tanh(x)
+
+def scripted(x):
+    return x * torch.tanh(x)
+
+
+if has_torchscript:
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(scripted)
 
 
 def no_grad_block(self, x):
@@ -131,6 +137,35 @@ def statistics_read_at_once(self, x):
     return self.norm(self.b(y) + self.norm.running_mean.clone().view(3, 1, 1))
 
 
+def statistics_read_through_numpy(self, x):
+    alias = self.norm.running_mean.numpy()
+    return self.b(self.norm(self.a(x))) * float(alias.sum())
+
+
+def computed_statistics(self, x):
+    y = self.a(x)
+    mean, var = y.detach().mean((0, 2, 3)), y.detach().var((0, 2, 3))
+    return self.b(F.batch_norm(y, mean, var, training=True)), mean, var
+
+
+def sizes_in_tensors(self, x):
+    y, hw = self.a(x), torch.tensor([6, 10])
+    y = self.b(F.interpolate(y, size=(hw[0], hw[1])))
+    y = (y * 2).view(4, 3, hw[1], hw[0]).tanh().split([hw[0], hw[1] - hw[0]], 2)[0]
+    y = F.adaptive_avg_pool2d(self.b(y).narrow(2, hw[0] - 5, hw[0] - 2), (hw[0], hw[1]))
+    return F.pad(y + 1, (hw[0], 1), value=torch.tensor(2.0)).chunk(hw[0] // 2, 1)
+
+
+def computed_sizes(self, x):
+    y = self.a(x)
+    size = (y.detach() * 0 + 3).amax().long()
+    return self.b(y).reshape(4, size, -1), F.interpolate(self.b(y), size=(size * 2, size))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
 FORWARDS = {
     "custom Function": lambda self, x: self.b(Swish.apply(self.a(x))),
     "Function bound early": lambda self, x: self.b(reverse(self.a(x))),
@@ -140,7 +175,6 @@ FORWARDS = {
         checkpoint(self.b, self.a(x), use_reentrant=True)
     ),
     "checkpoint's input is returned": checkpointed_and_returned,
-    "TorchScript": lambda self, x: self.b(scripted(self.a(x))),
     "frozen for a while": frozen_for_a_while,
     "vmap inside": lambda self, x: self.b(torch.vmap(torch.sin)(self.a(x))),
     "grad inside": lambda self, x: self.b(torch.func.grad(lambda y: y.sin().sum())(self.a(x))),
@@ -170,7 +204,18 @@ FORWARDS = {
     "another thread": in_another_thread,
     "nested outputs": lambda self, x: {"x": x, "ys": [y := self.a(x), (y[:, 0], self.b(y), None)]},
     "running statistics read at once": statistics_read_at_once,
+    "running statistics read through NumPy": statistics_read_through_numpy,
+    "computed running statistics": computed_statistics,
+    "sizes in a tensor": sizes_in_tensors,
+    "sizes from an activation": computed_sizes,
+    "dropout": lambda self, x: self.b(F.dropout(self.a(x), 0.3)) * torch.rand(()),
+    "cond": lambda self, x: self.b(
+        torch.cond(x.sum() > 0, lambda y: y * self.b.bias[0], torch.sin, (self.a(x),))
+    ),
+    "as_subclass": lambda self, x: self.b(self.a(x).as_subclass(Marked)).as_subclass(torch.Tensor),
 }
+if has_torchscript:
+    FORWARDS["TorchScript"] = lambda self, x: self.b(scripted(self.a(x)))
 
 
 def two_layers(forward):
@@ -248,6 +293,29 @@ def test_returned_views_share_memory_and_copies_do_not(cluster):
         assert (clone != 5).all()
 
 
+@pytest.mark.parametrize("split", ["space", "auto"])
+@pytest.mark.parametrize(
+    "view",
+    [torch.flatten, lambda y: y[:, 1:], lambda y: y.transpose(1, 2)[0], lambda y: y.detach()],
+)
+def test_what_a_hook_keeps_is_an_ordinary_tensor_after_the_call(cluster, split, view):
+    model, x, kept = two_layers(lambda self, x: view(self.a(x))), randn(2, 3, 4, 4), []
+    model.a.register_forward_hook(lambda module, args, y: kept.extend([y, weakref.ref(y)]))
+    y = ap.distribute(model, cluster, split=split)(x)
+    assert (type(kept[0]), type(y), vars(kept[0]), kept[1]()) == (*[torch.Tensor] * 2, {}, kept[0])
+    torch.testing.assert_close((kept[0], y), (model.a(x), model(x)), **EXACT)
+    with torch.no_grad():
+        kept[0].fill_(7)
+    assert (y == 7).all()
+
+
+def test_the_models_tensors_can_still_be_resized_after_a_call(cluster):
+    model = small_cnn(norm=True).eval()
+    fast = ap.distribute(model, cluster, split="batch")
+    fast(randn(2, 3, 8, 8)), fast(randn(2, 3, 8, 8))
+    assert all(x.untyped_storage().resizable() for x in model.state_dict().values())
+
+
 def test_heads_that_share_no_gradient_are_differentiated_one_after_the_other(cluster):
     model = two_layers(lambda self, x: (y := self.a(x).tanh(), self.b(y.detach())))
     twin, x = copy.deepcopy(model), randn(2, 3, 8, 8)
@@ -299,6 +367,7 @@ def test_a_model_that_is_no_cnn_gives_the_right_answer(cluster):
         check(model, cluster, torch.randint(9, (4, 6)), split=split, remote=None)
 
 
+@pytest.mark.skipif(not has_torchscript, reason="this torch has no TorchScript")
 def test_a_scripted_model_gives_the_right_answer(cluster):
     with warnings.catch_warnings(action="ignore"):
         whole, inner = torch.jit.script(small_cnn()), torch.jit.script(conv())

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import add_package as ap
@@ -181,6 +182,39 @@ def test_a_mistake_raises_pytorchs_own_error_before_any_job(cluster, name):
         fast(x)
     assert str(ours.value) == str(plain.value)
     assert fast.last_run.bytes_sent == 0
+
+
+def warnings_of(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, x: x.sort().values, "sort: it has no rule"),
+        (lambda self, x: x, "no op that has a rule"),
+        (lambda self, x: checkpoint(self.a, x, use_reentrant=False), "inside a checkpoint"),
+    ],
+)
+def test_a_named_split_that_runs_no_job_warns_once(cluster, caplog, forward, reason):
+    model, x = Net(forward, a=conv()), randn(2, 3, 4, 4)
+    ap.distribute(model, cluster)(x), ap.distribute(model.a, cluster, split="space")(x)
+    assert not warnings_of(caplog)
+    fast = ap.distribute(model, cluster, split="space")
+    fast(x), fast(x), fast(x[:1])
+    (warning,) = warnings_of(caplog)
+    assert "split='space'" in warning and reason in warning
+
+
+def test_a_batch_norm_that_cannot_get_its_groups_warns_once(cluster, caplog):
+    def forward(self, x):
+        return checkpoint(self.norm, self.a(x), use_reentrant=False)
+
+    model = Net(forward, a=conv(), norm=nn.BatchNorm2d(3).double())
+    fast = ap.distribute(model, cluster, split="batch", norm="tile", tile=2)
+    fast(randn(4, 3, 4, 4)), fast(randn(4, 3, 4, 4))
+    (warning,) = warnings_of(caplog)
+    assert "norm='tile'" in warning and "inside a checkpoint" in warning
 
 
 def test_verify_reports_the_differences_and_leaves_no_trace(cluster):

@@ -12,7 +12,7 @@ from add_package.master.weights import Weights
 from add_package.tiling.execute import Tensors
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     transport: Transport
     planner: Planner
@@ -23,3 +23,11 @@ class Context:
     evaluate: Callable[["Context", Pending, set[int]], Tensors]
     # One for each graph that the call has computed so far.
     choices: list[Choice] = field(default_factory=list)
+    # Whether the call began under saved-tensor hooks, as it does inside a checkpoint.
+    is_checkpointed: bool = False
+    # False once it has met a dropout whose mask would not be PyTorch's.
+    draws_as_plain: bool = True
+    # Whether it has run a function of `torch.compile` uncompiled.
+    skipped_compiling: bool = False
+    # The options that it could not honour, each with the reason.
+    ignored: set[str] = field(default_factory=set)

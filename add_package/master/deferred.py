@@ -1,16 +1,19 @@
-"""A tensor whose value has not been computed yet. Once it is, the object becomes a plain tensor."""
+"""A tensor whose value has not been computed yet. Once it is, the object becomes a real tensor."""
 
 import copy
 import operator
+import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from add_package import torch_compat
 from add_package.errors import Error
-from add_package.master.internals import forbid_raw_access, is_held_by_torch, swap_contents
+from add_package.tiling.capture import NoRule
 from add_package.tiling.graph import Node, Shape
 
 _PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf itemsize nbytes
@@ -36,22 +39,37 @@ FACTORIES = {
 }
 
 
-class Deferred(torch.Tensor):
-    # Its place in the pending graph.
-    _graph: list[Node]
-    _value: int
-    # Computes that graph, and so settles this tensor.
-    _compute: Callable[[], None]
-    # Where it could not become its value, it stands for it.
-    _real: torch.Tensor | None = None
+@dataclass
+class Promise:
+    """What a deferred tensor stands for."""
 
-    def bind(self, graph: list[Node], value: int, compute: Callable[[], None]) -> None:
-        self._graph, self._value, self._compute = graph, value, compute
+    # Its place in the pending graph.
+    graph: list[Node]
+    value: int
+    # Computes that graph, and so settles the tensor.
+    compute: Callable[[], None]
+    # Where the tensor could not become its value, it stands in for this one.
+    real: torch.Tensor | None = None
+
+
+# By the tensor's id. Not in its `__dict__`, which subclasses copy from one tensor to another.
+_promises: dict[int, tuple[Promise, weakref.ref[torch.Tensor]]] = {}
+# Its `is_in_subclass` is true while a subclass's `__torch_function__` runs for the recorder.
+thread_state = threading.local()
+
+
+class Unrecordable(NoRule):
+    """A subclass has handed a deferred tensor to compiled code, such as its own constructor."""
+
+
+class Deferred(torch.Tensor):
+    # The class that it has once it is computed.
+    real_class: type[torch.Tensor] = torch.Tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in METADATA and is_pending(args[0] if args else None):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_compat.without_subclasses():
                 return func(*args, **(kwargs or {}))
         args, kwargs = settled((args, kwargs or {}))
         return func(*args, **kwargs)
@@ -59,10 +77,28 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from compiled code. If that wants a gradient, `_Tripwire` objects."""
-        args, kwargs = tree_map_only(
-            Deferred, lambda x: _value_of(x).detach(), (args, kwargs or {})
+        if getattr(thread_state, "is_in_subclass", False):
+            raise Unrecordable
+        args, kwargs = torch_compat.map_tensors(
+            lambda x: _value_of(x).detach(), (args, kwargs or {}), Deferred
         )
         return func(*args, **kwargs)
+
+
+@cache
+def _deferred_class(real_class: type[torch.Tensor]) -> type[Deferred]:
+    """Its tensors have the subclass's methods and pass for its instances while they wait."""
+    if real_class is torch.Tensor:
+        return Deferred
+    members = {
+        "real_class": real_class,
+        "__new__": lambda cls, *args, **kwargs: real_class(*args, **kwargs),
+    }
+    return type(real_class)(real_class.__name__, (Deferred, real_class), members)  # type: ignore[misc]
+
+
+def real_class(kind: type) -> type:
+    return kind.real_class if issubclass(kind, Deferred) else kind
 
 
 class _Tripwire(torch.autograd.Function):
@@ -85,19 +121,29 @@ with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
-def defer(node: Node, strides: Shape, device: torch.device) -> Deferred:
+def defer(node: Node, strides: Shape, device: torch.device, kind: type = torch.Tensor) -> Deferred:
+    """`bind` must follow."""
+
     def make() -> Deferred:
-        deferred = torch.Tensor._make_wrapper_subclass(
-            Deferred, node.shape, strides, dtype=node.dtype, device=device
+        return torch_compat.tensor_without_memory(
+            _deferred_class(kind), node.shape, strides, dtype=node.dtype, device=device
         )
-        forbid_raw_access(deferred)
-        return deferred
 
     return _Tripwire.apply(_ANCHOR, make) if node.grad else make()
 
 
+def bind(deferred: Deferred, promise: Promise) -> None:
+    key, forget = id(deferred), _promises.pop
+    _promises[key] = promise, weakref.ref(deferred, lambda _: forget(key, None))
+
+
+def promise_of(deferred: torch.Tensor) -> Promise:
+    return _promises[id(deferred)][0]
+
+
 def is_pending(tensor: object) -> bool:
-    return type(tensor) is Deferred and "_real" not in vars(tensor)
+    found = _promises.get(id(tensor))
+    return found is not None and found[0].real is None
 
 
 def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
@@ -106,30 +152,36 @@ def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
     The two objects trade places, so whoever kept the deferred one, in whatever container, holds an
     ordinary tensor. PyTorch allows that only while its own code holds neither.
     """
-    if any(is_held_by_torch(x) or weakref.getweakrefcount(x) for x in (deferred, real)):
-        deferred._real, deferred._graph = real, []
+    kind = deferred.real_class
+    if torch_compat.is_held_by_torch(deferred) or torch_compat.is_held_by_torch(real):
+        if kind is not torch.Tensor:
+            real = real.as_subclass(kind)
+            real.__dict__ = vars(deferred)
+        promise = promise_of(deferred)
+        promise.real, promise.graph = real, []
         return real
-    # In this order, another thread sees either a deferred tensor or a whole plain one.
-    swap_contents(deferred, real)
-    deferred.__class__ = torch.Tensor  # type: ignore[assignment]
-    del deferred._graph, deferred._value, deferred._compute
+    # In this order, another thread sees either a deferred tensor or a whole real one.
+    torch_compat.swap_contents(deferred, real)
+    deferred.__class__ = kind  # type: ignore[assignment]
+    del _promises[id(deferred)]
     return deferred
 
 
 def _value_of(tensor: torch.Tensor) -> torch.Tensor:
-    attributes = dict(vars(tensor))
-    if "_compute" in attributes and "_real" not in attributes:
-        attributes["_compute"]()
+    promise, _ = _promises.get(id(tensor), (None, None))
+    if promise and promise.real is None:
+        promise.compute()
     if not isinstance(tensor, Deferred):
         return tensor
-    if tensor._real is None and tensor._graph[tensor._value].is_leaf:
+    promise = promise_of(tensor)
+    if promise.real is None and promise.graph[promise.value].is_leaf:
         raise Error(
             f"The op above must run on the master, and infer_into keeps its operand, of the shape "
             f"{tuple(tensor.shape)}, out of the master's memory. Move that op out of the model."
         )
-    if tensor._real is None:
+    if promise.real is None:
         raise Error("This tensor has no value: the distributed call that was to compute it failed.")
-    return tensor._real
+    return promise.real
 
 
 def settled(tree: Any, only: set[int] | None = None) -> Any:

@@ -2,76 +2,104 @@
 
 import contextlib
 import inspect
+import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from add_package import torch_compat
 from add_package.cluster.open import default_cluster
 from add_package.cluster.tasks.executor import TaskExecutor
-from add_package.master import internals
+from add_package.errors import Error
 from add_package.master.context import Context
 from add_package.master.evaluation import evaluate
 from add_package.master.foreign import Foreign, Transport
+from add_package.master.interrupts import guarded, interruptible, shielded
 from add_package.master.options import Options
 from add_package.master.planner import Planner
-from add_package.master.recorder import recording, run_recorded
+from add_package.master.recording import recording, run_recorded
 from add_package.master.report import LastRun
 from add_package.master.speeds import speeds_of
-from add_package.master.staying import Staying
+from add_package.master.staying import Staying, generator_states
 from add_package.master.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_F = TypeVar("_F")
+_hidden_from_dynamo: Callable[[_F], _F] = torch.compiler.disable
 
 
 @dataclass(eq=False)
 class Distribution:
     model: nn.Module
     options: Options
+    # None stands for whichever is the default one at the time of each call.
     cluster: Executor | None
     weights: Weights = field(default_factory=Weights)
     last_run: LastRun = field(default_factory=LastRun)
     staying: Staying = field(default_factory=Staying)
-    _transport: Transport | None = None
-    _planner: Planner | None = None
+    # The cluster of the latest call, with what belongs to it.
+    _connection: tuple[Executor, Transport, Planner] | None = None
+    _warnings: set[str] = field(default_factory=set)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        report = self.last_run = LastRun()
-        if reason := self._reason_to_stay():
-            report.on_master["forward"] = reason
-        else:
-            context, signature = (
-                self._context(report),
-                Staying.signature(self.model, (args, kwargs)),
-            )
-            if (reasons := self.staying.reasons(signature, context)) is None:
-                result = run_recorded(context, function, args, kwargs)
-                self.staying.note(signature, context)
-                return result
-            report.on_master = reasons
+        if self.options.split == "none":  # Nothing need be hidden from torch.compile then.
+            return self._run_plainly({"forward": "split is 'none'"}, function, args, kwargs)
+        return self._forward(function, args, kwargs)
+
+    @_hidden_from_dynamo
+    def _forward(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if reason := self.reason_to_stay():
+            self._warn_of_no_job(reason)
+            return self._run_plainly({"forward": reason}, function, args, kwargs)
+        context, signature = self._context(), Staying.signature(self.model, (args, kwargs))
+        if (reasons := self.staying.reasons(signature, context)) is not None:
+            return self._run_plainly(reasons, function, args, kwargs)
+        self.last_run, before = context.report, generator_states()
+        result = guarded(run_recorded, context, function, args, kwargs)
+        self.staying.note(signature, context, has_drawn=generator_states() != before)
+        self._warn_of_ignored_options(context)
+        return result
+
+    def _run_plainly(
+        self, reasons: dict[str, str], function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        report = self.last_run = LastRun(on_master=reasons)
         with report._timing():
             return function(*args, **kwargs)
 
+    @_hidden_from_dynamo
     def record(
         self, instead: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any
     ) -> tuple[Context, Any]:
         """A call whose graphs go to `instead` of being evaluated."""
-        context = replace(self._context(LastRun()), evaluate=instead)
-        return context, run_recorded(context, function, args, kwargs)
+        if reason := self.reason_to_stay():
+            raise Error(f"The model cannot be cut into tiles, because {reason}.")
+        context = replace(self._context(), evaluate=instead)
+        return context, guarded(run_recorded, context, function, args, kwargs)
 
+    @_hidden_from_dynamo
     def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Each forward pass in it is a call of its own. So is the rest, which may use layers."""
-        if self._reason_to_stay():
+        if reason := self.reason_to_stay():
+            self._warn_of_no_job(reason)
             return method(*args, **kwargs)
-        rest = LastRun()
-        hooked = _around_each_forward(self.model, self._recording)(method)
-        result = run_recorded(self._context(rest), hooked, args, kwargs)
-        if rest._flops:
-            self.last_run = rest
+        rest = self._context()
+        hooked = partial(_around_each_forward, self.model, self._recording, method)
+        result = guarded(run_recorded, rest, hooked, args, kwargs)
+        if rest.report._flops:
+            self.last_run = rest.report
+            self._warn_of_ignored_options(rest)
         return self._step_by_step(result) if inspect.isgenerator(result) else result
 
     def _step_by_step(self, generator: Any) -> Any:
@@ -84,35 +112,77 @@ class Distribution:
                     return end.value
                 sent = yield item
 
-    def _recording(self, arguments: Any) -> contextlib.AbstractContextManager[Any]:
-        self.last_run = LastRun()
-        return recording(self._context(self.last_run), arguments)
+    @contextlib.contextmanager
+    def _recording(self, arguments: Any) -> Iterator[None]:
+        context = self._context()
+        self.last_run = context.report
+        with recording(context, arguments):
+            yield
+        self._warn_of_ignored_options(context)
 
-    def _reason_to_stay(self) -> str | None:
-        return "split is 'none'" if self.options.split == "none" else internals.active_transform()
+    def reason_to_stay(self) -> str | None:
+        """Says why a call made now would be the plain model's, whatever the planner thinks."""
+        if self.options.split == "none":
+            return "split is 'none'"
+        if lack := torch_compat.lacking("distribute"):
+            self._warn_once("no job", f"The model runs on this computer alone, because {lack}.")
+            return lack
+        return torch_compat.active_transform()
 
-    def _context(self, report: LastRun) -> Context:
-        self.cluster = self.cluster or default_cluster()
-        if not (self._transport and self._planner):
-            own = isinstance(self.cluster, TaskExecutor) and self.cluster._ledger.queue
-            self._transport = own or Foreign(self.cluster)
-            self._planner = Planner(speeds_of(self._transport), self.options.wire)
-        return Context(self._transport, self._planner, self.options, self.weights, report, evaluate)
+    def _warn_of_ignored_options(self, context: Context) -> None:
+        for text in sorted(context.ignored):
+            self._warn_once(text, f"{text[0].upper()}{text[1:]}.")
+        if not context.report.jobs:
+            reasons = (f"{op}: {why}" for op, why in context.report.on_master.items())
+            nothing = "no op that has a rule was applied to its inputs"
+            self._warn_of_no_job("; ".join(islice(reasons, 5)) or nothing)
+
+    def _warn_of_no_job(self, reason: str) -> None:
+        if (split := self.options.split) not in ("auto", "none"):
+            self._warn_once(
+                "no job",
+                f"split={split!r} was asked for, but the call ran no job on the workers "
+                f"({reason}). Its result is plain PyTorch's. `last_run` has the details.",
+            )
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            log.warning("distribute: %s", text)
+
+    def _context(self) -> Context:
+        cluster, connection = self.cluster or default_cluster(), self._connection
+        if not connection or connection[0] is not cluster:
+            own = isinstance(cluster, TaskExecutor) and cluster._ledger.queue
+            transport = own or Foreign(cluster)
+            planner = Planner(speeds_of(transport), self.options.wire)
+            connection = self._connection = cluster, transport, planner
+        context = Context(*connection[1:], self.options, self.weights, LastRun(), evaluate)
+        context.is_checkpointed = torch_compat.saved_tensor_hooks() is not None
+        return context
 
 
-@contextlib.contextmanager
+@shielded
 def _around_each_forward(
-    model: nn.Module, manager: Callable[[Any], contextlib.AbstractContextManager[Any]]
-) -> Iterator[None]:
-    """With hooks for all modules, because one on the model would be saved and copied with it."""
+    model: nn.Module,
+    manager: Callable[[Any], contextlib.AbstractContextManager[Any]],
+    method: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Calls `method`, and runs each forward pass of `model` in it within `manager`. It uses hooks
+    for all modules, because one on the model would be saved and copied with it."""
     caller = os.getpid(), threading.get_ident()
     entered: list[contextlib.AbstractContextManager[Any]] = []
 
+    @shielded
     def before(module: nn.Module, args: Any) -> None:
         if module is model and (os.getpid(), threading.get_ident()) == caller:
             entered.append(manager(args))
             entered[-1].__enter__()
 
+    @shielded
     def after(module: nn.Module, args: Any, output: Any) -> None:
         if module is model and (os.getpid(), threading.get_ident()) == caller and entered:
             entered.pop().__exit__(None, None, None)
@@ -122,7 +192,7 @@ def _around_each_forward(
             register_module_forward_pre_hook(before),
             register_module_forward_hook(after, always_call=True),
         ):
-            yield
+            return interruptible(method, *args, **kwargs)
     finally:
         while entered:  # After Ctrl-C, which skips the hook.
             entered.pop().__exit__(*sys.exc_info())

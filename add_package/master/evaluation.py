@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 import torch
 
-from add_package.master import internals
+from add_package import torch_compat
+from add_package.master.checkpointing import hidden_from_hooks, keeping_nothing
 from add_package.master.choice import Choice, Step
 from add_package.master.context import Context
 from add_package.master.functions import RemoteSegment, run_here
@@ -20,12 +21,12 @@ from add_package.master.speeds import masters_flops
 from add_package.master.stepping import TooLarge
 from add_package.tiling import cost
 from add_package.tiling.axes import Split
-from add_package.tiling.capture import memory
 from add_package.tiling.execute import Tensors
 from add_package.tiling.graph import Shape
 from add_package.tiling.plan import Request, Segment
 from add_package.tiling.rules.convolution import CONVOLUTIONS
 from add_package.tiling.rules.normalization import update_running_stats
+from add_package.torch_compat import memory
 
 
 def request_for(context: Context, pending: Pending, held: set[int]) -> Request:
@@ -62,7 +63,7 @@ def evaluate(context: Context, pending: Pending, held: set[int]) -> Tensors:
     facts.guards = pending.guards
     runner = _Runner(context, facts, request, choice, held | request.views | bases)
     with _own_autograd(any(node.grad for node in pending.graph)):
-        known = runner.run(choice.steps, dict(pending.leaves), request.wanted)
+        known = runner.run(choice.steps, dict(pending.leaves), request.wanted, pending.on_value)
     if choice.refused and device.type == "cpu":
         effort = sum(cost.effort(s.segment.program, cost.CPU_PLAIN).forward for s in choice.steps)
         expected = effort / masters_flops(device, torch.get_num_threads())
@@ -122,9 +123,7 @@ def _own_autograd(needs_grad: bool) -> Any:
         if needs_grad:
             modes.enter_context(torch.inference_mode(False))
         modes.enter_context(torch.set_grad_enabled(needs_grad))
-        if needs_grad and internals.saved_tensor_hooks():
-            # Inside a checkpoint, whose recomputation will not repeat what is saved here.
-            modes.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x))
+        modes.enter_context(hidden_from_hooks())
         yield
 
 
@@ -137,12 +136,19 @@ class _Runner:
     # The values whose memory user code can reach.
     exposed: set[int]
 
-    def run(self, steps: Sequence[Step], known: dict[int, Leaf], wanted: frozenset[int]) -> Tensors:
+    def run(
+        self,
+        steps: Sequence[Step],
+        known: dict[int, Leaf],
+        wanted: frozenset[int],
+        on_value: Callable[[int, torch.Tensor], torch.Tensor] = lambda _, x: x,
+    ) -> Tensors:
         uses = Counter(s.segment.origins[v] for s in steps for v in s.segment.program.inputs)
         for step in steps:
             program, origins = step.segment.program, step.segment.origins
             leaves = {value: known[origins[value]] for value in (*program.inputs, *program.weights)}
-            known |= {origins[v]: Leaf(x) for v, x in self._run(step, leaves).items()}
+            found = self._run(step, leaves)
+            known |= {origins[v]: Leaf(on_value(origins[v], found.pop(v))) for v in list(found)}
             for value in (origins[index] for index in program.inputs):
                 uses[value] -= 1
                 if not uses[value] and value not in wanted:
@@ -165,8 +171,10 @@ class _Runner:
                 if origins[v] in self.exposed
             }
         if not step.forecast:
+            compute = partial(run_here, program, leaves)
+            is_lean = self.context.is_checkpointed and program.has_backward and not are_views
             with self.context.report._trace.span("on the master"):
-                outputs = run_here(program, leaves)
+                outputs = keeping_nothing(compute) if is_lean else compute()
             return outputs if are_views else _in_own_memory(outputs, strides, leaves)
 
         guards = {v: pending.guards.get(origin, []) for v, origin in enumerate(origins)}
@@ -193,7 +201,7 @@ def _in_own_memory(outputs: Tensors, strides: dict[int, Shape], leaves: dict[int
     for value, wanted in strides.items():
         tensor = outputs[value]
         others = [*operands, *(other for key, other in outputs.items() if key != value)]
-        shared = tensor._is_view() or memory(tensor) in map(memory, others)
+        shared = torch_compat.is_view(tensor) or memory(tensor) in map(memory, others)
         if shared or tensor.stride() != wanted:
             fresh = torch.empty_strided(
                 tensor.shape, wanted, dtype=tensor.dtype, device=tensor.device

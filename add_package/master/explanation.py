@@ -40,8 +40,8 @@ def explain(fast: Distributed, /, *args: Any, **kwargs: Any) -> Explanation:
     if not isinstance(fast, Distributed):
         raise BadType("explain takes the result of ap.distribute, then the model's arguments.")
     own = fast._add_package
-    if own.options.split == "none":
-        return _explanation(["Everything runs on the master, because split is 'none'."], [])
+    if reason := own.reason_to_stay():
+        return _explanation([f"Everything runs on the master, because {reason}."], [])
     with state_restored(own.model):
         args, kwargs = with_fresh_tensors((args, kwargs), [])
         context, _ = own.record(_pretend, own.model, args, kwargs)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from add_package import torch_compat
 from add_package.errors import Error
-from add_package.master import internals
+from add_package.master.interrupts import guarded, interruptible
 from add_package.master.passes import Passes
 from add_package.master.pending import Guard, Leaf
 from add_package.master.stepping import TooLarge
@@ -17,9 +18,9 @@ from add_package.tiling.program import Program
 
 
 def run_here(program: Program, leaves: dict[int, Leaf]) -> Tensors:
-    return run_whole(
-        program, {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
-    )
+    tensors = {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
+    with torch.set_grad_enabled(torch.is_grad_enabled()):  # Puts it back after an interrupt.
+        return interruptible(run_whole, program, tensors)
 
 
 def _as_recorded(program: Program, value: int, leaf: Leaf) -> torch.Tensor:
@@ -74,6 +75,10 @@ class RemoteSegment:
         return [outputs[value].to(devices[value]) for value in self.program.outputs]
 
     def backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
+        with torch_compat.unobserved(), self.report._timing():
+            return self._backward(gradients)
+
+    def _backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
         if not gradients:
             return [None] * len(self._trained)
         graph = self.program.graph
@@ -89,7 +94,7 @@ class RemoteSegment:
                 found = {v: g.to(self._leaves[v].tensor.device) for v, g in found.items()}
             except TooLarge:
                 found = self._computed_again(self._in_smaller_tiles, gradients)
-        if not internals.graph_is_retained():
+        if not torch_compat.graph_is_retained():
             self._spent |= reached
             ends = (value for value in self.program.outputs if graph[value].grad)
             if all(ancestors(graph, [end], by_gradient=True) & self._spent for end in ends):
@@ -107,11 +112,11 @@ class RemoteSegment:
         for tensor, version in (
             guard for value in reached for guard in self._guards.get(value, ())
         ):
-            if internals.version(tensor) != version:
+            if torch_compat.version(tensor) != version:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an "
                     f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
-                    f"{internals.version(tensor)}; expected version {version} instead."
+                    f"{torch_compat.version(tensor)}; expected version {version} instead."
                 )
 
     def _computed_again(
@@ -147,12 +152,11 @@ class _Remote(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        if internals.active_transform() or any(map(internals.is_batched, gradients)):
+        if torch_compat.active_transform() or any(map(torch_compat.is_batched, gradients)):
             raise Error(
                 "Batched gradients (is_grads_batched, vectorize=True or vmap) cannot go through "
                 "the workers. Compute them one at a time, or call the model itself for this."
             )
         pairs = zip(ctx.segment.program.outputs, gradients, strict=True)
-        with internals.unobserved(), ctx.segment.report._timing():
-            found = ctx.segment.backward({value: g for value, g in pairs if g is not None})
+        found = guarded(ctx.segment.backward, {value: g for value, g in pairs if g is not None})
         return None, None, None, *found

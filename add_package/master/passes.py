@@ -11,6 +11,7 @@ import torch
 from add_package.broker.jobs import Result
 from add_package.master.choice import Lessons, Step
 from add_package.master.context import Context
+from add_package.master.interrupts import interruptible
 from add_package.master.lineage import Lineage
 from add_package.master.report import TileDone
 from add_package.master.stepping import Stepper
@@ -49,13 +50,13 @@ class Passes:
         with self._stepper.one_pass(
             "forward", len(program.stages), is_last=not program.has_backward
         ):
-            return self._forward(inputs, strides, into or {})
+            return interruptible(self._forward, inputs, strides, into or {})
 
     def backward(self, output_gradients: Tensors) -> Tensors:
         """The gradients of the inputs and weights that have one."""
         steps = len(self.program.steps) - len(self.program.stages)
         with self._stepper.one_pass("backward", steps, is_last=True):
-            return self._backward(output_gradients)
+            return interruptible(self._backward, output_gradients)
 
     def _forward(self, inputs: Tensors, strides: dict[int, Shape], outputs: Tensors) -> Tensors:
         program, totals = self.program, dict[int, torch.Tensor]()

@@ -7,6 +7,7 @@ from collections import OrderedDict
 import torch
 
 from add_package.master.choice import Choice as Choice
+from add_package.master.interrupts import interruptible
 from add_package.master.search import Search
 from add_package.master.speeds import Speeds
 from add_package.tiling.plan import Request
@@ -29,7 +30,8 @@ class Planner:
         with self._lock:
             choice = self._choices.get(request)
             if measure or not choice or self._is_stale(choice):
-                choice = Search(request, self.speeds, device, self._wire, choice, measure).run()
+                facts = request, self.speeds, device, self._wire, choice, measure
+                choice = interruptible(lambda: Search(*facts).run())
             self._choices[request] = choice
             self._choices.move_to_end(request)
             if len(self._choices) > _REMEMBERED:

@@ -16,12 +16,24 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from add_package import torch_compat
 from add_package.errors import BadOption
-from add_package.master import internals
+from add_package.master import subclasses
+from add_package.master.checkpointing import Recomputation
 from add_package.master.context import Context
-from add_package.master.deferred import FACTORIES, METADATA, Deferred, is_pending, settle, settled
+from add_package.master.deferred import (
+    FACTORIES,
+    METADATA,
+    Deferred,
+    Unrecordable,
+    is_pending,
+    settle,
+    settled,
+)
+from add_package.master.interrupts import deliver, guarded, interruptible, shielded
 from add_package.master.pending import Pending
 from add_package.master.templates import template_for
 from add_package.master.weights import Snapshot
@@ -30,63 +42,12 @@ from add_package.tiling.graph import Node
 from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose, convolution_flops
 
-_active = threading.local()
-_recorders: set["Recorder"] = set()
 # These change where a tensor stands in autograd's graph, which is joined only at the flush.
 _REGRAFTING = {
     torch.Tensor.requires_grad_,
     torch.Tensor.detach_,
     inspect.getattr_static(torch.Tensor, "requires_grad").__set__,
 }
-
-
-@contextlib.contextmanager
-def recording(context: Context, arguments: Any) -> Iterator["Recorder"]:
-    """Within this, the workers compute whatever has a rule. At its end, all values are real."""
-    outer: Recorder | None = getattr(_active, "recorder", None)
-    with context.report._timing(), contextlib.ExitStack() as stack:
-        if outer:
-            outer.flush()
-            stack.enter_context(outer.standing_by())
-        recorder = _active.recorder = Recorder(context)
-        _recorders.add(recorder)
-        stack.callback(_recorders.discard, recorder)
-        stack.callback(setattr, _active, "recorder", outer)
-        recorder.mark(tensors_in(arguments, deep=True))
-        with internals.intercepting_opaque_calls(_opaque_call, _flush_active), recorder:
-            yield recorder
-        recorder.flush()
-
-
-def run_recorded(context: Context, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with recording(context, (args, kwargs)) as recorder:
-        result = function(*args, **kwargs)
-    if recorder.left_stand_ins:
-        result = settled(result)
-    if outer := getattr(_active, "recorder", None):
-        outer.mark(tensors_in(result, deep=True))
-    return result
-
-
-def active_recorder() -> "Recorder":
-    return _active.recorder
-
-
-def _opaque_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    recorder: Recorder | None = getattr(_active, "recorder", None)
-    if recorder is None:  # A thread that the model started, or one that has nothing to do with it.
-        return call(*settled(args), **settled(kwargs))
-    if recorder.is_standing_by:
-        return call(*args, **kwargs)
-    return recorder.run_opaque(name, call, args, kwargs)
-
-
-def _flush_active() -> None:
-    """A thread without a recorder may have been started by any model that is being recorded."""
-    own = getattr(_active, "recorder", None)
-    for recorder in [own] if own else list(_recorders):
-        if not recorder.is_standing_by:
-            recorder.flush()
 
 
 def tensors_in(value: Any, *, deep: bool = False) -> list[torch.Tensor]:
@@ -112,7 +73,7 @@ class Recorder(TorchFunctionMode):
         # Plain tensors that come from the call's inputs. Any other is a weight.
         self._activations: dict[int, weakref.ref[torch.Tensor]] = {}
         self._weight_numbers = count()
-        self._hooks_at_start = internals.saved_tensor_hooks()
+        self._hooks_at_start = torch_compat.saved_tensor_hooks()
         self._opaque_reason: str | None = None
         self._tile_is_checked = False
         # A thread that the model starts may need a deferred tensor, and so flush, at any moment.
@@ -120,14 +81,23 @@ class Recorder(TorchFunctionMode):
         self._busy_threads: set[int] = set()
         self._pid = os.getpid()
         self.left_stand_ins = False
+        self.recomputation = Recomputation()
         context.weights.begin_call()
 
+    @shielded
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in METADATA or self.is_standing_by:
+        # Dynamo reads this method when it compiles a function that the recorder has let through.
+        if torch.compiler.is_dynamo_compiling() or func in METADATA or self.is_standing_by:
             return func(*args, **kwargs)
-        with self.standing_by():
-            return self._call(func, args, kwargs)
+        try:
+            if func in CAPTURES and (subclass := subclasses.in_charge(types)):
+                with contextlib.suppress(Unrecordable), self:
+                    return subclasses.dispatch(subclass, func, types, args, kwargs)
+            with self.standing_by():
+                return self._call(func, types, args, kwargs)
+        finally:
+            deliver()
 
     @property
     def is_standing_by(self) -> bool:
@@ -145,7 +115,7 @@ class Recorder(TorchFunctionMode):
 
     def mark(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            if type(tensor) is not Deferred:
+            if not isinstance(tensor, Deferred):
                 self._activations[id(tensor)] = weakref.ref(tensor)
 
     def placeholder(self, node: Node, device: torch.device, place: object) -> torch.Tensor:
@@ -155,23 +125,37 @@ class Recorder(TorchFunctionMode):
 
     def flush(self) -> None:
         """Computes what has been recorded, and settles the deferred tensors that are still held."""
-        with self._lock, self.standing_by(), internals.unobserved():
+        guarded(self._flush)
+
+    def _flush(self) -> None:
+        with self._lock, self.standing_by(), torch_compat.unobserved():
             pending, self._pending = self._pending, Pending(self.flush, self._snapshot)
             held = pending.take_deferred()
             if not held and not pending.updates:
                 return
-            values = self._context.evaluate(self._context, pending, {x._value for x in held})
-            for deferred in held:
-                value = values.pop(deferred._value)
-                if not isinstance(value, torch.Tensor):
-                    self._pending.placeholder(
-                        pending.graph[deferred._value], deferred.device, value, deferred
-                    )
-                    continue
-                real = settle(deferred, value)
-                self.left_stand_ins |= real is not deferred
-                self.mark([real])
+            pending.on_value = lambda value, tensor: self._settle(held.pop(value, []), tensor)
+            values = self._context.evaluate(self._context, pending, set(held))
+            if pending.updates and self._context.is_checkpointed:
+                self.recomputation.trigger_from(values.values())
+            for value in list(held):
+                if isinstance(values[value], torch.Tensor):
+                    pending.on_value(value, values.pop(value))
+                else:
+                    (deferred,) = held.pop(value)
+                    node = pending.graph[value]
+                    self._pending.placeholder(node, deferred.device, values[value], deferred)
 
+    def _settle(self, holders: list[Deferred], tensor: torch.Tensor) -> torch.Tensor:
+        """The first takes the tensor's place, and the others become views of it."""
+        for index, deferred in enumerate(holders):
+            with torch.set_grad_enabled(tensor.requires_grad):
+                real = settle(deferred, tensor.view_as(tensor) if index else tensor)
+            self.left_stand_ins |= real is not deferred
+            self.mark([real])
+            tensor = tensor if index else real
+        return tensor
+
+    @shielded
     def run_opaque(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs code that must get, and return, real tensors."""
         with self.standing_by():
@@ -181,7 +165,7 @@ class Recorder(TorchFunctionMode):
             args, kwargs = settled((args, kwargs))
         before, self._opaque_reason = self._opaque_reason, f"it is inside {name}"
         try:
-            result = function(*args, **kwargs)
+            result = interruptible(function, *args, **kwargs)
         finally:
             self._opaque_reason = before
         if any(map(self._is_activation, tensors)):
@@ -191,9 +175,30 @@ class Recorder(TorchFunctionMode):
             self.mark(tensors_in(result))
         return result
 
+    @shielded
+    def as_subclass(self, original: Callable[..., Any], tensor: torch.Tensor, kind: type) -> Any:
+        """Stands for `original`, which is `Tensor.as_subclass`."""
+        with self._lock, self.standing_by():
+            can_wait = isinstance(tensor, Deferred) and self._pending.can_alias(tensor)
+            if can_wait and subclasses.can_defer(kind):
+                return self._pending.alias(tensor, kind)
+            result = original(settled(tensor), kind)
+        if self._is_activation(tensor):
+            self.mark([result])
+        return result
+
+    def skips_compiling(self, may_skip: bool) -> bool:
+        """A compiled function runs as its own Python code wherever that can be recorded. Inside a
+        checkpoint it must not, because the recomputation will be compiled."""
+        if may_skip and not self._reason_not_to_record():
+            self._context.skipped_compiling = True
+            return True
+        self.flush()
+        return False
+
     def _is_activation(self, tensor: torch.Tensor) -> bool:
         ref = self._activations.get(id(tensor))
-        return type(tensor) is Deferred or (ref is not None and ref() is tensor)
+        return isinstance(tensor, Deferred) or (ref is not None and ref() is tensor)
 
     def _snapshot(self, tensor: torch.Tensor) -> Snapshot | None:
         if self._is_activation(tensor):
@@ -203,7 +208,7 @@ class Recorder(TorchFunctionMode):
         key = id(tensor) if is_parameter else ("computed", next(self._weight_numbers))
         return self._context.weights.snapshot(key, tensor)
 
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
         if self._pending.will_update(tensors) or (
             func in _REGRAFTING and self._pending.reads(args[0])
@@ -214,10 +219,10 @@ class Recorder(TorchFunctionMode):
         if is_convolution:
             self.mark(tensors[:1])
         if not any(map(self._is_activation, tensors)):
-            return func(*args, **kwargs)
+            return interruptible(func, *args, **kwargs)
 
         name, reason = _name(func), ""
-        if func in FACTORIES and args and is_pending(args[0]):
+        if func in FACTORIES and args and type(args[0]) is Deferred and is_pending(args[0]):
             like = args[0]
             blank = torch.empty_strided(
                 like.shape, like.stride(), dtype=like.dtype, device=like.device
@@ -226,15 +231,17 @@ class Recorder(TorchFunctionMode):
         elif func not in FACTORIES:
             try:
                 with self._lock:
-                    return self._record(name, func, *self._own(tensors, args, kwargs))
+                    return self._record(name, func, types, *self._own(tensors, args, kwargs))
             except NoRule as refusal:
                 reason = str(refusal)
         was_waiting = any(map(is_pending, tensors))
-        result = func(*settled(args), **settled(kwargs))
+        result = interruptible(func, *settled(args), **settled(kwargs))
         results = tensors_in(result)
         self.mark(results)
         if reason and (results or was_waiting):
             self._context.report.on_master.setdefault(name, reason)
+        if func is F.batch_norm and kwargs.get("training") and self._context.options.norm_group:
+            self._context.ignored.add(f"a BatchNorm did not get norm='tile', because {reason}")
         if is_convolution and not result.is_meta:
             self._context.report._flops[False] += convolution_flops(
                 tensors[0].shape, tensors[1].shape, result.shape, transposed=is_transposed
@@ -243,29 +250,38 @@ class Recorder(TorchFunctionMode):
 
     def _own(self, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The arguments, with the values of deferred tensors that are not of the pending graph."""
-        foreign = [x for x in tensors if type(x) is Deferred and not self._pending.owns(x)]
+        foreign = [x for x in tensors if isinstance(x, Deferred) and not self._pending.owns(x)]
         if not foreign:
             return args, kwargs
         self.mark(settled(foreign))
         return settled((args, kwargs), only=set(map(id, foreign)))
 
-    def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _reason_not_to_record(self) -> str | None:
         if self._opaque_reason:
-            raise NoRule(self._opaque_reason)
-        if func not in CAPTURES:
+            return self._opaque_reason
+        if torch_compat.saved_tensor_hooks() != self._hooks_at_start:
+            return "it is inside a checkpoint, or under other saved-tensor hooks"
+        return torch_compat.active_transform()
+
+    def _record(self, name: str, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func not in CAPTURES and not self._opaque_reason:
             raise NoRule("it has no rule")
-        if internals.saved_tensor_hooks() != self._hooks_at_start:
-            raise NoRule("it is inside a checkpoint, or under other saved-tensor hooks")
-        if transform := internals.active_transform():
-            raise NoRule(transform)
-        with torch._C.DisableTorchFunction():
+        if reason := self._reason_not_to_record() or subclasses.objection(types):
+            raise NoRule(reason)
+        with torch_compat.without_torch_function():
             template, tensors = template_for(func, args, kwargs, self._context.options.norm_group)
+            self._context.draws_as_plain &= template.draws_as_plain
             if not template.outputs:
                 return tensors[0]
             if template.outputs[0].is_view and not is_pending(tensors[0]):
                 raise NoRule("")  # A view of a plain tensor costs nothing, and is not reported.
             self._check_tile(template)
             results = self._pending.record(name, template, tensors)
+            # NumPy would read the statistics past the recorder, so their update cannot wait.
+            if (stats := template.running_stats) and any(
+                torch_compat.has_numpy_alias(tensors[index]) for index in (stats.mean, stats.var)
+            ):
+                self.flush()
         return template.container(results) if template.container else results[0]
 
     def _check_tile(self, template: Template) -> None:

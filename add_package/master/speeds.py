@@ -20,6 +20,7 @@ from add_package.broker.master_queue import MasterQueue
 from add_package.broker.roster import Worker
 from add_package.errors import Error
 from add_package.master.foreign import Transport
+from add_package.master.interrupts import shielded
 from add_package.tiling import cost
 from add_package.wire.blob import Blob
 from add_package.worker.devices import Device
@@ -231,6 +232,7 @@ def _time_link(master: MasterQueue, member: Member) -> tuple[float, float] | Non
 
 
 @cache
+@shielded
 def masters_flops(device: torch.device, threads: int) -> float:
     """Kept for each number of threads."""
     with torch.autocast(device.type, enabled=False):

@@ -1,4 +1,7 @@
-"""Remembers the calls that the planner kept on the master, so that they are not recorded again."""
+"""Remembers the calls that the planner kept on the master, so that they are not recorded again.
+
+That must never show in a result. So a call is remembered only if the plain model gives the same.
+"""
 
 import time
 from collections.abc import Hashable
@@ -31,19 +34,34 @@ class Staying:
         return model.training, torch.is_grad_enabled(), *forms
 
     def reasons(self, signature: Hashable, context: Context) -> dict[str, str] | None:
-        verdict = self._verdicts.get(signature)
+        verdict = None if context.is_checkpointed else self._verdicts.get(signature)
         if verdict and time.monotonic() < verdict.until and verdict.workers == _ready(context):
             return dict(verdict.on_master)
         return None
 
-    def note(self, signature: Hashable, context: Context) -> None:
-        choices = context.choices
-        # With norm="tile", the model alone would compute something else.
-        if choices and not context.options.norm_group and all(c.is_settled for c in choices):
+    def note(self, signature: Hashable, context: Context, has_drawn: bool) -> None:
+        """`has_drawn` says whether the call took random numbers, which compiled code draws in a
+        way of its own."""
+        is_plain = (
+            context.draws_as_plain
+            and not context.options.norm_group
+            and not (context.skipped_compiling and has_drawn)
+        )
+        if is_plain and context.choices and all(c.is_settled for c in context.choices):
             if len(self._verdicts) >= _REMEMBERED:
                 self._verdicts.clear()
             until = time.monotonic() + _SECONDS
             self._verdicts[signature] = _Verdict(context.report.on_master, _ready(context), until)
+
+
+def generator_states() -> list[bytes]:
+    """Returns the states of the CPU's random generator and, once it is in use, the GPU's."""
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states += torch.cuda.get_rng_state_all()
+    elif torch.mps.is_available():
+        states.append(torch.mps.get_rng_state())
+    return [state.numpy().tobytes() for state in states]
 
 
 def _ready(context: Context) -> list[str]:

@@ -16,11 +16,12 @@ from add_package import system
 from add_package.errors import BadOption, BadType, Error
 from add_package.master.choice import Step
 from add_package.master.context import Context
-from add_package.master.deferred import is_pending
+from add_package.master.deferred import is_pending, promise_of
 from add_package.master.evaluation import device_of, note_where, request_for, smaller_steps
 from add_package.master.passes import Passes
 from add_package.master.pending import Pending
-from add_package.master.recorder import Recorder, active_recorder
+from add_package.master.recorder import Recorder
+from add_package.master.recording import active_recorder
 from add_package.master.stepping import TooLarge
 from add_package.master.wrapper import Distributed
 from add_package.tiling.graph import INPUT, Node, Shape
@@ -136,10 +137,10 @@ class _Stream:
         if _without_leading_ones(result.shape) != _without_leading_ones(self._out.shape):
             shapes = tuple(self._out.shape), tuple(result.shape)
             raise BadOption("out has the shape {}, and the model's result {}.".format(*shapes))
-        if is_pending(result) and result._graph[result._value].is_leaf:  # type: ignore[attr-defined]
+        if is_pending(result) and (promise := promise_of(result)).graph[promise.value].is_leaf:
             result = result.clone()
         if is_pending(result):
-            self._result = result._value  # type: ignore[attr-defined]
+            self._result = promise_of(result).value
             recorder.flush()
             self._result = None
         else:

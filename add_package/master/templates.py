@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from add_package.master.deferred import Deferred
+from add_package.master.deferred import Deferred, real_class
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, Signature, Template
 from add_package.wire.tensors import can_travel
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, Deferred)
 _CONSTANTS = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format)
 _MAX_CACHED = 8192
 _cache: dict[Hashable, Template | str] = {}
@@ -70,7 +69,7 @@ def template_for(
         if len(_cache) >= _MAX_CACHED:
             _cache.clear()
         found = _cache[full_key] = _build(
-            Signature(function, args, kwargs, seen.operands, *settings)
+            Signature(function, args, kwargs, seen.operands, *settings), tensors
         )
     if isinstance(found, str):
         raise NoRule(found)
@@ -83,7 +82,9 @@ def main_device(tensors: list[torch.Tensor]) -> torch.device:
 
 
 def _operand(index: int, tensor: torch.Tensor) -> Operand:
-    if type(tensor) not in _PLAIN_TENSORS or not can_travel(tensor) or tensor.is_complex():
+    kind: Any = real_class(type(tensor))
+    has_own_kernels = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if has_own_kernels or not can_travel(tensor) or tensor.is_complex():
         raise NoRule("an operand is not an ordinary dense tensor of real numbers")
     if tensor.numel() == 0:
         raise NoRule("an operand is empty")
@@ -91,14 +92,38 @@ def _operand(index: int, tensor: torch.Tensor) -> Operand:
     return Operand(index, tuple(tensor.shape), tensor.dtype, grad, tensor.stride(), tensor.device)
 
 
-def _build(signature: Signature) -> Template | str:
+def _build(signature: Signature, tensors: list[torch.Tensor]) -> Template | str:
     try:
         return Call(signature).build()
     except Invalid as doubt:
         reason = str(doubt)
     except NoRule as refusal:
         return str(refusal)
-    # If it is a mistake, PyTorch says so in its own words, and before any job is queued.
-    with torch.no_grad(), contextlib.suppress(torch.OutOfMemoryError):
-        signature.call_with([operand.zeros() for operand in signature.operands])
+    _raise_if_mistaken(signature, tensors)
     return reason
+
+
+def _raise_if_mistaken(signature: Signature, tensors: list[torch.Tensor]) -> None:
+    """Lets PyTorch reject a call in its own words before any job is queued.
+
+    Ones stand in for the operands that have no value yet. So the call is not tried if one of those
+    could be a size, an index or a rate: the error might then be ours, and not the user's.
+    """
+    others = [tensor for tensor in tensors[1:] if isinstance(tensor, Deferred)]
+    if any(x.dim() < 2 or x.numel() == 1 or not x.is_floating_point() for x in others):
+        return
+    device = main_device(tensors)
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        contextlib.suppress(torch.OutOfMemoryError),
+    ):
+        pairs = zip(signature.operands, tensors, strict=True)
+        signature.call_with(
+            [o.ones() if isinstance(x, Deferred) else _copy(x, o) for o, x in pairs]
+        )
+
+
+def _copy(tensor: torch.Tensor, like: Operand) -> torch.Tensor:
+    """With its strides, which decide whether a view is possible."""
+    return tensor.clone() if 0 in like.strides else like.empty().copy_(tensor)

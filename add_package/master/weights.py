@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 
+import numpy
 import torch
 
 from add_package.tiling.program import Program
@@ -49,8 +50,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if not ours.is_cpu:
         return torch.equal(ours, theirs)
     # NumPy, because PyTorch's threads would go on spinning on the cores that local workers need.
+    # Through DLPack, because `Tensor.numpy` would forbid resizing the user's tensor for ever.
     word = "u8" if len(ours) % 8 == 0 else "u1"
-    return bool((ours.numpy().view(word) == theirs.numpy().view(word)).all())
+    return bool((numpy.from_dlpack(ours).view(word) == numpy.from_dlpack(theirs).view(word)).all())
 
 
 class Weights:

@@ -51,7 +51,7 @@ def distribute(
         )
     options = check_options(split, tile, norm, wire)
     if cluster is None and options.split != "none":
-        cluster = default_cluster()
+        default_cluster()  # Now, so that a cluster that cannot start is an error of this call.
     return _wrap(
         model._add_package.model if isinstance(model, Distributed) else model, options, cluster
     )

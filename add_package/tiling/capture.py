@@ -7,17 +7,17 @@ them. The outcome is a `Template`, cached by the call's signature.
 
 import contextlib
 import inspect
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensorMode
 
+from add_package import torch_compat
 from add_package.tiling.graph import INPUT, Node, Shape
+from add_package.torch_compat import memory
 
 Capture = Callable[..., "Operand | Sequence[Operand]"]
 CAPTURES: dict[Callable[..., Any], Capture] = {}
@@ -26,7 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.linalg}
 
 # For a channels-last operand, these get other strides without data than with it in some versions
-# of torch. They are tried on zeros.
+# of torch. They are tried on ones.
 _STRIDES_MISPREDICTED = (
     "log_sigmoid",
     "max_unpool",
@@ -83,9 +83,9 @@ class Operand:
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
-    def zeros(self) -> torch.Tensor:
+    def ones(self) -> torch.Tensor:
         tensor = self.empty()
-        tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).zero_()
+        tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).fill_(1)
         return tensor
 
 
@@ -109,14 +109,18 @@ class RunningStats(NamedTuple):
 
 @dataclass
 class Template:
-    # The call's tensor arguments, then what is computed from them. Any further input is random.
+    # The call's tensor arguments, then what is drawn at random or computed from them.
     nodes: list[Node]
+    # By node: what draws its value from PyTorch's generator, anew for each call.
+    draws: dict[int, Callable[[], torch.Tensor]] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     # The type of the result, when it is several tensors.
     container: Callable[[list[torch.Tensor]], Any] | None = None
     # The result is the first argument itself: changed, or (if `outputs` is empty) as it was.
     returns_self: bool = False
     running_stats: RunningStats | None = None
+    # False if, in training, plain PyTorch would draw other random numbers for this call.
+    draws_as_plain: bool = True
 
 
 class Signature(NamedTuple):
@@ -133,11 +137,6 @@ class Signature(NamedTuple):
 
     def call_with(self, tensors: Sequence[Any]) -> Any:
         return self.function(*substitute(self.args, tensors), **substitute(self.kwargs, tensors))
-
-
-def memory(tensor: torch.Tensor) -> int:
-    """Equal for tensors that are views of each other."""
-    return tensor.untyped_storage()._cdata
 
 
 def substitute(value: Any, replacements: Sequence[Any]) -> Any:
@@ -211,13 +210,20 @@ class Call:
             raise Invalid("its operands differ in dtype")
         return [self.cast(operand, self.result.dtype) for operand in present]
 
-    def seed(self) -> Operand:
-        """A number that the master draws from PyTorch's generator on each call."""
-        return self.add(INPUT, [], shape=(), dtype=torch.int64)
+    def random(
+        self, draw: Callable[[], torch.Tensor], shape: Sequence[int], dtype: torch.dtype
+    ) -> Operand:
+        """An input that the master makes with `draw` on each call."""
+        operand = self.add(INPUT, [], shape=shape, dtype=dtype)
+        self.template.draws[operand.index] = draw
+        return operand
 
     def uniform(self, shape: Sequence[int]) -> Operand:
         """A tensor that the master draws with `torch.rand` on each call."""
-        return self.add(INPUT, [], shape=shape)
+        dtype = self.result.dtype
+        return self.random(
+            partial(torch.rand, shape, dtype=dtype, device=self._device), shape, dtype
+        )
 
     def build(self) -> Template:
         signature, template = self.signature, self.template
@@ -233,12 +239,13 @@ class Call:
         results, trial = self.results, self._trial
         template.returns_self = trial.result is trial.first
         if template.returns_self and not trial.changed_first:
-            return Template(template.nodes[: len(signature.operands)], returns_self=True)
+            leaves = template.nodes[: len(signature.operands)]
+            return Template(leaves, returns_self=True, draws_as_plain=template.draws_as_plain)
         if not isinstance(trial.result, torch.Tensor):
             template.container = type(trial.result)
         is_doubtful = signature.function.__name__.startswith(_STRIDES_MISPREDICTED)
         if is_doubtful and not trial.first.is_contiguous():
-            results = [signature.call_with([operand.zeros() for operand in signature.operands])]
+            results = [signature.call_with([operand.ones() for operand in signature.operands])]
         for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
             is_view = not template.returns_self and memory(result) == memory(trial.first)
             template.outputs.append(Output(x.index, result.stride(), is_view))
@@ -263,25 +270,14 @@ class Call:
 
     @cached_property
     def _trial(self) -> _Trial:
-        with _quietly(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
+        with torch.inference_mode(False), torch.no_grad(), torch_compat.fake_tensors():
             tensors = [operand.empty() for operand in self.signature.operands]
-            version = tensors[0]._version
+            version = torch_compat.version(tensors[0])
             try:
                 result = self.signature.call_with(tensors)
             except Exception as error:
                 raise Invalid("its result's shape cannot be known in advance") from error
-            return _Trial(result, tensors[0], tensors[0]._version != version)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs a traceback for each invalid call on such tensors."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
+            return _Trial(result, tensors[0], torch_compat.version(tensors[0]) != version)
 
 
 def _plain(value: Any) -> Any:

@@ -50,7 +50,7 @@ class Effort(NamedTuple):
 class Footprint(NamedTuple):
     """Of one tile, in bytes."""
 
-    # Its inputs with their halos, and its part of the outputs.
+    # Its inputs with their halos, and its part of the outputs, as they travel.
     inputs: int
     outputs: int
     weights: int
@@ -95,7 +95,10 @@ def footprint(program: Program, tile: Tile) -> Footprint:
     graph, layout, sizes = program.graph, program.layout(tile), _sizes(program, tile)
     weights = {value: size for value, size in sizes.items() if graph[value].op == WEIGHT}
     uses = Counter(arg for value in layout.reads for arg in graph[value].args)
-    live = most = inputs = sum(sizes.get(value, 0) for value in program.inputs)
+    live = most = sum(sizes.get(value, 0) for value in program.inputs)
+    inputs = sum(
+        sizes.get(v, 0) // (8 if graph[v].dtype == torch.bool else 1) for v in program.inputs
+    )
     for value in sorted(layout.reads):
         live += sizes.get(value, 0)
         # Kernels make a padded or reordered copy of an operand.

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from add_package import torch_compat
 from add_package.tiling.graph import Node
 from add_package.tiling.program import Program
 from add_package.tiling.regions import Part, Region
@@ -82,31 +83,25 @@ def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> lis
 def _convolution(node: Node, operands: list[torch.Tensor]) -> Kernel:
     rule, (stride, _, dilation, groups) = Convolution(), node.attrs
     filters, bias = operands[0], operands[1] if operands[1:] else None
-    can_pack = filters.is_cpu and len(node.shape) == filters.dim() == 4 and _has_onednn()
+    can_pack = filters.is_cpu and len(node.shape) == filters.dim() == 4
+    onednn = torch_compat.onednn_convolution() if can_pack else None
     # By the operand's shape. oneDNN's best layout depends on that, and it is ten times slower with
     # filters that were packed for another.
     packed: dict[tuple[int, ...], torch.Tensor] = {}
     most = max(_PACKED_BYTES // filters.nbytes, 1)
 
     def run(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        if can_pack and torch.backends.mkldnn.enabled and parts[1].is_whole_from(0):
+        if onednn and torch.backends.mkldnn.enabled and parts[1].is_whole_from(0):
+            pack, convolve = onednn
             x, padding, _ = rule.prepare(node, parts, out)
             geometry, form = (padding, stride, dilation, groups), (*x.shape, *padding)
             if form not in packed and len(packed) < most:
-                pack = torch.ops.mkldnn._reorder_convolution_weight
                 packed[form] = pack(filters, *geometry, list(x.shape))
             if form in packed:
                 x = x.contiguous(memory_format=torch.channels_last)
-                convolve = torch.ops.mkldnn._convolution_pointwise.default
                 return convolve(x, packed[form], bias, *geometry, "none", [], "")
         rows = out[-filters.dim() + 1]
         cut = [Part.of(tensor[rows[0] : rows[1]]) for tensor in operands]
         return rule.run(node, [parts[0], *cut], out)
 
     return run
-
-
-def _has_onednn() -> bool:
-    """These are the kernels of torch.compile, which uses them on x86."""
-    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return vectors and torch.backends.mkldnn.is_available()

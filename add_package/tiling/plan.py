@@ -72,8 +72,10 @@ def _cutting(request: Request, values: list[int], constants: frozenset[int]) -> 
     graph, split = request.graph, request.split or "batch"
     labels = label(graph, values, split)
     extent: dict[int, int] = {}
+    # A mask is as large as its layer, which in an upscaler is larger than the image.
+    masks = {arg for node in graph if node.op == "dropout" for arg in node.args[1:]}
     for value, node in enumerate(graph):
-        if node.op == INPUT and split != "channel":
+        if node.op == INPUT and split != "channel" and value not in masks:
             for axis, dim in labels[value].items():
                 extent[axis] = max(extent.get(axis, 0), node.shape[dim])
     sizes = (request.norm_group,) if request.norm_group else request.tile

@@ -43,6 +43,7 @@ def _reduce_tensor(tensor: "torch.Tensor") -> Any:
     """PyTorch would copy the whole storage of a view, through torch.save."""
     import torch
 
+    from add_package.torch_compat import without_subclasses
     from add_package.wire.tensors import can_travel, flat_bytes, memory_order
 
     kind = type(tensor)
@@ -53,7 +54,7 @@ def _reduce_tensor(tensor: "torch.Tensor") -> Any:
     is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if has_own_way or is_wrapper or not can_travel(tensor):
         return NotImplemented
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         memory = pickle.PickleBuffer(flat_bytes(tensor).cpu().numpy().data)
         form = tensor.dtype, tuple(tensor.shape), memory_order(tensor), tensor.device.type
         fields = kind, memory, *form, tensor.requires_grad
@@ -72,6 +73,7 @@ def _rebuild_tensor(
     """On this computer's device of the same type, or else on its CPU."""
     import torch
 
+    from add_package.torch_compat import leaf_of_class
     from add_package.wire.tensors import in_memory_order
 
     flat = torch.empty(0, dtype=dtype, device="cpu")
@@ -84,7 +86,7 @@ def _rebuild_tensor(
         tensor = tensor.clone()
     if kind is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    return leaf_of_class(kind, tensor, requires_grad)
 
 
 def set_attributes(item: object, attributes: dict[str, Any]) -> None:

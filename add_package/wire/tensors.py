@@ -3,7 +3,8 @@
     | header size | msgpack header | tensor | tensor | ...
 
 In the header a tensor is `[dtype, shape, order, offset]`. Its elements travel in the order they
-have in memory, so a channels-last tensor is neither copied nor converted.
+have in memory, so a channels-last tensor is neither copied nor converted. Booleans, such as
+dropout's masks, take one bit each.
 """
 
 import math
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgpack
+import numpy
 import torch
 
 from add_package.errors import Error, Malformed
@@ -79,7 +81,8 @@ def encode(value: object) -> Blob:
         if not isinstance(item, torch.Tensor):
             raise TypeError(f"a {type(item).__name__} cannot be part of a tile job")
         fields = [_NAMES[item.dtype], list(item.shape), memory_order(item), offset]
-        data = flat_bytes(item).cpu().numpy().data
+        elements = flat_bytes(item).cpu().numpy()
+        data = (numpy.packbits(elements) if item.dtype == torch.bool else elements).data
         gap = bytes(-len(data) % _ALIGNMENT)
         buffers.extend([data, gap])
         offset += len(data) + len(gap)
@@ -91,7 +94,7 @@ def encode(value: object) -> Blob:
 
 
 def decode(data: memoryview) -> Any:
-    """The tensors are writable views of `data`."""
+    """The tensors are writable views of `data`, except those of booleans."""
     if len(data) < _HEADER_SIZE.size:
         raise Malformed("a payload is too short to have a header")
     header_end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
@@ -120,12 +123,17 @@ def _view(
     if not numbers or len(shape) > 64 or sorted(order) != list(range(len(shape))):
         raise Malformed("a tensor's shape or layout makes no sense")
     count = math.prod(shape)
-    if offset % _ALIGNMENT or start + offset + count * dtype.itemsize > len(data):
+    size = -(-count // 8) if dtype == torch.bool else count * dtype.itemsize
+    if offset % _ALIGNMENT or start + offset + size > len(data):
         raise Malformed("a tensor reaches beyond its payload")
     try:
         if count == 0:
             return torch.empty(shape, dtype=dtype)
-        flat = torch.frombuffer(data, dtype=dtype, count=count, offset=start + offset)
+        if dtype == torch.bool:
+            bits = numpy.frombuffer(data, numpy.uint8, size, start + offset)
+            flat = torch.from_numpy(numpy.unpackbits(bits, count=count).view(bool))
+        else:
+            flat = torch.frombuffer(data, dtype=dtype, count=count, offset=start + offset)
     except RuntimeError as error:
         raise Malformed(f"a tensor's shape is impossible ({error})") from error
     return in_memory_order(flat, shape, order)

@@ -1,19 +1,27 @@
-"""Dropout, with a mask that is a hash of a seed and of each element's place in the whole tensor.
+"""Dropout. The master draws PyTorch's own mask, which travels as an input of the tiles.
 
-So overlapping tiles, the backward pass and replays on any device all see one mask, and
-`torch.manual_seed` repeats it. It is not the mask that PyTorch would draw.
+So a call has the same mask wherever it runs. Only a mask that the master might not be able to hold
+is instead a hash of a seed and of each element's place in the whole tensor, which each tile
+computes for itself. `torch.manual_seed` repeats that one too, but it is not PyTorch's.
 """
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 
 from add_package.tiling.capture import Call, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Rule, passed_through
+from add_package.tiling.rule import Axis, Link, Rule, passed_through
 
 NAMES = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 # The value that SELU saturates at, which alpha dropout drops to.
 _SELU_FLOOR = -1.7580993408473766
+# In elements. Drawing such a mask takes two tensors of 128 MB in float32.
+_LARGEST_DRAWN_MASK = 1 << 25
 
 
 @captures(NAMES, within="F")
@@ -23,14 +31,37 @@ def dropout(
     name = call.signature.function.__name__
     if not call.result.is_floating_point():
         raise NoRule("its operand is not floating-point")
-    if not training or p == 0:
-        return call.add("reshape", [input])
     # How many leading dimensions the mask varies along; unbatched input has one fewer.
     if name in ("dropout", "alpha_dropout"):
         rank = input.ndim
     else:
         rank = 2 if input.ndim == {"dropout1d": 3, "dropout3d": 5}.get(name, input.ndim) else 1
-    return call.add("dropout", [input, call.seed()], float(p), rank, "alpha" in name)
+    shape = input.shape[:rank]
+    call.template.draws_as_plain = math.prod(shape) <= _LARGEST_DRAWN_MASK
+    if not training or p == 0:
+        return call.add("reshape", [input])
+    if p == 1:
+        return call.add("dropout", [input], 1.0, rank, False)
+    if call.template.draws_as_plain:
+        ones = (1,) * (input.ndim - rank)
+        like = input
+        if ones:  # One value for each channel, which PyTorch draws in the usual order.
+            like = replace(input, shape=shape + ones, strides=_usual_strides(shape + ones))
+        draw = partial(_draw_mask, partial(call.signature.function, p=p, inplace=inplace), like)
+        noise = call.random(lambda: draw().reshape(shape), shape, torch.bool)
+    else:
+        noise = call.random(partial(torch.randint, 2**62, (), device="cpu"), (), torch.int64)
+    return call.add("dropout", [input, noise], float(p), rank, "alpha" in name)
+
+
+def _usual_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _draw_mask(function: Callable[..., torch.Tensor], like: Operand) -> torch.Tensor:
+    """Runs PyTorch's dropout on ones, since its draws depend on the device, dtype and layout. Of
+    every kind of dropout, a one that is kept stays positive, and one that is dropped does not."""
+    return function(like.ones(), training=True) > 0
 
 
 def _signed(number: int) -> int:
@@ -50,17 +81,22 @@ def _uniform(seed: torch.Tensor, region: Region, shape: Shape) -> torch.Tensor:
 
 
 class Dropout(Rule, op="dropout"):
-    """Operands: x, seed. Attributes: p, the mask's rank, and whether it is alpha dropout."""
+    """Operands: x, and its mask or a seed. Attributes: p, the mask's rank, and whether it is
+    alpha dropout."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return passed_through(range(len(node.shape)), 2)
+        axes = passed_through(range(len(node.shape)), len(shapes))
+        masked = range(len(shapes[1]) if shapes[1:] else 0)
+        return axes | {dim: Axis([Link(dim), Link(dim)]) for dim in masked}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         (p, rank, alpha), x = node.attrs, parts[0].tensor
         if p == 1:
             return x * 0
-        draws = _uniform(parts[1].tensor.to(x.device), out[:rank], node.shape[:rank])
-        kept = (draws >= round(p * 2**32))[(..., *[None] * (x.dim() - rank))].to(x.dtype)
+        mask = parts[1].tensor.to(x.device)
+        if mask.dtype != torch.bool:
+            mask = _uniform(mask, out[:rank], node.shape[:rank]) >= round(p * 2**32)
+        kept = mask[(..., *[None] * (x.dim() - rank))].to(x.dtype)
         if not alpha:
             return x * (kept / (1 - p))
         gain = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5

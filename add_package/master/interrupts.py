@@ -1,0 +1,92 @@
+"""Holds Ctrl-C back while PyTorch's state is half changed, and delivers it when that is over.
+
+Python runs a signal's handler between any two bytecodes of the main thread. An exception there can
+leave a mode on PyTorch's stack, or abort the process from a C++ destructor. So during a call, our
+handler looks at the interrupted stack. The innermost frame that is `shielded` or `interruptible`
+decides. Functions are known by their code, so marking one costs nothing when it runs.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Handlers of these often raise: for Ctrl-C, for a timeout, and to exit.
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGALRM", "SIGTERM") if hasattr(signal, n)]
+# Once a signal has been held for this long, a second one goes through at once, so nothing hangs.
+_PATIENCE_SECONDS = 2.0
+
+# PyTorch takes a mode off its stack, and puts it back, in that function.
+_shielded = {torch.overrides.handle_torch_function.__code__}
+# By signal: when it came, and the call of its handler.
+_held: dict[int, tuple[float, Callable[[], Any]]] = {}
+
+
+def shielded(function: _F) -> _F:
+    """Marks a function that no signal may interrupt, except within `interruptible`."""
+    _shielded.add(function.__code__)
+    return function
+
+
+def interruptible(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the user's code, or a long piece of ours, from a shielded function."""
+    deliver()
+    return function(*args, **kwargs)
+
+
+def deliver() -> None:
+    """Runs the handlers of the signals that were held back. They may raise."""
+    while _held and threading.current_thread() is threading.main_thread():
+        _held.popitem()[1][1]()
+
+
+@shielded
+def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` shielded, with our handlers in front of the program's own."""
+    if threading.current_thread() is not threading.main_thread():
+        return function(*args, **kwargs)
+    ours: dict[int, _Handler] = {}
+    try:
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)) and not isinstance(handler, _Handler):
+                ours[number] = _Handler(handler)
+                signal.signal(number, ours[number])
+        return function(*args, **kwargs)
+    finally:
+        try:
+            for number, wrapper in reversed(ours.items()):
+                current: object = signal.getsignal(number)
+                if current is wrapper:  # Unless the user's code has set another.
+                    signal.signal(number, ours[number].own)
+        finally:
+            deliver()
+
+
+class _Handler:
+    def __init__(self, own: Callable[..., Any]) -> None:
+        self.own = own
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        since = _held[number][0] if number in _held else time.monotonic()
+        if _is_shielded(frame) and time.monotonic() - since < _PATIENCE_SECONDS:
+            _held[number] = since, partial(self.own, number, frame)
+        else:
+            _held.pop(number, None)
+            self.own(number, frame)
+
+
+def _is_shielded(frame: FrameType | None) -> bool:
+    """A handler that outlasts its call, because the user's code has put it back, holds nothing."""
+    verdict = None
+    while frame and frame.f_code is not guarded.__code__:
+        if verdict is None and frame.f_code in (interruptible.__code__, *_shielded):
+            verdict = frame.f_code is not interruptible.__code__
+        frame = frame.f_back
+    return frame is not None and verdict is not False

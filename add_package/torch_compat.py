@@ -1,0 +1,310 @@
+"""Every private name of PyTorch that this package uses. No other module may use one.
+
+A release may drop any of them. So nothing here looks one up at import, and each feature first asks
+`lacking` whether its names are there. If not, the call runs as plain PyTorch and says why.
+"""
+
+import contextlib
+import importlib
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from operator import attrgetter
+from typing import Any, Protocol
+
+import torch
+
+# By feature, the names that it needs, as paths from `torch`.
+_NAMES = {
+    "distribute": """
+        _C.DisableTorchFunction _C.DisableTorchFunctionSubclass _C._DisableAutocast
+        _C.ScriptFunction _C.ScriptMethod _C._is_torch_function_enabled _C._current_graph_task_id
+        _C._len_torch_dispatch_stack _C._are_functorch_transforms_active
+        _C._functorch.is_legacy_batchedtensor _C._storage_Use_Count _C._swap_tensor_impl
+        _C._set_throw_on_mutable_data_ptr _C._autograd._top_saved_tensors_default_hooks
+        _C._autograd._get_current_graph_task_keep_graph
+        Tensor._is_view Tensor._make_wrapper_subclass Tensor._use_count Tensor._version
+        UntypedStorage._cdata autograd.forward_ad._current_level
+        autograd.function._SingleLevelFunction _subclasses.FakeTensorMode
+        _dynamo.eval_frame._callback_from_stance
+        _functorch.vmap._vmap_increment_nesting _functorch.eager_transforms._grad_increment_nesting
+        _functorch.eager_transforms._jvp_increment_nesting
+        utils._python_dispatch._disable_current_modes utils._pytree.tree_map_only
+    """,
+}
+_GETTERS = {feature: [*map(attrgetter, names.split())] for feature, names in _NAMES.items()}
+
+
+def lacking(feature: str) -> str | None:
+    """Says why a feature cannot work with this release of PyTorch, or returns None if it can."""
+    _import_modules(feature)
+    for name, getter in zip(_NAMES[feature].split(), _GETTERS[feature], strict=True):
+        try:
+            getter(torch)
+        except AttributeError:
+            return (
+                f"torch {torch.__version__} lacks torch.{name}, which add_package needs. "
+                "Upgrade add_package, or install a torch from 2.9 to 2.16"
+            )
+    return None
+
+
+@cache
+def _import_modules(feature: str) -> None:
+    """Imports the submodules that `import torch` leaves out."""
+    for name in _NAMES[feature].split():
+        with contextlib.suppress(ImportError):  # It is a class, or `lacking` will report it.
+            importlib.import_module(f"torch.{name.rpartition('.')[0]}")
+
+
+# Tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Returns the count of changes in place that autograd knows of."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def memory(tensor: torch.Tensor) -> int:
+    """Returns a number that is equal for tensors that are views of each other."""
+    return tensor.untyped_storage()._cdata
+
+
+def has_numpy_alias(tensor: torch.Tensor) -> bool:
+    """Whether an array may share its memory. Making one pins the storage's size, and the array
+    then holds the storage, beside the tensor and the storage's Python object."""
+    storage = tensor.untyped_storage()
+    return not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def is_batched(tensor: torch.Tensor | None) -> bool:
+    """Whether it is one of the batched gradients of `is_grads_batched`."""
+    return tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """The core of `torch.utils.swap_tensors`, in one step that no thread can come between."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def tensor_without_memory(kind: Any, shape: Any, strides: Any, **options: Any) -> Any:
+    """Compiled code that asks for its memory gets an error, instead of a null pointer."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **options)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def leaf_of_class(kind: Any, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Makes a tensor of a subclass without calling the subclass's constructor."""
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = torch.Tensor) -> Any:
+    """Applies `function` to the tensors in any nested container that PyTorch knows."""
+    return torch.utils._pytree.tree_map_only(kind, function, tree)
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Within this, new tensors have no data, and an invalid call logs no traceback."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with torch._subclasses.FakeTensorMode():
+            yield
+    finally:
+        logger.disabled = disabled
+
+
+def onednn_convolution() -> tuple[Any, Any] | None:
+    """Returns the ops that pack filters and convolve with them, which torch.compile uses on x86."""
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if has_vectors and torch.backends.mkldnn.is_available():
+        with contextlib.suppress(AttributeError):  # They only save time.
+            ops = torch.ops.mkldnn
+            return ops._reorder_convolution_weight, ops._convolution_pointwise.default
+    return None
+
+
+# What else is watching this thread
+
+
+def saved_tensor_hooks() -> Any:
+    """Returns those in force, or None. Checkpointing is built on them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def graph_is_retained() -> bool:
+    """During a backward pass: whether it was started with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_pass_id() -> int:
+    """During a backward pass: a number that no other has."""
+    return torch._C._current_graph_task_id()
+
+
+def active_transform() -> str | None:
+    """Names what is watching or rewriting PyTorch's calls, and would not see the workers' part."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "a torch.func transform, or forward-mode differentiation, is active"
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined]
+        return "the model is being traced or exported"
+    if _is_in_selective_checkpoint():
+        return "it is inside a selective checkpoint, which must see each op"
+    return None
+
+
+def _is_in_selective_checkpoint() -> bool:
+    """Such a checkpoint's dispatch mode keeps the results of ops, and replays them by position."""
+    return bool(torch._C._len_torch_dispatch_stack() and saved_tensor_hooks())
+
+
+def subclasses_are_heard() -> bool:
+    """False inside a subclass's `__torch_function__`, when it calls the op itself."""
+    return torch._C._is_torch_function_enabled()
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Within this, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[Any]:
+    """Within this, neither a subclass nor a mode sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own arithmetic, which no recorder, autocast or selective checkpoint may touch."""
+    with contextlib.ExitStack() as stack, without_torch_function(), torch._C._DisableAutocast():
+        if _is_in_selective_checkpoint():
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        yield
+
+
+# The ways into PyTorch that bypass `__torch_function__`
+
+
+class Interceptor(Protocol):
+    """Is called in every thread, also in those that record nothing."""
+
+    def opaque_call(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a custom autograd Function or TorchScript."""
+
+    def flush(self) -> None:
+        """Code that links its arguments into autograd's graph is about to start."""
+
+    def as_subclass(self, original: Callable[..., Any], tensor: Any, kind: type) -> Any:
+        """Stands for `Tensor.as_subclass`."""
+
+    def skips_compiling(self, may_skip: bool) -> bool:
+        """A function of `torch.compile` is about to start. True runs its own code instead."""
+
+
+_ABSENT = object()
+_patch_lock = threading.Lock()
+_patch_users = 0
+# Of each patch: its owner, its name, and what it replaced.
+_installed: list[tuple[Any, str, Any]] = []
+# PyTorch's own ops, such as `cond` and `flex_attention`, that work only when they are compiled.
+_ALWAYS_COMPILED = ("torch._higher_order_ops.", "torch.nn.attention.")
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Patches PyTorch for as long as any thread is within this. All give the same interceptor."""
+    global _patch_users
+    with _patch_lock:
+        if not _patch_users:
+            for owner, name, patch in list(_patches(interceptor)):
+                _installed.append((owner, name, vars(owner).get(name, _ABSENT)))
+                setattr(owner, name, patch)
+        _patch_users += 1
+    try:
+        yield
+    finally:
+        with _patch_lock:
+            _patch_users -= 1
+            while _installed and not _patch_users:
+                owner, name, original = _installed.pop()
+                if original is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
+
+
+def _patches(interceptor: Interceptor) -> Iterator[tuple[Any, str, Any]]:
+    def script_call(original: Any) -> Callable[..., Any]:
+        return lambda script, /, *args, **kwargs: interceptor.opaque_call(
+            f"TorchScript {script.name}", original.__get__(script), args, kwargs
+        )
+
+    def begin_transform(original: Callable[..., Any], *args: Any) -> Any:
+        interceptor.flush()
+        return original(*args)
+
+    def begin_dynamo(original: Callable[..., Any], callback: Any) -> Any:
+        if callback is not None:  # None is `torch.compiler.disable`.
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+            if interceptor.skips_compiling(not caller.startswith(_ALWAYS_COMPILED)):
+                _count_as_compiled()
+                return None
+        return original(callback)
+
+    yield _function_patch(interceptor)
+    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        yield kind, "__call__", script_call(vars(kind)["__call__"])
+    functorch, dynamo = torch._functorch, torch._dynamo.eval_frame
+    for module, name, patch in (
+        (functorch.vmap, "_vmap_increment_nesting", begin_transform),
+        (functorch.eager_transforms, "_grad_increment_nesting", begin_transform),
+        (functorch.eager_transforms, "_jvp_increment_nesting", begin_transform),
+        (dynamo, "_callback_from_stance", begin_dynamo),
+    ):
+        yield module, name, partial(patch, vars(module)[name])
+    original = torch.Tensor.as_subclass
+    yield torch.Tensor, "as_subclass", lambda x, cls: interceptor.as_subclass(original, x, cls)
+
+
+def _count_as_compiled() -> None:
+    """Later releases raise if a function with `fullgraph=True` ends without a compiled frame."""
+    set_count = getattr(torch._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if set_count and set_count(-1) >= 0:
+        set_count(1)
+
+
+def _function_patch(interceptor: Interceptor) -> tuple[Any, str, Any]:
+    """It lies below `Function`, so that it also catches an `apply` that was bound at import."""
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return interceptor.opaque_call(cls.__name__, super(base, cls).apply, args, kwargs)
+
+    def look_up(cls: Any, name: str) -> Any:
+        """Where `apply` is compiled, it asks for `setup_context` before it links anything."""
+        found = type.__getattribute__(cls, name)
+        is_watched = name in ("apply", "setup_context", "forward")
+        if not is_watched or cls.__module__.startswith("add_package."):
+            return found
+        if name == "setup_context":
+            interceptor.flush()
+            return found
+        return wraps(found)(
+            lambda *args, **kwargs: interceptor.opaque_call(cls.__name__, found, args, kwargs)
+        )
+
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # Until torch 2.13.
+        return base, "apply", classmethod(apply)
+    return torch.autograd.function.FunctionMeta, "__getattribute__", look_up

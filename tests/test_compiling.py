@@ -1,0 +1,123 @@
+"""torch.compile, around a distributed model and inside one."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import add_package as ap
+from support import EXACT, Net, conv, outcome, randn, small_cnn
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+
+
+class Backend:
+    """Runs a graph as it is, and counts the runs."""
+
+    def __init__(self):
+        self.runs = 0
+
+    def __call__(self, graph, inputs):
+        def run(*args):
+            self.runs += 1
+            return graph(*args)
+
+        return run
+
+
+def in_place(net, part=lambda net: net):
+    part(net).compile()
+    return net
+
+
+def with_compiled_layer(model, **options):
+    model[0] = torch.compile(model[0], **options)
+    return model
+
+
+def in_a_function(fast):
+    return torch.compile(lambda x: fast(x * 2 / 2).clone(), backend="aot_eager")
+
+
+WAYS = {
+    "compiled first": lambda model, spread: spread(torch.compile(model)),
+    "with fullgraph": lambda model, spread: spread(torch.compile(model, fullgraph=True)),
+    "model.compile()": lambda model, spread: spread(in_place(model)),
+    "fast.compile()": lambda model, spread: in_place(spread(model)),
+    "layer.compile()": lambda model, spread: spread(in_place(model, lambda net: net[0])),
+    "compiled layer": lambda model, spread: spread(with_compiled_layer(model)),
+    "compiled afterwards": lambda model, spread: torch.compile(spread(model), backend="aot_eager"),
+    "called from compiled code": lambda model, spread: in_a_function(spread(model)),
+}
+
+
+def values(found):
+    """Without the names, which torch.compile changes."""
+    return [list(part.values()) if isinstance(part, dict) else part for part in found.values()]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_compiled_model_runs_on_the_workers(cluster, way):
+    model, wrappers = small_cnn(norm=True), []
+    twin = copy.deepcopy(model)
+
+    def spread(net):
+        wrappers.append(ap.distribute(net, cluster, split="space", tile=4))
+        return wrappers[0]
+
+    call = WAYS[way](twin, spread)
+    for size in (8, 8, 10):
+        x = randn(2, 3, size, size)
+        actual, expected = outcome(twin, call, [x]), outcome(model, model, [x])
+        torch.testing.assert_close(values(actual), values(expected), **EXACT)
+        assert wrappers[0].last_run.jobs > 0
+        assert wrappers[0].last_run.remote_fraction == 1
+
+
+def test_a_call_that_stays_local_runs_compiled_as_the_user_asked(cluster):
+    model, backend, x = small_cnn(), Backend(), randn(2, 3, 8, 8)
+    fast = ap.distribute(torch.compile(model, backend=backend), cluster)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+    assert backend.runs == 2
+
+
+def test_compiled_dropout_never_replaces_the_mask_of_the_recorded_call(cluster):
+    model, backend = nn.Sequential(conv(), nn.Dropout()), Backend()
+    fast = ap.distribute(torch.compile(model, backend=backend), cluster)
+    for _ in range(3):
+        fast(randn(2, 3, 8, 8))
+    assert backend.runs == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_inside_a_checkpoint_a_compiled_layer_is_compiled_both_times(cluster, reentrant):
+    def forward(self, x):
+        return self.a(checkpoint(self.block, self.a(x), use_reentrant=reentrant))
+
+    model = Net(forward, a=conv(), block=nn.Sequential(conv(), nn.Tanh(), conv(), nn.Mish()))
+    twin, x = copy.deepcopy(model), randn(2, 3, 8, 8)
+    twin.block.compile(backend="aot_eager")
+    fast = ap.distribute(twin, cluster, split="batch")
+    torch.testing.assert_close(outcome(twin, fast, [x]), outcome(model, model, [x]), **EXACT)
+    assert fast.last_run.jobs > 0
+
+
+def test_another_threads_compiled_code_stays_compiled_during_a_call(cluster):
+    backend = Backend()
+    thread = threading.Thread(target=torch.compile(torch.sin, backend=backend), args=[randn(3)])
+    model = Net(lambda self, x: (y := self.a(x), thread.start(), thread.join(), y)[-1], a=conv())
+    ap.distribute(model, cluster, split="batch")(randn(2, 3, 4, 4))
+    assert backend.runs == 1
+
+
+def test_an_exported_wrapper_is_the_plain_model(cluster):
+    model, x = small_cnn(), randn(2, 3, 8, 8)
+    exported = torch.export.export(ap.distribute(model, cluster), (x,))
+    torch.testing.assert_close(exported.module()(x), model(x), **EXACT)

@@ -1,0 +1,95 @@
+"""Ctrl-C at any moment of a call gives KeyboardInterrupt, and leaves PyTorch as it was."""
+
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+import add_package as ap
+from support import Net, conv, python, randn
+
+SCRIPT = """
+    import gc, random, signal, sys, threading
+    import torch
+    from torch import nn
+    import add_package as ap
+
+    def state():
+        return (
+            torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(),
+            torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE),
+            torch._C._is_torch_function_enabled(), torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+            torch._C._autograd._top_saved_tensors_default_hooks(True),
+            sorted(vars(torch.Tensor)), signal.getsignal(signal.SIGINT),
+        )
+
+    def press_ctrl_c_after(steps):
+        def count(frame, event, arg):
+            nonlocal steps
+            if (steps := steps - 1) == 0:
+                sys.setprofile(None)
+                threading.Thread(target=signal.raise_signal, args=[signal.SIGINT]).start()
+        sys.setprofile(count)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setswitchinterval(1e-5)
+    random.seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)
+    model, caught = nn.Sequential(*layers).double(), 0
+    with ap.connect(sys.stdin.readline().strip()) as cluster:
+        wrappers = [ap.distribute(model, cluster, split=split) for split in ("auto", "space")]
+        wrappers[1](torch.randn(2, 3, 5, 5).double())
+        before = state()
+        for trial in range(200):
+            x = torch.randn(2, 3, 6 + trial % 20, 6 + trial // 20).double()
+            try:
+                press_ctrl_c_after(int(2 ** random.uniform(2, 14)))
+                while True:
+                    wrappers[trial % 2](x)
+            except KeyboardInterrupt:
+                caught += 1
+            assert state() == before, (trial, state())
+        gc.collect()
+        assert state() == before
+        torch.testing.assert_close(wrappers[1](x), model(x), rtol=1e-6, atol=1e-9)
+        print(caught, wrappers[1].last_run.remote_fraction)
+"""
+
+
+def test_two_hundred_interrupts_in_calls_with_new_shapes_leave_no_trace(cluster):
+    process = python(SCRIPT, stdin=-1)
+    output, _ = process.communicate(cluster._address.url() + "\n", timeout=280)
+    assert (process.returncode, output.split()) == (0, ["200", "1.0"])
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts a background job with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_the_users_own_code_is_interrupted_at_once(cluster, ctrl_c_raises):
+    def forward(self, x):
+        y = self.a(x)
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(600)
+        return y
+
+    with pytest.raises(KeyboardInterrupt):
+        ap.distribute(Net(forward, a=conv()), cluster, split="batch")(randn(2, 3, 4, 4))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_handler_that_forward_installs_stays(cluster, ctrl_c_raises):
+    def forward(self, x):
+        signal.signal(signal.SIGINT, sys.exit)
+        return self.a(x)
+
+    y = ap.distribute(Net(forward, a=conv()), cluster, split="batch")(randn(2, 3, 4, 4))
+    assert (signal.getsignal(signal.SIGINT), type(y)) == (sys.exit, torch.Tensor)
