@@ -32,6 +32,7 @@ _NAMES = {
         _functorch.vmap._vmap_increment_nesting _functorch.eager_transforms._grad_increment_nesting
         _functorch.eager_transforms._jvp_increment_nesting
         utils._python_dispatch._disable_current_modes utils._pytree.tree_map_only
+        utils.checkpoint._infer_device_type
     """,
 }
 _GETTERS = {feature: [*map(attrgetter, names.split())] for feature, names in _NAMES.items()}
@@ -204,7 +205,7 @@ class Interceptor(Protocol):
         """Runs a custom autograd Function or TorchScript."""
 
     def flush(self) -> None:
-        """Code that links its arguments into autograd's graph is about to start."""
+        """Code that keeps its arguments, or links them into autograd's graph, is about to start."""
 
     def as_subclass(self, original: Callable[..., Any], tensor: Any, kind: type) -> Any:
         """Stands for `Tensor.as_subclass`."""
@@ -251,7 +252,7 @@ def _patches(interceptor: Interceptor) -> Iterator[tuple[Any, str, Any]]:
             f"TorchScript {script.name}", original.__get__(script), args, kwargs
         )
 
-    def begin_transform(original: Callable[..., Any], *args: Any) -> Any:
+    def flush_first(original: Callable[..., Any], *args: Any) -> Any:
         interceptor.flush()
         return original(*args)
 
@@ -268,9 +269,11 @@ def _patches(interceptor: Interceptor) -> Iterator[tuple[Any, str, Any]]:
         yield kind, "__call__", script_call(vars(kind)["__call__"])
     functorch, dynamo = torch._functorch, torch._dynamo.eval_frame
     for module, name, patch in (
-        (functorch.vmap, "_vmap_increment_nesting", begin_transform),
-        (functorch.eager_transforms, "_grad_increment_nesting", begin_transform),
-        (functorch.eager_transforms, "_jvp_increment_nesting", begin_transform),
+        (functorch.vmap, "_vmap_increment_nesting", flush_first),
+        (functorch.eager_transforms, "_grad_increment_nesting", flush_first),
+        (functorch.eager_transforms, "_jvp_increment_nesting", flush_first),
+        # A checkpoint asks this just before it saves its inputs.
+        (torch.utils.checkpoint, "_infer_device_type", flush_first),
         (dynamo, "_callback_from_stance", begin_dynamo),
     ):
         yield module, name, partial(patch, vars(module)[name])

@@ -41,7 +41,7 @@ LAYERS = {
     "branch": lambda: Net(lambda self, x: x.sin() if x.sum() > 0 else x.cos()),
     "resized": lambda: Net(resized),
     "computed statistics": lambda: Net(with_computed_statistics),
-    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(conv()),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(conv()),
 }
 WRAPPINGS = {
     "nothing": lambda call: call,
@@ -86,13 +86,18 @@ calls = st.fixed_dictionaries(
 )
 
 
-def assemble(layers, chosen, ending):
+def wrapped(call, wrapping, *, is_oracle):
+    """The oracle is never compiled, because Dynamo has quirks of its own with subclasses."""
+    return call if is_oracle and wrapping == "compiled" else WRAPPINGS[wrapping](call)
+
+
+def assemble(layers, chosen, ending, *, is_oracle):
     """Returns the model, and the list to which its hooks add."""
     kept, steps = [], []
     for layer, (_, wrapping, hook) in zip(layers[1:], chosen, strict=True):
         if HOOKS[hook]:
             layer.register_forward_hook(partial(HOOKS[hook], kept))
-        steps.append(WRAPPINGS[wrapping](layer))
+        steps.append(wrapped(layer, wrapping, is_oracle=is_oracle))
 
     def forward(self, x):
         x = self.layers[0](x)
@@ -144,10 +149,14 @@ def test_nothing_around_a_model_changes_a_number(
     decide("local")
     layers = nn.ModuleList([conv(), *(LAYERS[name]() for name, *_ in chosen)])
     layers = randomize(layers.double())
-    plain, twin = (assemble(copy.deepcopy(layers), chosen, ending) for _ in range(2))
+    plain, twin = (
+        assemble(copy.deepcopy(layers), chosen, ending, is_oracle=o) for o in (True, False)
+    )
     fast = ap.distribute(twin[0], cluster, split=split)
-    ways = WRAPPINGS[around](plain[0]), WRAPPINGS[around](fast)
+    ways = wrapped(plain[0], around, is_oracle=True), wrapped(fast, around, is_oracle=False)
     for settings in sequence:
+        if any(wrapping == "compiled" for _, wrapping, _ in chosen) and split == "auto":
+            settings["kind"] = torch.Tensor  # A call that stays local is really compiled.
         x = randn(2, 3, settings["size"], 6)
         expected, expected_forms = run(*plain, ways[0], x, settings, lambda decision: None)
         actual, forms = run(*twin, ways[1], x, settings, decide)

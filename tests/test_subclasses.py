@@ -1,6 +1,8 @@
 """Tensor subclasses go in, the workers compute, and the subclass comes back as it would plainly."""
 
 import copy
+import importlib.util
+import sys
 
 import pytest
 import torch
@@ -83,7 +85,10 @@ def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(cluster)
 
 
 def test_a_torchvision_image_gives_a_plain_tensor(cluster):
-    x = zoo.torchvision().tv_tensors.Image(randn(2, 3, 8, 8))
+    if not importlib.util.find_spec("torchvision"):
+        pytest.skip("torchvision is not installed")
+    zoo.vision()
+    x = sys.modules["torchvision"].tv_tensors.Image(randn(2, 3, 8, 8))
     actual, _, run = call_both(small_cnn(), cluster, x, split="space")
     assert (type(actual), run.remote_fraction) == (torch.Tensor, 1)
 
