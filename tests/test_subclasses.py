@@ -1,8 +1,6 @@
 """Tensor subclasses go in, the workers compute, and the subclass comes back as it would plainly."""
 
 import copy
-import importlib.util
-import sys
 
 import pytest
 import torch
@@ -55,7 +53,7 @@ def call_both(model, cluster, x, **options):
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_a_metatensor_comes_back_with_its_metadata(cluster, split):
-    monai = pytest.importorskip("monai")
+    monai = zoo.library("monai")
     samples = [
         monai.data.MetaTensor(randn(1, 16, 16), torch.eye(4) * (i + 2), {"name": f"scan{i}"})
         for i in range(2)
@@ -71,7 +69,7 @@ def test_a_metatensor_comes_back_with_its_metadata(cluster, split):
 
 
 def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(cluster):
-    monai = pytest.importorskip("monai")
+    monai = zoo.library("monai")
 
     def forward(self, x):
         y = self.a(x)[1]
@@ -85,10 +83,7 @@ def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(cluster)
 
 
 def test_a_torchvision_image_gives_a_plain_tensor(cluster):
-    if not importlib.util.find_spec("torchvision"):
-        pytest.skip("torchvision is not installed")
-    zoo.vision()
-    x = sys.modules["torchvision"].tv_tensors.Image(randn(2, 3, 8, 8))
+    x = zoo.library("torchvision.tv_tensors").Image(randn(2, 3, 8, 8))
     actual, _, run = call_both(small_cnn(), cluster, x, split="space")
     assert (type(actual), run.remote_fraction) == (torch.Tensor, 1)
 

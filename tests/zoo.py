@@ -1,14 +1,30 @@
 """Real architectures, as their libraries build them, with a small input each."""
 
 import functools
+import importlib.util
 import os
 import sys
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 os.environ["KERAS_BACKEND"] = "torch"
+
+
+def library(name):
+    """Imports it, or skips the test if it is not installed or does not support this torch."""
+    if not importlib.util.find_spec(top := name.partition(".")[0]):
+        pytest.skip(f"{top} is not installed")
+    if top == "torchvision":
+        vision()
+    try:
+        return importlib.import_module(name)
+    except AttributeError as error:
+        if error.obj is not torch.jit:
+            raise
+        pytest.skip(f"{top} needs TorchScript, which torch {torch.__version__} lacks")
 
 
 @functools.cache
@@ -115,9 +131,9 @@ def keras_cnn():
 
 def monai_unet():
     vision()
-    from monai.networks.nets import UNet
-
-    return UNet(3, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=2)
+    return library("monai.networks.nets").UNet(
+        3, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=2
+    )
 
 
 def narrow_vgg():

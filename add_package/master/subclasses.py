@@ -31,6 +31,7 @@ def can_defer(kind: Any) -> bool:
         issubclass(kind, torch.Tensor)
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        and not any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
         and kind not in _unrecordable
     )
 
