@@ -18,6 +18,7 @@ from add_package.wire.packing import unpack
 class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, bundle: memoryview) -> None:
         """The bundle is made by `cluster/tasks/own_modules.py`."""
+        self.bundle = bytes(bundle)
         self.folder, self._argv, self._paths, self._sources = unpack(zlib.decompress(bundle))
         self._by_file = {file: source for file, source, _ in self._sources.values()}
         # The script's functions and classes are entered in `__main__` as they arrive.

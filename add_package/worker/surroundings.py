@@ -1,6 +1,7 @@
 """What is global in a process, set up for each task and put back after it."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import threading
@@ -56,6 +57,7 @@ class Surroundings:
             warnings.resetwarnings()
             warnings.filters[:] = self._filters  # type: ignore[index]
             numpy.seterr(**self._numpy_errors)
+            multiprocessing.set_start_method(None, force=True)
             random.seed()
             numpy.random.seed()
             torch.seed()

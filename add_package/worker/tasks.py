@@ -22,6 +22,7 @@ from add_package.wire.shelf import Shelf
 from add_package.worker.cache import Cache
 from add_package.worker.handling import Compute, Fetch, Finish, Sweepable
 from add_package.worker.importer import Importer
+from add_package.worker.spawning import Inheritance
 from add_package.worker.surroundings import Surroundings
 
 _CACHE_BYTES = 64 << 20
@@ -63,10 +64,13 @@ class TaskJobs:
         body = {}
         with self.surroundings.of_master(modules, claim.body["dtype"]):
             try:
-                call, (args, kwargs) = self._load(
-                    [claim.body["function"], claim.body["arguments"]], blobs
-                )
-                reply = self._dump(call(*args, **kwargs))
+                inheritance = Inheritance(modules, claim.body["dtype"])
+                with inheritance.collecting():
+                    call, (args, kwargs) = self._load(
+                        [claim.body["function"], claim.body["arguments"]], blobs
+                    )
+                with inheritance:
+                    reply = self._dump(call(*args, **kwargs))
             except BaseException as error:
                 body["traceback"] = _describe(error)
                 reply = _dump_error(error)
