@@ -87,6 +87,33 @@ def test_map_reads_an_endless_input_only_some_way_ahead(master):
         list(results)
 
 
+@pytest.mark.parametrize("chunksize", [1, 3])
+def test_map_reads_no_further_ahead_than_its_buffersize(master, chunksize):
+    read = []
+    numbers = (read.append(number) or number for number in itertools.count())
+    results = master.map(square, numbers, buffersize=2, chunksize=chunksize)
+    assert len(read) == 2 * chunksize
+    assert list(itertools.islice(results, 3 * chunksize)) == [n * n for n in range(3 * chunksize)]
+    assert len(read) == 5 * chunksize
+    assert list(master.map(pow, range(5), range(9), buffersize=2)) == [1, 1, 4, 27, 256]
+    assert list(master.map(square, [], buffersize=1)) == []
+
+
+def test_a_shutdown_leaves_the_rest_of_a_buffered_map_unread(master):
+    endless = master.map(square, itertools.count(), buffersize=2)
+    whole = master.map(square, iter([3, 4]), buffersize=2)
+    master.shutdown()
+    assert (list(whole), next(endless), next(endless)) == ([9, 16], 0, 1)
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        next(endless)
+
+
+@pytest.mark.parametrize(("size", "kind"), [(0, ValueError), (2.0, TypeError), ("2", TypeError)])
+def test_a_wrong_buffersize_raises_the_standard_error(cluster, size, kind):
+    with pytest.raises(kind, match="buffersize must be"):
+        cluster.map(square, [1], buffersize=size)
+
+
 def test_map_does_its_work_even_if_it_is_read_late_or_never(master, tmp_path):
     with master:
         master.map(note, itertools.repeat(tmp_path), ("x" for _ in range(600)))

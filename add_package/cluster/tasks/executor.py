@@ -44,11 +44,19 @@ class TaskExecutor(Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """The results in order. The input is read only some way ahead, so it may be endless."""
+        """The results in order. The input is read only some way ahead, so it may be endless.
+
+        `buffersize` is the most tasks (or chunks) that are submitted and not yet yielded.
+        """
         self._check(fn)
         if not _is_whole(chunksize) or chunksize < 1:
             raise BadOption(f"chunksize is {chunksize!r}. It must be a whole number >= 1.")
+        if buffersize is not None and not isinstance(buffersize, numbers.Integral):
+            raise BadType(f"buffersize must be an integer or None, and is {buffersize!r}.")
+        if buffersize is not None and buffersize < 1:
+            raise BadOption(f"buffersize must be None or > 0, and is {buffersize!r}.")
         name, is_chunked = name_of(fn), chunksize > 1
         function: Function | CannotTravel
         try:
@@ -62,9 +70,10 @@ class TaskExecutor(Executor):
             return self._send(function, (chunk,) if is_chunked else chunk[0], {})
 
         channel = Channel(send, self._ledger.cancel, lambda: len(self._ledger.queue.workers))
-        feed = Feed(channel, iterables, chunksize, on_end=lambda: self._feeds.pop(feed, None))
+        feed = Feed(channel, iterables, chunksize, buffersize, lambda: self._feeds.pop(feed, None))
         results = Results(feed, name, is_chunked, timeout)
-        self._feeds[feed] = self
+        if buffersize is None:  # A shutdown submits no more of a buffered map, as is standard.
+            self._feeds[feed] = self
         try:
             feed.top_up()
         except BaseException:

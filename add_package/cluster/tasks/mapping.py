@@ -42,9 +42,12 @@ class Feed:
         channel: Channel,
         iterables: tuple[Iterable[Any], ...],
         chunksize: int,
+        buffersize: int | None,
         on_end: Callable[[], object],
     ) -> None:
         self.channel, self._chunksize, self._on_end = channel, chunksize, on_end
+        # The most tasks that may be unread, if the user has set that.
+        self.buffersize = buffersize
         self.total = _length(iterables)
         fixed = (list(items) if type(items) is list else items for items in iterables)
         self._input: Iterator[tuple[Any, ...]] | None = zip(*fixed, strict=False)
@@ -60,6 +63,10 @@ class Feed:
         return self._input is not None
 
     def top_up(self) -> None:
+        if self.buffersize:
+            while len(self.sent) < self.buffersize and self._send_one():
+                pass
+            return
         enough = 2 * self.channel.count_workers() + 2
         most = _AHEAD if self.total is None else _AHEAD_IF_SIZED
         while len(self.sent) < enough or (len(self.sent) < most and self._bytes < _AHEAD_BYTES):
@@ -137,6 +144,8 @@ class Results(Iterator[Any]):
                     raise StopIteration
                 value = self._wait_for(feed.sent[0].future)
                 feed.pop()
+                if feed.buffersize and feed.has_input:
+                    feed.top_up()  # The buffer stays full while the caller uses this result.
                 self._values.extend(value if self._is_chunked else [value])
         except BaseException as error:
             self.close(even_running=isinstance(error, KeyboardInterrupt))
