@@ -21,6 +21,8 @@ from typing import IO, Any
 import platformdirs
 import psutil
 
+from add_package.errors import Error
+
 DELETES_OPEN_FILES = sys.platform != "win32"
 _PR_SET_PDEATHSIG = 1
 
@@ -37,6 +39,23 @@ def home() -> Path:
 def worker_home() -> Path:
     """Where a host that was started from the center keeps what it was sent."""
     return Path(os.environ.get("ADD_PACKAGE_WORKER_HOME") or home())
+
+
+def account_home() -> Path:
+    """Returns the home folder that ssh uses. On POSIX that is the account's, whatever HOME says."""
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            return Path(pwd.getpwuid(os.getuid()).pw_dir)
+    return Path.home()
+
+
+def system_ssh_config() -> Path:
+    if sys.platform == "win32":
+        return Path(os.environ.get("PROGRAMDATA", r"C:\ProgramData"), "ssh", "ssh_config")
+    else:
+        return Path("/etc/ssh/ssh_config")
 
 
 def center_folder() -> Path:
@@ -60,6 +79,22 @@ def is_private(folder: Path) -> bool:
     return sys.platform == "win32" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
+def temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """Makes a private temporary folder, or raises an `Error` that names the disk."""
+    try:
+        return tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise Error(describe_temporary_disk(error)) from error
+
+
+def describe_temporary_disk(error: OSError) -> str:
+    folder = f" {tempfile.tempdir}" if tempfile.tempdir else ""
+    return (
+        f"The temporary folder{folder} on {host_name()} cannot be written to ({error.strerror}). "
+        "Make room on its disk, or set TMPDIR to another folder."
+    )
+
+
 def write_private(path: Path, data: bytes) -> None:
     """Atomically, and readable by this user alone. On Windows the user's folders see to that."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,8 +111,13 @@ def reserve(file: IO[bytes], size: int) -> None:
     """A full disk then raises here. Under a mapping, it would kill the process."""
     if sys.platform == "linux":
         os.posix_fallocate(file.fileno(), 0, size)
+    elif sys.platform == "win32":
+        file.truncate(size)  # NTFS allocates at once.
     else:
-        file.truncate(size)
+        # Truncating would make a sparse file, and macOS has no posix_fallocate.
+        for start in range(file.seek(0, os.SEEK_END), size, 1 << 20):
+            file.write(bytes(min(1 << 20, size - start)))
+        file.flush()
 
 
 def release_pages(mapping: mmap.mmap) -> None:
@@ -204,6 +244,19 @@ def start_module(
         environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
     command = [sys.executable, "-P", "-m", module]
     return subprocess.Popen(command, env=environment, **_apart_from_terminal(detached), **streams)
+
+
+def run_program(command: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
+    """Runs a program that reads no input, and returns its output as text."""
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="surrogateescape",
+        timeout=seconds,
+        **_apart_from_terminal(),
+    )
 
 
 def start_tied(command: list[str], **options: Any) -> subprocess.Popen[bytes]:

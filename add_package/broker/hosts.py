@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import count
 from typing import NamedTuple
 
+from add_package.broker import roster
 from add_package.broker.keys import EXPIRY_MS, PROTOCOL
 from add_package.broker.link import Link
-from add_package.broker.roster import descriptions
 from add_package.errors import Malformed
 from add_package.wire.signing import seal, unseal
 
@@ -41,6 +42,22 @@ class News(NamedTuple):
     center_lives: bool
 
 
+def join(link: Link, host: Host) -> str:
+    """Registers a host under its name, or else the first free one of `name.2`, `name.3` and so on.
+
+    Returns that name. Hosts that join at the same moment get different ones.
+    """
+    while True:
+        seen = link.run("host_ids")
+        # The workers of `ap.local()` have no host record.
+        taken = {other.name for other in read(link)} | {w.host for w in roster.read(link)}
+        names = (host.name if number == 1 else f"{host.name}.{number}" for number in count(1))
+        name = next(name for name in names if name not in taken)
+        description = seal(link.address.key, "host", host.id, asdict(replace(host, name=name)))
+        if link.run("host_join", host.id, description, *seen):
+            return name
+
+
 def heartbeat(link: Link, host: Host, log: Sequence[str], *, leaving: bool = False) -> News:
     key = link.address.key
     description = "" if leaving else seal(key, "host", host.id, asdict(host))
@@ -53,7 +70,7 @@ def heartbeat(link: Link, host: Host, log: Sequence[str], *, leaving: bool = Fal
 
 def read(link: Link) -> list[Host]:
     """The center first."""
-    hosts = descriptions(Host, link.address.key, "host", link.run("hosts"))
+    hosts = roster.descriptions(Host, link.address.key, "host", link.run("hosts"))
     return sorted(hosts, key=lambda host: (host.link != "local", host.name))
 
 

@@ -63,6 +63,8 @@ class Inbox:
         self._key = self._link.keys("inbox", master=master)
         self._on_items, self._on_failure = on_items, on_failure
         self._arrivals: dict[bytes, _Arrival] = {}
+        # Why the latest read failed, or None if it did not.
+        self.error: RedisUnavailable | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._drain, name="add_package inbox", daemon=True).start()
 
@@ -74,7 +76,9 @@ class Inbox:
         while not self._closed.is_set():
             try:
                 self._read()
-            except RedisUnavailable:
+                self.error = None
+            except RedisUnavailable as error:
+                self.error = error
                 self._closed.wait(0.2)  # What was lost on the way, the next audit finds missing.
             except Exception as error:  # Out of memory, most likely. Nobody may wait for ever.
                 self._arrivals.clear()

@@ -1,10 +1,11 @@
-"""Looks at servers that are not ours. It only reads."""
+"""Looks at servers that are not ours. It changes nothing in them."""
 
 import contextlib
 import socket
 
 from add_package.broker.address import Address
-from add_package.broker.link import Link
+from add_package.broker.link import CommandRefused, Link
+from add_package.broker.store import CAUTIOUS_BUDGET
 from add_package.errors import RedisUnavailable
 
 USUAL_PORT = 6379
@@ -21,8 +22,19 @@ def concerns(address: Address) -> list[str]:
     """What the user should know about their own server. Raises if it cannot serve at all."""
     found = []
     with contextlib.closing(Link(address, timeout=4)) as link:
-        link.run("hosts")
-        memory = link.info("memory")
+        link.check_commands()
+        if not (memory := link.info("memory")):
+            found.append(
+                f"Redis at {address} does not tell its memory limit, so the cluster keeps only "
+                f"{CAUTIOUS_BUDGET >> 20} MB in it. Large work is faster if this user may run INFO."
+            )
+        try:
+            link.call("XRANGE", link.keys("bulletins"), "-", "+", "COUNT", 1)
+        except CommandRefused:
+            found.append(
+                f"Redis at {address} refuses streams, so the dashboard will show no jobs. "
+                "Allow this user XADD and XRANGE."
+            )
         policy = memory.get("maxmemory_policy", "noeviction")
         if policy != "noeviction" and int(memory.get("maxmemory", 0)):
             found.append(
@@ -42,12 +54,13 @@ def concerns(address: Address) -> list[str]:
 def _listens_to_network(link: Link) -> bool:
     if not link.address.is_loopback:
         return True
-    with contextlib.suppress(RedisUnavailable):  # CONFIG may be forbidden.
+    with contextlib.suppress(RedisUnavailable, IndexError):  # CONFIG may be forbidden, or empty.
         bind, mode = (
             link.call("CONFIG", "GET", name)[1].decode() for name in ("bind", "protected-mode")
         )
         # Before version 7, naming an address switched protected mode off.
-        protected = mode == "yes" and (not bind or link.info("server")["redis_version"] >= "7")
+        major = int(link.info("server").get("redis_version", "0").partition(".")[0])
+        protected = mode == "yes" and (not bind or major >= 7)
         local = bind and all(name.lstrip("-").startswith(("127.", "::1")) for name in bind.split())
         return not (protected or local)
     return False

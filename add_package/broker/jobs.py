@@ -93,6 +93,8 @@ class Job:
     holds: Sequence[Hold] = ()
     # The id of the worker that should get the job, unless it is gone or too busy.
     pin: str | None = None
+    # False if only that worker can run it. It then waits for as long as the worker lives.
+    may_be_stolen: bool = True
     lane: str = TILES
     # Four hexadecimal digits. Workers expect the jobs of one family to take about as long.
     family: str = TILE_FAMILY

@@ -5,6 +5,7 @@ command is sent once and a failure is reported to the code that knows how to rec
 """
 
 import hashlib
+import re
 import socket
 import ssl
 from typing import Any
@@ -18,9 +19,20 @@ from add_package.broker.address import Address
 from add_package.broker.keys import EXPIRY_MS, Keys
 from add_package.broker.scripts import scripts
 from add_package.errors import RedisUnavailable
+from add_package.wire.signing import new_id
 
 Command = tuple[Any, ...]
 _CONNECT_SECONDS = 4.0
+# How servers word a command that they lack or forbid, sent directly or from a script.
+_LASTING_REFUSAL = re.compile(
+    r"unknown (redis |sub)?command|wrong number of arg|no permissions|can't (run|access)|\bACL\b"
+    r"|not allowed|is disabled",
+    re.IGNORECASE,
+)
+
+
+class CommandRefused(RedisUnavailable):
+    """The server lacks a command, or forbids it to this user. Trying again will not help."""
 
 
 class _Connection(redis.Connection):
@@ -83,8 +95,29 @@ class Link:
         return self.send([self.script(script, *arguments)])[0]
 
     def info(self, section: str) -> dict[str, str]:
-        lines = self.call("INFO", section).decode(errors="replace").splitlines()
+        """Returns a section of INFO, or nothing if the server keeps that from this user."""
+        try:
+            lines = self.call("INFO", section).decode(errors="replace").splitlines()
+        except CommandRefused:
+            return {}
         return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def check_commands(self) -> None:
+        """Raises `CommandRefused` unless the server takes every command that jobs depend on.
+
+        It tries them in one transaction, on a key that nobody else uses. That also tells a server
+        that is too old, without INFO: LPOP has taken a count since version 6.2.
+        """
+        key = self.keys("bell", worker=new_id())
+        trials = (
+            "RPUSH 1 2, LPUSH 3, BLPOP 1, LPOP 1, LLEN, LRANGE 0 0, LTRIM 0 0, LREM 0 1, DEL,"
+            "HSET a 1, HGET a, HMGET a, HGETALL, HKEYS, HDEL a, ZADD 1 a, ZSCORE a, ZCOUNT 0 1,"
+            "ZRANGE 0 0, ZRANGEBYSCORE 0 1, ZREMRANGEBYSCORE 0 0, ZREM a, SET 1, GET, EXISTS,"
+            "PEXPIRE 1000, UNLINK"
+        )
+        commands = [(name, key, *rest) for name, *rest in map(str.split, trials.split(","))]
+        commands.append(("RPOPLPUSH", key, key))
+        self.send([self.script("host_ids"), ("MULTI",), *commands, ("EXEC",)])
 
     def send(self, commands: list[Command]) -> list[Any]:
         """One round trip. After `RedisUnavailable`, any of the commands may have run."""
@@ -98,7 +131,7 @@ class Link:
         except BaseException as error:
             self.close()  # Unread replies would be taken for the answers to later commands.
             if isinstance(error, redis.RedisError | OSError):
-                raise RedisUnavailable(self._explain(error)) from error
+                raise self._explain(error) from error
             raise
 
     def close(self) -> None:
@@ -110,20 +143,28 @@ class Link:
         connection.send_packed_command(connection.pack_commands(commands), check_health=False)
         replies = [connection.read_response() for _ in commands]
         for command, reply in zip(commands, replies, strict=True):
-            if command[0] == "EXEC" and isinstance(reply[0], Exception):
-                raise reply[0]
+            for part in reply if command[0] == "EXEC" else ():
+                if isinstance(part, Exception):
+                    raise part
         return replies
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> RedisUnavailable:
         reason = str(error).rstrip(".")
         if isinstance(error, redis.AuthenticationError):
-            return f"Redis at {self.address} refused the password ({reason}). Check the URL."
-        if isinstance(error, redis.ResponseError):
-            return (
-                f"Redis at {self.address} refused a command ({reason}). "
-                "It must be version 6.2 or later, writable, and not full."
+            return RedisUnavailable(
+                f"Redis at {self.address} refused the password ({reason}). Check the URL."
             )
-        return (
+        if isinstance(error, redis.ResponseError):
+            refused = f"Redis at {self.address} refused a command ({reason})."
+            if _LASTING_REFUSAL.search(reason):
+                return CommandRefused(
+                    f"{refused} It must be version 6.2 or later, and allow this user that command "
+                    "on the keys add-package:*."
+                )
+            return RedisUnavailable(
+                f"{refused} It must be version 6.2 or later, writable, and not full."
+            )
+        return RedisUnavailable(
             f"Redis at {self.address} does not answer ({reason}). "
             "Check that the cluster is running and that this computer can reach it."
         )

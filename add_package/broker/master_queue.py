@@ -26,8 +26,9 @@ from add_package.broker.backlog import Backlog
 from add_package.broker.bulletin import Reporter
 from add_package.broker.inbox import Inbox, Message
 from add_package.broker.jobs import INLINE_BYTES, MARK, TILE_FAMILY, Job, Result, to_worker
+from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
-from add_package.broker.link import Command, Link
+from add_package.broker.link import Command, CommandRefused, Link
 from add_package.broker.outage import Outage, configured_wait
 from add_package.broker.outbox import Outbox
 from add_package.broker.staffing import Staffing
@@ -58,13 +59,15 @@ class MasterQueue:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.id = new_id()
-        # As of the latest heartbeat.
+        # As of the latest heartbeat: the workers of this version, and whether Redis answered.
         self.workers: list[roster.Worker] = []
+        self.is_connected = True
         self._pid = os.getpid()
         self._link = Link(address, timeout=8)
         self._outbox = Outbox(self._link)
         self._store = BlobStore(self._link, self._outbox, self.id)
         self._no_redis, self._staffing = Outage(configured_wait()), Staffing(address)
+        self._no_inbox = Outage(configured_wait())
         self._reporter = Reporter(address.key, self.id)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiting = Backlog()
@@ -80,6 +83,7 @@ class MasterQueue:
         # Orders submitting with closing, and admitting with retracting.
         self._lock = threading.RLock()
 
+        self._link.check_commands()
         self._budget = read_budget(self._link)
         self._heartbeat()
         self._inbox = Inbox(
@@ -188,11 +192,18 @@ class MasterQueue:
                 self._outbox.send_some()
                 self._no_redis.end()
         except RedisUnavailable as error:
-            if not busy:
-                self._no_redis.end()
-            elif self._no_redis.is_hopeless(error):
-                self._fail_all(error)
+            self.is_connected = False
+            self._note_outage(self._no_redis, error if busy else None)
             time.sleep(_RETRY_SECONDS)
+        else:
+            self._note_outage(self._no_inbox, self._inbox.error if busy else None)
+
+    def _note_outage(self, outage: Outage, error: RedisUnavailable | None) -> None:
+        """Fails every job once waiting for Redis has no more point."""
+        if error is None:
+            outage.end()
+        elif isinstance(error, CommandRefused) or outage.is_hopeless(error):
+            self._fail_all(error)
 
     def _try_to_open(self, job: Job) -> bool:
         with self._lock:
@@ -248,7 +259,11 @@ class MasterQueue:
     def _retry(self, job: Job) -> None:
         job.retries += 1
         job.may_have_run = True
-        job.pin = None
+        self._send_again(job)
+
+    def _send_again(self, job: Job) -> None:
+        if job.may_be_stolen:
+            job.pin = None
         self._send(job, first=True)
 
     def _heartbeat(self) -> None:
@@ -257,9 +272,10 @@ class MasterQueue:
         mark, stored = MARK + new_id().encode(), self._store.stored
         room = self._budget, stored, self._budget if busy else stored
         bulletin = self._reporter.bulletin(self._open.values(), len(self._waiting))
-        reply = self._link.run(
-            "master_heartbeat", self.id, mark, int(self._recall), *room, *self._lists(), bulletin
-        )
+        must_wait = " ".join(job.id for job in self._open.values() if not job.may_be_stolen)
+        arguments = self.id, mark, int(self._recall), *room, *self._lists(), bulletin, must_wait
+        reply = self._link.run("master_heartbeat", *arguments)
+        self.is_connected = True
         was_known, has_live, self._store.granted, queued, watched_at, *job_ids, workers = reply
         self._reporter.note_watcher(watched_at)
         held, revoked, vanished, recalled = (
@@ -287,14 +303,16 @@ class MasterQueue:
                 self._finish(job, WorkerLost(f"{text} {job.advice}"))
         unleased = {job_id: number for job_id, number in self._sent.items() if job_id not in held}
         self._audits.append(_Audit(mark, unleased, queued, recalled))
-        self.workers = roster.parse(self.address.key, workers)
+        everyone = roster.parse(self.address.key, workers, with_failed=True)
+        self.workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
         self._store.note_workers(self.workers, is_at_center=self.address.is_loopback)
-        for lane, error in self._staffing.hopeless(self._waiting.lanes(), self.workers):
+        for lane, error in self._staffing.hopeless(self._waiting.lanes(), everyone):
             self._fail_all(error, lane)
         self._watch_tiles(held)
 
     def _watch_tiles(self, held: set[str]) -> None:
-        if not self._waiting.open[TILES] or any(i.startswith(TILE_FAMILY) for i in held):
+        has_tiles = any(job.lane == TILES and job.may_be_stolen for job in self._open.values())
+        if not has_tiles or any(i.startswith(TILE_FAMILY) for i in held):
             self._tiles_moved = time.monotonic()
         elif time.monotonic() - self._tiles_moved > _STARVING_SECONDS:
             self._outbox.add(lambda: ("SET", self._link.keys("starving"), 1, "PX", 1500))
@@ -336,8 +354,7 @@ class MasterQueue:
                 text = f"{job.name} failed on worker {body['worker'][0]}:\n\n{body['traceback']}"
                 self._finish(job, WorkerError(text))
             case "returned":
-                job.pin = None
-                self._send(job, first=True)
+                self._send_again(job)
             case "overran":
                 text = f"{job.name} was stopped on {body['worker'][0]}: it {body['cause']}."
                 self._finish(job, TimeLimit(text))

@@ -37,6 +37,8 @@ class Worker:
     # Left out of comparisons, so that only real changes are announced at once.
     jobs_done: int = field(default=0, repr=False, compare=False)
     protocol: int = field(default=PROTOCOL, repr=False)
+    # Why it cannot start. Such a worker is listed only so that masters can name the cause.
+    failure: str = field(default="", repr=False)
 
 
 def heartbeat(link: Link, workers: Iterable[Worker], retired: Iterable[str] = ()) -> bool:
@@ -56,8 +58,9 @@ def read(link: Link) -> list[Worker]:
     return [w for w in parse(link.address.key, link.run("workers")) if not w.is_relief]
 
 
-def parse(key: bytes, records: list[bytes]) -> list[Worker]:
-    workers = descriptions(Worker, key, "roster", records)
+def parse(key: bytes, records: list[bytes], *, with_failed: bool = False) -> list[Worker]:
+    described = descriptions(Worker, key, "roster", records)
+    workers = (worker for worker in described if with_failed or not worker.failure)
     return sorted(workers, key=lambda worker: (worker.host, len(worker.name), worker.name))
 
 

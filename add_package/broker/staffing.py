@@ -1,5 +1,6 @@
 """Notices work that no worker can take, and says when it is time to fail it."""
 
+import logging
 from collections.abc import Iterator
 
 from add_package.broker.address import Address
@@ -9,16 +10,31 @@ from add_package.broker.outage import Outage, configured_wait
 from add_package.broker.roster import Worker
 from add_package.errors import NoWorkers
 
+log = logging.getLogger(__name__)
+
+
+def other_version(name: str, protocol: int) -> str:
+    """Returns the message about a worker or a host that runs another version of this package."""
+    return (
+        f"{name} speaks protocol {protocol}, and this program {PROTOCOL}: it runs another version "
+        "of add_package. Install the same version on both, or run `add-package down` and then `up`."
+    )
+
 
 class Staffing:
     def __init__(self, address: Address) -> None:
         self._address, self._wait = address, configured_wait()
         self._outages: dict[str, Outage] = {}
         self._ever_served = {TILES}
+        self._warned_of: set[str] = set()
 
     def hopeless(self, lanes: set[str], everyone: list[Worker]) -> Iterator[tuple[str, NoWorkers]]:
         """Called with the lanes that have work, after each heartbeat."""
-        workers = [worker for worker in everyone if worker.protocol == PROTOCOL]
+        workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
+        for worker in everyone:
+            if workers and worker.protocol != PROTOCOL and worker.host not in self._warned_of:
+                self._warned_of.add(worker.host)
+                log.warning("%s", other_version(worker.host, worker.protocol))
         staffed = {lane for w in workers for lane in served(w.python, w.device, w.is_relief)}
         self._ever_served |= staffed
         is_starting = not all(worker.ready for worker in workers)
@@ -32,13 +48,10 @@ class Staffing:
 
     def _explain(self, lane: str, workers: list[Worker], everyone: list[Worker]) -> NoWorkers:
         if not workers:
-            others = "".join(
-                f" {worker.name} speaks protocol {worker.protocol}, and this program {PROTOCOL}: "
-                "install the same version of add_package on both."
-                for worker in everyone
-            )
-            advice = others or " Start some with init_compute.py, or use ap.local()."
-            return NoWorkers(f"The cluster at {self._address} has no live worker.{advice}")
+            by_host = {w.host: w.failure or other_version(w.name, w.protocol) for w in everyone}
+            advice = " ".join(by_host.values())
+            advice = advice or "Start some with init_compute.py, or use ap.local()."
+            return NoWorkers(f"The cluster at {self._address} has no live worker. {advice}")
         needs = Needs.of(lane)
         able = [worker for worker in workers if not needs.gpu or worker.device != "cpu"]
         if not able:

@@ -21,6 +21,8 @@ from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
 from add_package.wire.shelf import Shelf
 
 _MAX_BUDGET = 256 << 20
+# Where the limit is unknown. It is a quarter of what the smallest managed servers offer.
+CAUTIOUS_BUDGET = 8 << 20
 
 
 def read_budget(link: Link) -> int:
@@ -28,7 +30,9 @@ def read_budget(link: Link) -> int:
 
     A quarter of its limit: the rest is for results, heartbeats and the connections' buffers.
     """
-    limit = int(link.info("memory").get("maxmemory", 0))
+    if not (memory := link.info("memory")):
+        return CAUTIOUS_BUDGET
+    limit = int(memory.get("maxmemory", 0))
     return min(_MAX_BUDGET, limit // 4) if limit else _MAX_BUDGET
 
 

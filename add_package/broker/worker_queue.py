@@ -78,6 +78,9 @@ class WorkerQueue:
         self._doubtful_token: str | None = None
         self._last_inbox_length = 0
 
+    def check_commands(self) -> None:
+        self._link.check_commands()
+
     def claim(self, wishes: Wishes) -> tuple[list[Claim], bool]:
         """Some jobs of one master, and whether more like them wait."""
         batches = " ".join(f"{family}={size}" for family, size in wishes.batches.items())

@@ -1,9 +1,7 @@
 """Join a cluster from this computer, until Ctrl-C or the cluster's end."""
 
 import argparse
-import contextlib
 import os
-from itertools import count
 
 from add_package.cli.host_options import bounded
 from add_package.errors import Error
@@ -24,8 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package import system
-    from add_package.broker import hosts
-    from add_package.broker.link import Link
     from add_package.cluster.state import find_address
     from add_package.wire.signing import new_id
     from add_package.worker.agent import Agent, configured_linger, serve
@@ -34,11 +30,8 @@ def run(options: argparse.Namespace) -> int:
     check_devices(options.device)
     address, linger = find_address(options.url), configured_linger()
     os.environ.pop("ADD_PACKAGE_URL", None)  # Its workers are told on standard input.
-    with contextlib.closing(Link(address, timeout=8)) as link:
-        taken = {host.name for host in hosts.read(link)}
-    wanted = (options.name or system.host_name()).lower()
-    names = (wanted if number == 1 else f"{wanted}.{number}" for number in count(1))
-    agent = Agent(address, next(name for name in names if name not in taken), new_id(), "direct")
+    agent = Agent(address, (options.name or system.host_name()).lower(), new_id(), "direct")
+    agent.claim_name()
     agent.start_workers(options.workers, options.device)
     if not serve(agent, linger, give_up_on_failure=True):
         raise Error(

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import sys
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
     if settings["url"]:
         address = Address.of_cluster(settings["url"])
     else:
-        folder = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
+        folder = system.temporary_folder()
         spool = cleanup.enter_context(folder)  # A private server has only local workers.
         address, server = _start_redis(Path(spool))
         cleanup.callback(server.stop)
@@ -78,6 +77,8 @@ def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RevivingServ
     server = RevivingServer(address, folder)
     try:
         server.start()
+    except OSError as error:
+        raise Error(system.describe_temporary_disk(error)) from error
     except RedisUnavailable:
         if attempts == 1:
             raise

@@ -5,6 +5,7 @@ A blob then crosses the link once per host, and not at all between the center's 
 
 import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,8 @@ Fetch = Callable[[Iterable[Ref]], dict[Ref, memoryview]]
 # A file may be there a moment before its master says that it wants it; a result, until it is read.
 _NEW_SECONDS, _RESULT_SECONDS = 2.0, 60.0
 _STALLED_SECONDS = 3.0
+# The names of the shelf's own files: a blob (also its lock, or its unfinished copy), or a result.
+_OWN_FILE = re.compile(r"(\w+)-([0-9a-f]{64})(?:\.(?:lock|alive|\d+))?|[0-9a-f]{32}\.result")
 
 
 class Shelf:
@@ -68,7 +71,9 @@ class Shelf:
         """Removes what its master has let go of. Windows refuses until nobody maps the file."""
         live: dict[str, set[str]] = {"": set()}
         for path in self.folder.glob("*"):
-            master, _, digest = path.stem.rpartition("-")
+            if not (name := _OWN_FILE.fullmatch(path.name)):
+                continue  # Others keep things here too, such as the center's training data.
+            master, digest = name.groups("")
             if master not in live:
                 live[master] = {digest.hex() for digest in live_digests(master) or ()}
             with contextlib.suppress(OSError):

@@ -22,6 +22,7 @@ from add_package.broker import hosts
 from add_package.broker.address import Address
 from add_package.broker.bulletin import excerpt
 from add_package.broker.link import Link
+from add_package.broker.staffing import other_version
 from add_package.errors import BadOption, RedisUnavailable
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
 from add_package.worker.supervisor import Supervisor
@@ -34,10 +35,10 @@ _HEARTBEAT_SECONDS = 1.0
 def configured_linger() -> float:
     """The seconds for which a host waits for a cluster that is gone."""
     text = os.environ.get("ADD_PACKAGE_LINGER") or "600"
-    try:
-        return float(text)
-    except ValueError:
-        raise BadOption(f"ADD_PACKAGE_LINGER is {text!r}. Set it to a number of seconds.") from None
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) >= 0:
+            return seconds
+    raise BadOption(f"ADD_PACKAGE_LINGER is {text!r}. Set it to a number of seconds.")
 
 
 class _Backlog(logging.Handler):
@@ -85,6 +86,17 @@ class Agent:
         # Since the center was last heard of. Time that this host slept does not count.
         self.seconds_alone = 0.0
         system.stay_awake()
+
+    def claim_name(self) -> None:
+        """Joins under this host's name, or under a numbered one if another host has that."""
+        wanted = self.host.name
+        self._link.check_commands()
+        self.host = replace(self.host, name=hosts.join(self._link, replace(self.host, ready=False)))
+        if self.host.name != wanted:
+            log.info("The name %s is taken, so this host is %s.", wanted, self.host.name)
+        for other in hosts.read(self._link):
+            if other.link == "local" and other.protocol != self.host.protocol:
+                log.warning("%s", other_version(f"The center, {other.name},", other.protocol))
 
     def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
         is_center = self.host.link == "local"

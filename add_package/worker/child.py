@@ -15,6 +15,7 @@ import psutil
 from add_package import system
 from add_package.broker.roster import Worker
 from add_package.broker.worker_queue import Claim
+from add_package.errors import Error
 from add_package.wire.signing import new_id
 from add_package.worker.handling import TASK
 from add_package.worker.pulse import PAGE_BYTES, Pulse
@@ -42,19 +43,27 @@ class Verdict(NamedTuple):
 
 class Child:
     def __init__(self, host: str, name: str, settings: dict[str, Any]) -> None:
+        """Starts the process. Raises an `Error` if the host has no room for it."""
         self._host, self.name, self.id = host, name, new_id()
         self._settings = settings
-        with tempfile.TemporaryFile() as page:
-            page.truncate(PAGE_BYTES)
-            self._pulse = Pulse(page.fileno())
-            self._process = system.start_module(
-                "add_package.worker.process",
-                env=system.compute_environment(),
-                stdin=subprocess.PIPE,
-                stdout=page,
-                stderr=subprocess.PIPE,
-                bufsize=0,
-            )
+        with contextlib.ExitStack() as files:
+            try:
+                page = files.enter_context(tempfile.TemporaryFile(buffering=0))
+                system.reserve(page, PAGE_BYTES)
+            except OSError as error:
+                raise Error(system.describe_temporary_disk(error)) from error
+            try:
+                self._pulse = Pulse(page.fileno())
+                self._process = system.start_module(
+                    "add_package.worker.process",
+                    env=system.compute_environment(),
+                    stdin=subprocess.PIPE,
+                    stdout=page,
+                    stderr=subprocess.PIPE,
+                    bufsize=0,
+                )
+            except OSError as error:
+                raise Error(f"{error}. Check the memory and the Python of {host}.") from error
         self._last_words: deque[str] = deque(maxlen=2)
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()

@@ -6,6 +6,7 @@ sending thread                                 -> from the device -> upload -> c
 """
 
 import logging
+import math
 import threading
 import time
 import traceback
@@ -14,6 +15,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from add_package.broker.link import CommandRefused
 from add_package.broker.worker_queue import Claim, ClaimLost, WorkerQueue
 from add_package.errors import Malformed, RedisUnavailable
 from add_package.worker.handling import TASK, Compute, Finish, Prepare, Sweepable
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _SWEEP_SECONDS = 0.5
+# A Redis that restarts is back sooner, and is not worth a line in the log.
+_QUIET_SECONDS = 10.0
 _RETURNED = {"type": "returned"}
 
 
@@ -62,6 +66,7 @@ class JobLoop:
         self._handlers, self._caches, self._pulse = handlers, caches, pulse
         self._check_health = check_health
         self._inward, self._outward = connect(), connect()
+        _check_server(self._inward)
         self._pace = Pace()
         self._next_sweep = self._send_seconds = 0.0
         self._waits_for_bell = False
@@ -128,6 +133,8 @@ class JobLoop:
             if claim.kind not in self._handlers:
                 raise Malformed(f"this worker knows no job of the kind {claim.kind!r}")
             return self._handlers[claim.kind](claim, partial(self._inward.fetch, claim))
+        except CommandRefused:
+            message = _failure()
         except (ClaimLost, RedisUnavailable):
             message = _RETURNED
         except Exception:
@@ -266,13 +273,30 @@ def _forever(work: Callable[[], None]) -> NoReturn:
         work()
 
 
+def _check_server(queue: WorkerQueue) -> None:
+    """Keeps a worker that Redis would refuse from starting. Its supervisor tells the masters."""
+    try:
+        queue.check_commands()
+    except CommandRefused:
+        raise
+    except RedisUnavailable as error:
+        log.debug("%s", error)  # The loop waits for it.
+
+
 def _patiently(action: Callable[[], _T]) -> _T:
-    """Tries until Redis is back. It is the supervisor that decides when to give up."""
-    pause = 0.05
+    """Tries until Redis is back, unless it refuses the command for good.
+
+    It is the supervisor that decides when to give up.
+    """
+    pause, warn_at = 0.05, time.monotonic() + _QUIET_SECONDS
     while True:
         try:
             return action()
+        except CommandRefused:
+            raise
         except RedisUnavailable as error:
-            log.debug("%s", error)
+            if time.monotonic() > warn_at:
+                log.warning("%s Trying again.", error)
+                warn_at = math.inf
             time.sleep(pause)
             pause = min(2 * pause, 1.0)

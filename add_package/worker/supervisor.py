@@ -6,18 +6,18 @@ crashed cannot fake it.
 
 import contextlib
 import logging
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from add_package import system
 from add_package.broker import roster
 from add_package.broker.address import Address
-from add_package.broker.link import Link
+from add_package.broker.link import CommandRefused, Link
 from add_package.broker.worker_queue import Claim, WorkerQueue
-from add_package.errors import RedisUnavailable
+from add_package.errors import Error, RedisUnavailable
+from add_package.wire.signing import new_id
 from add_package.worker.assignment import assign, hardware_without_gpus
 from add_package.worker.child import Child, Verdict
 
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 60.0
+# Between tries to create a process. A try that fails costs nothing, unlike an import of torch.
+_NO_ROOM_SECONDS = 1.0
 # From then on, a task is stopped if nobody wants it, and counts as holding its worker.
 _LONG_TASK_SECONDS = 1.0
 # A process that has not beaten for this long is held by a task that keeps the GIL.
@@ -40,6 +42,9 @@ class _Post:
     child: Child | None = None
     failed_starts: int = 0
     restart_at: float = 0.0
+    # Why its latest start failed, until one succeeds; and the id under which masters hear that.
+    failure: str = ""
+    failure_id: str = field(default_factory=new_id)
 
 
 def _likely_count(devices: Sequence[str]) -> int:
@@ -63,7 +68,7 @@ class Supervisor:
         shares_shelf: bool,
     ) -> None:
         self._address, self._host = address, host
-        self._shelf = tempfile.TemporaryDirectory(prefix="add-package-", ignore_cleanup_errors=True)
+        self._shelf = system.temporary_folder()
         self._settings = {
             "url": address.url(),
             "workers": workers,
@@ -80,10 +85,14 @@ class Supervisor:
         self._posts = [_Post(f"{host}-{index}") for index in range(count)]
         self._announced: list[roster.Worker] = []
         self._last_tick = self._next_heartbeat = time.monotonic()
-        # Why a worker could not start, the last time that one could not.
-        self.failure: str | None = None
+        self._refusal: str | None = None
         # What the latest worker to start found out about torch and the GPUs.
         self.facts: dict[str, Any] = {}
+
+    @property
+    def failure(self) -> str | None:
+        """Says why a worker cannot start or join, for as long as one cannot."""
+        return next((post.failure for post in self._posts if post.failure), self._refusal)
 
     @property
     def is_ready(self) -> bool:
@@ -92,7 +101,7 @@ class Supervisor:
 
     @property
     def workers(self) -> list[roster.Worker]:
-        return [worker for worker in self._announced if not worker.is_relief]
+        return [worker for worker in self._announced if not (worker.is_relief or worker.failure)]
 
     @property
     def pause(self) -> float:
@@ -113,17 +122,21 @@ class Supervisor:
                 and now >= post.restart_at
                 and (not is_relief or self._needs_relief())
             ):
-                settings = {**self._settings, "index": index, "is_relief": is_relief}
-                post.child = Child(self._host, post.name, settings)
+                self._start(post, {**self._settings, "index": index, "is_relief": is_relief})
             if post.child and post.child.is_ready:
-                post.failed_starts, self.facts = 0, post.child.facts
+                post.failed_starts, post.failure, self.facts = 0, "", post.child.facts
         self._resize(self.facts.get("count", len(self._posts)))
         relief = self._relief.child
         if relief and relief.is_ready and not relief.job and relief.on_job > _RELIEF_IDLE_SECONDS:
             self._dismiss(self._relief)
-        # A restarting worker is listed, so that masters wait for it; one that cannot start is not.
+        # A restarting worker is listed, so that masters wait. One that cannot start says why.
         posts = [*self._posts, self._relief]
         workers = [p.child.describe() for p in posts if p.child and not p.failed_starts]
+        workers += [
+            roster.Worker(post.name, self._host, 0, "", post.failure_id, failure=post.failure)
+            for post in self._posts
+            if post.failure
+        ]
         if workers != self._announced or is_heartbeat:
             self._announce(workers)
 
@@ -133,6 +146,23 @@ class Supervisor:
         self._announce([])
         self._link.close()
         self._shelf.cleanup()
+
+    def _start(self, post: _Post, settings: dict[str, Any]) -> None:
+        try:
+            post.child = Child(self._host, post.name, settings)
+        except Error as error:
+            self._note_failure(post, f"could not start: {error}")
+            post.restart_at = time.monotonic() + _NO_ROOM_SECONDS
+        else:
+            if not post.failed_starts:
+                post.failure = ""
+
+    def _note_failure(self, post: _Post, cause: str) -> None:
+        failure = f"Worker {post.name} {cause}"
+        if failure != post.failure:
+            # At the first start, whoever waits for the workers reports it.
+            log.log(logging.WARNING if self.facts else logging.INFO, "%s", failure)
+        post.failure = failure
 
     def _dismiss(self, post: _Post) -> Claim | None:
         """Returns the job that it was on."""
@@ -156,8 +186,19 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _speaking_for(self, child: Child) -> Iterator[WorkerQueue]:
-        with contextlib.suppress(RedisUnavailable):
+        with self._using_redis():
             yield WorkerQueue(self._link, child.name, child.id)
+
+    @contextlib.contextmanager
+    def _using_redis(self) -> Iterator[None]:
+        """Outlasts a Redis that is away, which masters and agents report, and logs a refusal."""
+        with contextlib.suppress(RedisUnavailable):
+            try:
+                yield
+            except CommandRefused as error:
+                if str(error) != self._refusal:
+                    log.warning("%s", error)
+                self._refusal = str(error)
 
     def _resize(self, count: int) -> None:
         for surplus in self._posts[count:]:
@@ -167,9 +208,9 @@ class Supervisor:
 
     def _announce(self, workers: list[roster.Worker]) -> None:
         retired = {worker.id for worker in self._announced} - {worker.id for worker in workers}
-        with contextlib.suppress(RedisUnavailable):
+        with self._using_redis():
             self._tiles_starve = roster.heartbeat(self._link, workers, retired)
-            self._announced = workers
+            self._announced, self._refusal = workers, None
             self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
 
     def _bury(self, post: _Post, child: Child, verdict: Verdict) -> None:
@@ -177,8 +218,7 @@ class Supervisor:
         if child.is_ready:
             log.warning("Worker %s %s. Starting it again.", post.name, cause)
         else:
-            self.failure = f"Worker {post.name} {cause}"
-            log.info("%s", self.failure)
+            self._note_failure(post, cause)
             post.restart_at = time.monotonic() + min(
                 2**post.failed_starts - 1, _MAX_BACKOFF_SECONDS
             )

@@ -2,6 +2,8 @@
 local master, mark, recall = ARGV[2], ARGV[3], ARGV[4] == '1'
 local budget, stored, wanted = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
 local lanes, pins, bulletin = words(ARGV[8]), words(ARGV[9]), ARGV[10]
+local must_wait = {}
+for _, job in ipairs(words(ARGV[11])) do must_wait[job] = true end
 local IDLE_MS = 250
 
 local was_known = redis.call('ZSCORE', masters_key(), master)
@@ -19,8 +21,8 @@ for job, lease in pairs(read_hash(leases_key(master))) do
   end
 end
 
--- A pinned job (always a tile, which is the first lane) is anybody's once its worker is gone, or is
--- busy with other work while another has nothing to do.
+-- A pinned job (always a tile, which is the first lane) is anybody's once its worker is gone. Unless
+-- it must wait, it also is once that worker is busy with other work while another has nothing to do.
 local waiting, idle = read_hash(waiting_key()), 0
 for _, since in pairs(waiting) do
   if since ~= '0' and now - since > IDLE_MS then idle = idle + 1 end
@@ -30,8 +32,15 @@ for _, worker in ipairs(pins) do
   local pinned, gone = pinned_key(master, worker), not is_alive(workers_key(), worker)
   if recall then redis.call('DEL', pinned) end
   local busy = (waiting[worker] or '0') == '0' and not has_our_tile[worker]
-  while (gone or (idle > 0 and busy)) and redis.call('RPOPLPUSH', pinned, queue) do
-    idle = idle - 1
+  while gone and redis.call('RPOPLPUSH', pinned, queue) do idle = idle - 1 end
+  for place = (idle > 0 and busy) and redis.call('LLEN', pinned) - 1 or -1, 0, -1 do
+    local record = redis.call('LRANGE', pinned, place, place)[1]
+    if not must_wait[string.sub(record, 4, 19)] then
+      redis.call('LREM', pinned, -1, record)
+      redis.call('LPUSH', queue, record)
+      idle = idle - 1
+      if idle == 0 then break end
+    end
   end
   queued = queued + redis.call('LLEN', pinned)
   renew(pinned)

@@ -1,0 +1,1 @@
+return alive(hosts_key())
