@@ -9,7 +9,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor
+from itertools import count
 from pathlib import Path
+from typing import Self
 
 from add_package.broker import roster
 from add_package.broker.address import Address
@@ -22,7 +24,8 @@ from add_package.errors import Error
 from add_package.wire.objects import Handle
 
 # Oldest first.
-_clusters: weakref.WeakKeyDictionary["Cluster", None] = weakref.WeakKeyDictionary()
+_clusters: list[weakref.ref["Cluster"]] = []
+_blocks = count(1)
 
 
 class Cluster(TaskExecutor):
@@ -33,17 +36,28 @@ class Cluster(TaskExecutor):
         address: Address,
         stop_processes: Callable[[], None] | None = None,
         spool: Path | None = None,
+        has_ended: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._address = address
+        """`has_ended` tells cheaply whether the workers and their Redis are gone for good."""
+        self._address, self._has_ended = address, has_ended
+        self._is_local = stop_processes is not None
+        # Whether it was opened for calls that name no cluster, and not by the program.
+        self._is_implicit = False
+        # Once it is in a `with` block: the thread that entered it, and a number that tells when.
+        self._block: tuple[int, int] | None = None
         self._queue = MasterQueue(address)
         super().__init__(Ledger(self._queue, Parcels(spool)), DEFAULTS, parent=None)
         self._pid = os.getpid()
         self._closer = weakref.finalize(self, _close, self._ledger, stop_processes, self._pid)
         self._closing = threading.Lock()
-        _clusters[self] = None
+        _clusters.append(weakref.ref(self, _clusters.remove))
         # Registered after the finalizers' own hook, so that it runs before them.
         atexit.unregister(_finish_tasks)
         atexit.register(_finish_tasks)
+
+    def __enter__(self) -> Self:
+        self._block = threading.get_ident(), next(_blocks)
+        return self
 
     def workers(self) -> list[roster.Worker]:
         """The live workers, each with `name`, `host`, `pid` and `device`."""
@@ -89,8 +103,8 @@ class Cluster(TaskExecutor):
         )
 
     def __repr__(self) -> str:
-        count = len(self._known_workers())
-        state = f"{count} worker{'s' * (count != 1)}" if self._closer.alive else "shut down"
+        size = len(self._known_workers())
+        state = f"{size} worker{'s' * (size != 1)}" if self._closer.alive else "shut down"
         return f"<Cluster at {self._address}, {state}>"
 
     def _repr_html_(self) -> str:
@@ -112,18 +126,31 @@ class Cluster(TaskExecutor):
         return [worker for worker in workers if worker.ready and not worker.is_relief]
 
 
-def latest_cluster() -> Cluster | None:
-    """Of those that are open."""
-    return next((c for c in list(_clusters)[::-1] if not c._is_shut_down), None)
+def open_clusters() -> list[Cluster]:
+    """Returns the clusters that the program has opened and still holds, the preferred one first.
+
+    That is the innermost `with` block of this thread, then that of any thread, then the newest.
+    """
+
+    def rank(cluster: Cluster) -> tuple[bool, int]:
+        thread, number = cluster._block or (None, 0)
+        return thread == threading.get_ident(), number
+
+    opened = (c for c in _own_clusters() if not (c._is_shut_down or c._is_implicit))
+    return sorted(opened, key=rank)[::-1]
+
+
+def _own_clusters() -> list[Cluster]:
+    """Leaves out those that a fork has inherited."""
+    return [c for ref in _clusters.copy() if (c := ref()) and c._pid == os.getpid()]
 
 
 def _finish_tasks() -> None:
     """A script that ends waits for its tasks, as with the standard executors. One that ends with
     an exception, or is interactive, does not."""
     if not hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        for cluster in list(_clusters):
-            if cluster._pid == os.getpid():
-                cluster.shutdown()
+        for cluster in _own_clusters():
+            cluster.shutdown()
 
 
 def _close(ledger: Ledger, stop_processes: Callable[[], None] | None, owner: int) -> None:

@@ -16,7 +16,7 @@ from add_package.broker.link import Link
 from add_package.broker.outage import configured_wait
 from add_package.broker.server import find_program
 from add_package.cluster import messages, state
-from add_package.cluster.client import Cluster
+from add_package.cluster.client import Cluster, open_clusters
 from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnavailable
 from add_package.worker.assignment import check_devices
 from add_package.worker.context import refuse_in_task
@@ -24,7 +24,9 @@ from add_package.worker.context import refuse_in_task
 # Enough for the center to restart a Redis that has just died.
 _RESTART_SECONDS = 2
 
+# The cluster that was opened for calls that name none, and `_configured()` at that time.
 _default: Cluster | None = None
+_default_source: str | bytes | None = None
 _default_lock = threading.Lock()
 
 
@@ -51,7 +53,7 @@ def local(
     else:
         address = Address.of_server(redis_url)
         with contextlib.closing(Link(address, timeout=4)) as link:
-            link.run("workers")
+            link.check_commands()
         url = address.url()
 
     pipe = subprocess.PIPE
@@ -65,7 +67,8 @@ def local(
     try:
         answer = _ask(keeper, settings)
         spool = answer["spool"] and Path(answer["spool"])
-        return Cluster(Address.of_cluster(answer["url"]), partial(_stop, keeper), spool)
+        address = Address.of_cluster(answer["url"])
+        return Cluster(address, partial(_stop, keeper), spool, lambda: keeper.poll() is not None)
     except BaseException:
         _stop(keeper)
         raise
@@ -94,13 +97,22 @@ def connect(url: str | None = None) -> Cluster:
     started on this computer. Its shutdown leaves the workers running."""
     refuse_in_task()
     address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
+    is_here = _runs_here(address) is True
     while True:
         try:
-            return Cluster(address)
+            return Cluster(address, has_ended=lambda: is_here and _runs_here(address) is False)
         except RedisUnavailable:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
+
+
+def _runs_here(address: Address) -> bool | None:
+    """Says whether this is the cluster that `up` started here, or None if its state is damaged."""
+    try:
+        return state.running_key() == address.key
+    except Error:
+        return None
 
 
 def running_or_local() -> Cluster:
@@ -111,8 +123,40 @@ def running_or_local() -> Cluster:
 
 
 def default_cluster() -> Cluster:
-    """For calls that name none. Opened once, and shut down when the program ends."""
-    global _default
+    """Returns the cluster for a call that names none. It is cheap enough for every call.
+
+    That is the first live one of: the cluster of an open `with` block, the newest that the program
+    holds, the one at ADD_PACKAGE_URL, the one that `up` started here, and a local one.
+    """
+    global _default, _default_source
+    for cluster in open_clusters():
+        if not (cluster._has_ended() or _was_replaced(cluster)):
+            return cluster
     with _default_lock:
-        _default = _default or running_or_local()
+        source = _configured()
+        if _default and _default._pid == os.getpid() and not _default._is_shut_down:
+            if _default._has_ended():
+                # In the background, since a Redis that is gone may keep it waiting.
+                threading.Thread(target=_default.shutdown, daemon=True).start()
+            elif source == _default_source:
+                return _default
+        # One that still works may be in use, and so ends only with the last reference to it.
+        _default = None
+        _default, _default_source = running_or_local(), source
+        _default._is_implicit = True
         return _default
+
+
+def _configured() -> str | bytes | None:
+    """Identifies the cluster that `connect()` would find."""
+    return os.environ.get("ADD_PACKAGE_URL") or state.running_key()
+
+
+def _was_replaced(cluster: Cluster) -> bool:
+    """Says whether a cluster does not answer, while `connect()` would find another.
+
+    Of a cluster on another computer, that is the only sign that it has ended.
+    """
+    if cluster._is_local or cluster._queue.is_connected or not _configured():
+        return False
+    return state.find_address().key != cluster._address.key

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from add_package.cluster.host_list import HostSpec
 from add_package.errors import Error, NotRunning
 
 _FORMAT_VERSION = 1
+# A center that was killed leaves its file as it was, so its process is looked up this often.
+_RECHECK_SECONDS = 0.2
 
 
 class Damaged(Error):
@@ -102,6 +106,29 @@ def running() -> State:
             "computer. Run init_compute.py again."
         )
     return state
+
+
+def running_key() -> bytes | None:
+    """Returns the key of the cluster that runs here, if one does. It mostly costs one `stat`."""
+    file = _cached_path(os.environ.get("ADD_PACKAGE_HOME"), time.monotonic() // _RECHECK_SECONDS)
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return _read_key(file, status.st_ino, status.st_mtime_ns, time.monotonic() // _RECHECK_SECONDS)
+
+
+@lru_cache(1)
+def _cached_path(*cache_key: object) -> Path:
+    return path()
+
+
+@lru_cache(1)
+def _read_key(*cache_key: object) -> bytes | None:
+    try:
+        return running().address.key
+    except NotRunning:
+        return None
 
 
 def find_address(url: str | None = None) -> Address:

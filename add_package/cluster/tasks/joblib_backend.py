@@ -9,8 +9,9 @@ import numpy as np
 from joblib import parallel_config
 from joblib.parallel import ParallelBackendBase
 
-from add_package.cluster.client import Cluster, latest_cluster
+from add_package.cluster.client import Cluster
 from add_package.cluster.open import default_cluster
+from add_package.cluster.tasks.futures import TaskFuture
 from add_package.cluster.tasks.mapping import failed
 from add_package.errors import Error
 
@@ -46,11 +47,15 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
     supports_timeout = True
 
     def __init__(self, cluster: Cluster | None = None, **options: Any) -> None:
-        """By default, the cluster that the program opened last."""
+        """Without a `cluster`, each call finds one as `distribute` does."""
         super().__init__(**options)
-        self._cluster = cluster or latest_cluster() or default_cluster()
+        self._named = cluster
         self._futures: set[Future[Any]] = set()
         self._recent: deque[object] = deque(maxlen=16)
+
+    @property
+    def _cluster(self) -> Cluster:
+        return self._named or default_cluster()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         """With 1, joblib would not use the cluster at all."""
@@ -83,7 +88,9 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._cluster._ledger.cancel(self._futures.copy(), even_running=True)
+        futures = [future for future in self._futures.copy() if isinstance(future, TaskFuture)]
+        for ledger in {future._ledger for future in futures}:
+            ledger.cancel((f for f in futures if f._ledger is ledger), even_running=True)
 
     def terminate(self) -> None:
         self._recent.clear()
