@@ -14,6 +14,7 @@ import pytest
 
 from add_package.cluster.host_list import HostSpec
 from add_package.cluster.remote.session import Session
+from add_package.cluster.remote.shells import python_command
 from add_package.cluster.ssh.config import resolve
 from add_package.cluster.ssh.connection import Connection
 from add_package.cluster.ssh.prompts import Prompts
@@ -275,3 +276,24 @@ def test_ctrl_c_at_a_prompt_leaves_the_terminal_echoing(center, tmp_path):
     terminal.expect_exact("Interrupted.")
     assert terminal.getecho()
     center.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "zsh", "fish", "tcsh", "pwsh"])
+def test_a_pythons_path_stays_text_in_every_shell(center, tmp_path, shell):
+    program = shutil.which(shell) or pytest.skip(f"no {shell}")
+    runner = script(tmp_path / "shell", f'exec {program} -c "$SSH_ORIGINAL_COMMAND"')
+    host = center.host(options=[f"ForceCommand {runner}"])
+    for name in (
+        "a$b",
+        "a b's; (c) & *",
+        f'`true` $(true) "%PATH%" !1 \'\u2019 {{a,b}} {chr(92) * 2}',
+    ):
+        if shell == "pwsh":
+            name = name.replace("\\", "")  # It takes that for a separator on every system.
+        python = script(tmp_path / name / "python", f'exec {shlex.quote(sys.executable)} "$@"')
+        assert python_on(host, str(python)) == sys.executable
+
+
+def test_a_percent_sign_and_an_ampersand_stay_text_for_cmd():
+    command = python_command(r"C:\R&D $1\%OS%\python.exe", "-V", lambda _: "Windows_NT $ShellId")
+    assert command.line == r'"C:\R&D $1\"^%"OS"^%"\python.exe" -V'

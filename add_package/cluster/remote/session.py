@@ -13,6 +13,7 @@ from typing import IO, Any, cast
 from add_package import system
 from add_package.cluster import messages
 from add_package.cluster.remote import shipping
+from add_package.cluster.remote.shells import Command, python_command
 from add_package.cluster.ssh.connection import SSH_ERRORS, Connection
 from add_package.errors import HostError
 
@@ -42,15 +43,6 @@ def centers_torch() -> str:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version("torch").partition("+")[0]
     return ""
-
-
-def _spellings(python: str) -> Iterator[str]:
-    """We cannot know the shell, so we try how sh, cmd and PowerShell each want a path."""
-    path = re.sub(r"^~(?=[/\\])", ".", python)
-    if re.fullmatch(r"[\w./\\:+-]+|py -[\d.]+", path):
-        yield path
-    else:
-        yield from (f'"{path}"', f'& "{path}"')
 
 
 class Session:
@@ -86,29 +78,44 @@ class Session:
     def _start_scout(self, python: str | None) -> None:
         source = shipping.scout_source() + b"\nover_ssh()\n"
         # Only characters that mean the same, between double quotes, in every shell.
-        code = f"import sys;exec(sys.stdin.buffer.read({len(source)}))"
+        arguments = f'-c "import sys;exec(sys.stdin.buffer.read({len(source)}))"'
+        if python:
+            commands = {python: python_command(python, arguments, self._output_of)}
+        else:
+            commands = {name: Command(f"{name} {arguments}") for name in _PYTHONS}
         too_old = None
-        for command in _spellings(python) if python else _PYTHONS:
+        for name, command in commands.items():
             self._chatter.clear()
-            self._channel = self._connection.transport.open_session(timeout=_SILENCE_SECONDS)
-            self._channel.set_combine_stderr(True)
-            self._channel.settimeout(_SILENCE_SECONDS)
-            self._output = cast(IO[bytes], self._channel.makefile("rb"))
-            self._channel.exec_command(f'{command} -c "{code}"')
+            self._start(command.line)
             with contextlib.suppress(OSError):  # The shell has given up already.
-                self._channel.sendall(source)
+                self._channel.sendall(command.input + source)
             if messages.receive(self._output, self._chatter):
                 return
             self._channel.close()
             if any(line.startswith(("SyntaxError", "AttributeError")) for line in self._chatter):
-                too_old = command
+                too_old = name
         if too_old:
             problem = f"its {too_old} is too old: 3.11 or later is needed"
         elif python:
             problem = f"cannot run Python at {python} ({' '.join(self._chatter[-2:])[:200]})"
+            if re.search(r"\$\w|%\w+%", python):
+                problem += ". Variables in the path are not expanded: write ~/ for the home folder"
         else:
             problem = "found no Python there"
         raise HostError(f"{problem}.\nInstall one from python.org, or name its path with --python.")
+
+    def _start(self, command: str) -> None:
+        self._channel = self._connection.transport.open_session(timeout=_SILENCE_SECONDS)
+        self._channel.set_combine_stderr(True)
+        self._channel.settimeout(_SILENCE_SECONDS)
+        self._output = cast(IO[bytes], self._channel.makefile("rb"))
+        self._channel.exec_command(command)
+
+    def _output_of(self, command: str) -> str:
+        self._start(command)
+        with self._channel:
+            self._channel.shutdown_write()
+            return self._output.read().decode(errors="replace")
 
     def _reply(self) -> dict[str, Any]:
         while (message := messages.receive(self._output, self._chatter)) is not None:

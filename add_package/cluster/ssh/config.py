@@ -1,16 +1,16 @@
 """From a host as the user names it, through ~/.ssh/config, to where and how to log in."""
 
 import getpass
-import glob
-import io
+import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import paramiko
 
 from add_package.cluster.host_list import HostSpec, read_hosts
+from add_package.cluster.ssh.settings import config_file, look_up
 from add_package.errors import BadOption, HostError
 
 _MAX_DEPTH = 8
@@ -43,49 +43,32 @@ class Login:
 
 
 def resolve(spec: HostSpec, known_hosts: str | None = None, accept_new: bool = False) -> Login:
-    file = Path.home() / ".ssh" / "config"
     try:
-        config = paramiko.SSHConfig.from_file(io.StringIO(_with_includes(file)))
-        return _resolve(config, spec, known_hosts, accept_new, spec.key, 0)
+        return _resolve(spec, known_hosts, accept_new, spec.key, 0)
     except (paramiko.SSHException, ValueError, OSError, BadOption) as error:
-        raise HostError(f"{file} cannot be used: {error}. Correct it, or move it away.") from error
+        raise HostError(
+            f"{config_file()} cannot be used: {error}. Correct it, or move it away."
+        ) from error
 
 
-def _with_includes(file: Path, depth: int = 0) -> str:
-    """paramiko does not know Include."""
-    if depth > _MAX_DEPTH or not file.is_file():
-        return ""
-    lines, block = [], "Host *"
-    for line in file.read_text("utf-8-sig", "replace").splitlines():
-        keyword, value = [*re.split(r"\s*=\s*|\s+", line.strip(), maxsplit=1), ""][:2]
-        if keyword.lower() != "include":
-            lines.append(line)
-            block = line if keyword.lower() in ("host", "match") else block
-            continue
-        for pattern in _words(value):
-            for name in sorted(glob.glob(str(Path.home() / ".ssh" / Path(pattern).expanduser()))):  # noqa: PTH207
-                lines += [_with_includes(Path(name), depth + 1), block]
-    return "\n".join(lines)
-
-
-def _words(text: str) -> list[str]:
-    return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', text)]
+def _settings(spec: HostSpec) -> dict[str, Any]:
+    """A host list ignores letter case, so LAB also finds the alias lab."""
+    settings, lower = look_up(spec), spec.host.lower()
+    if spec.host != lower and settings["hostname"].lower() == lower:
+        other = look_up(replace(spec, host=lower))
+        if other["hostname"] != lower:
+            return other
+    return settings
 
 
 def _resolve(
-    config: paramiko.SSHConfig,
-    spec: HostSpec,
-    known_hosts: str | None,
-    accept_new: bool,
-    key: str | None,
-    depth: int,
+    spec: HostSpec, known_hosts: str | None, accept_new: bool, key: str | None, depth: int
 ) -> Login:
-    settings: dict[str, Any] = config.lookup(spec.host)
-    if settings["hostname"] == spec.host and len(settings) == 1:
-        settings = config.lookup(spec.host.lower())
+    settings = _settings(spec)
     hostname, port = settings["hostname"], spec.port or int(settings.get("port", 22))
-    files = _words(settings.get("userknownhostsfile", "~/.ssh/known_hosts"))
+    files = [str(Path(file).expanduser()) for file in settings["userknownhostsfile"]]
     keys = [key] if key else []
+    checking = settings.get("stricthostkeychecking")
     login = Login(
         hostname,
         port,
@@ -95,15 +78,20 @@ def _resolve(
         only_these_keys=settings.get("identitiesonly") == "yes",
         key_name=settings.get("hostkeyalias")
         or (hostname if port == 22 else f"[{hostname}]:{port}").lower(),
-        known_hosts=[known_hosts] if known_hosts else [str(Path(f).expanduser()) for f in files],
-        accepts_new_key=accept_new or settings.get("stricthostkeychecking") in ("accept-new", "no"),
+        known_hosts=[known_hosts] if known_hosts else files or [os.devnull],
+        accepts_new_key=accept_new or checking in ("accept-new", "no", "off", "false"),
         proxy_command=settings.get("proxycommand"),
     )
     hops = settings.get("proxyjump", "none")
     for hop in hops.split(",") if hops != "none" else ():
         if depth > _MAX_DEPTH:
             raise ValueError("its ProxyJump settings form a loop")
-        jump = _resolve(config, read_hosts([hop], None)[0], known_hosts, accept_new, key, depth + 1)
+        jump = _resolve(_parse_hop(hop), known_hosts, accept_new, key, depth + 1)
         jump.jump = login.jump or jump.jump
         login.jump = jump
     return login
+
+
+def _parse_hop(hop: str) -> HostSpec:
+    """Unlike in a host list, a number after the colon is always a port."""
+    return read_hosts([re.sub(r"(?<!:):(\d+)$", r" port=\1", hop)], None)[0]
