@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from itertools import chain
 from pathlib import Path
 
@@ -16,7 +17,9 @@ import pytest
 import redis
 
 import add_package as ap
+from add_package.broker import hosts
 from add_package.broker.address import Address
+from add_package.broker.keys import PROTOCOL
 from add_package.broker.link import Link
 from add_package.cluster import state
 from add_package.cluster.center import control
@@ -24,6 +27,7 @@ from add_package.cluster.host_list import read_hosts
 from add_package.worker.gpu_advice import gpu_warnings
 from center import needs_root, needs_sshd, redis_has_tls, script
 from support import check, client, for_each, kill, randn, small_cnn, visible_text, wait_until
+from test_default_cluster import run_program
 
 
 def works():
@@ -352,3 +356,55 @@ def test_a_port_that_cannot_be_opened_leaves_the_cluster_running(center):
     with socket.create_server(("127.0.0.2", center.address.port)):
         assert "cannot listen" in center.run("invite", "--address", "127.0.0.1", code=1)[1]
         ap.connect().shutdown()
+
+
+def test_a_program_follows_up_and_down(center):
+    code = """
+        import os
+        from add_package import system
+
+        def pid_by_joblib():
+            return joblib.Parallel()([joblib.delayed(os.getpid)()])[0]
+
+        joblib.parallel_config(backend="add_package")
+        default_cluster()
+        (keeper,) = psutil.Process().children()
+        for _ in range(2):
+            command("up", "--workers-per-host", "1")
+            assert default_cluster()._address.key == state.running().address.key
+            assert not system.is_running(keeper)
+            (worker,) = default_cluster().workers()
+            assert pid_by_joblib() == worker.pid
+            stale = ap.connect()
+            command("down")
+    """
+    run_program(code, **center.env)
+    center.assert_nothing_is_left()
+
+
+def test_options_that_a_running_cluster_cannot_follow_are_named(center):
+    assert center.json("up", "--workers-per-host", 1)["notes"] == []
+    assert center.json("up", "--workers-per-host", 1)["notes"] == []
+    notes = center.json(
+        "up", "--workers-per-host", 2, "--port", 7001, "--python", "/p", "--install"
+    )
+    for option in ("workers=2", "--port is not", "/p is not", "--install is not"):
+        assert option in " ".join(notes["notes"])
+    assert "--no-center-worker is not" in center.up()["notes"][0]
+    assert "no host is started" in center.run("up", "pc", "--write-scripts", "setup")[1]
+    assert "--redis-url is empty" in center.run("up", "--redis-url", "", code=2)[1]
+
+
+def test_a_host_of_another_version_is_named_by_status_and_up(center):
+    center.up()
+    old = hosts.Host("old", "0" * 16, "direct", ready=True, protocol=PROTOCOL - 1)
+    link = Link(center.address)
+    for arguments, code in ((["status"], 0), (["up", "--no-center-worker"], 1)):
+        with center.start(*arguments) as process:
+            while process.poll() is None:
+                hosts.heartbeat(link, old, [])
+                time.sleep(0.1)
+            assert process.returncode == code
+            assert re.search(
+                "old: It speaks protocol.*add-package down", "".join(process.communicate())
+            )

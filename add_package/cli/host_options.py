@@ -60,6 +60,10 @@ def read_wishes(options: argparse.Namespace) -> "Wishes":
     def absolute(path: Path | None) -> str | None:
         return str(path.expanduser().absolute()) if path else None
 
+    if options.python is not None and not (options.python.strip() and options.python.isprintable()):
+        raise BadOption(f"--python is {options.python!r}. Give the path of an interpreter.")
+    if options.redis_url == "":
+        raise BadOption("--redis-url is empty. Give a URL, or leave the option out.")
     hosts = [
         host.with_defaults(key=absolute(options.key), python=options.python)
         for host in read_hosts(options.host, options.hosts)

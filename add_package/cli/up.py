@@ -20,12 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from add_package.broker.keys import PROTOCOL
     from add_package.cli.terminal import Terminal
     from add_package.cluster.setup_scripts import write_scripts
     from add_package.cluster.startup import Startup
     from add_package.cluster.survey import survey
 
     if options.write_scripts:
+        if options.host or options.hosts:
+            print(
+                "With --write-scripts, no host is started. Run up again for that.", file=sys.stderr
+            )
         files = [str(file) for file in write_scripts(options.write_scripts)]
         advice = "Copy the folder to each computer, and follow README.md in it."
         print(
@@ -43,12 +48,15 @@ def run(options: argparse.Namespace) -> int:
         is_kept = bool(report["workers"]) or not outcome.failures
         if is_kept:
             startup.keep()
+    # What ran before an upgrade goes on running, but takes no jobs from this version.
+    outdated = {h["name"]: h["failure"] for h in report["hosts"] if h["protocol"] != PROTOCOL}
+    outcome.failures |= outdated
     for note in outcome.notes:
         print(note, file=sys.stderr)
     if options.json:
         report["hosts"] = report["hosts"] if is_kept else []
         print(json.dumps({**report, "failed": outcome.failures, "notes": outcome.notes}))
-    elif is_kept:
+    elif is_kept and not outdated:
         count = len(report["workers"])
         print(describe_cluster(report))
         ready = "1 worker is ready" if count == 1 else f"{count} workers are ready"

@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from add_package import __version__
 from add_package.broker import hosts, roster
 from add_package.broker.jobs import PROBE, Job, Result
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.link import Link
 from add_package.broker.master_queue import MasterQueue
+from add_package.broker.staffing import other_version
 from add_package.cluster.launch import Audience
 from add_package.cluster.parallel import in_parallel
 from add_package.cluster.remote.session import centers_torch
@@ -87,8 +87,7 @@ def _describe(host: hosts.Host, workers: list[roster.Worker]) -> list[Finding]:
     if not host.warnings:
         findings.append(found("GPU", "ok", ", ".join(gpus) or "none, so it computes on the CPU"))
     if host.protocol != PROTOCOL:
-        text = f"add_package {host.add_package} cannot work with {__version__}. Run down, then up."
-        findings.append(found("versions", "failed", text))
+        findings.append(found("versions", "failed", other_version("It", host.protocol)))
     elif centers_torch() and host.torch.split(".")[:2] != centers_torch().split(".")[:2]:
         text = f"The center has torch {centers_torch()}. Both work, but may round differently."
         findings.append(found("versions", "warning", text))

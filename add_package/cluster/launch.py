@@ -10,7 +10,7 @@ from typing import Any
 from add_package import system
 from add_package.broker import hosts
 from add_package.broker.address import Address
-from add_package.broker.link import Link
+from add_package.broker.link import CommandRefused, Link
 from add_package.cluster.center.control import Control
 from add_package.cluster.host_list import HostSpec
 from add_package.cluster.remote.session import Session, post
@@ -71,12 +71,17 @@ def wait_until_ready(
     """`check` is called once a second, and raises if there is no point in waiting."""
     with contextlib.closing(Link(campaign.address, timeout=8)) as link:
         for tick in range(_READY_SECONDS * 4):
-            with contextlib.suppress(RedisUnavailable):
-                for host in filter(is_it, hosts.read(link)):
-                    if host.failure:
-                        raise HostError(host.failure)
-                    if host.ready:
-                        return
+            try:
+                listed = hosts.read(link)
+            except CommandRefused:
+                raise
+            except RedisUnavailable:
+                listed = []  # It restarts when it is opened to the network.
+            for host in filter(is_it, listed):
+                if host.failure:
+                    raise HostError(host.failure)
+                if host.ready:
+                    return
             if tick % 4 == 3:
                 check()
             if campaign.cancelled.wait(0.25):

@@ -7,13 +7,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.link import Link
 from add_package.cluster import state as states
-from add_package.cluster import teardown
+from add_package.cluster import teardown, unused_options
 from add_package.cluster.center import control
 from add_package.cluster.founding import find_or_found
 from add_package.cluster.host_list import HostSpec
@@ -81,7 +82,7 @@ class Startup:
         connection = self._cleanup.enter_context(contextlib.closing(control.Control(state)))
         if is_new:
             connection.call("found")
-        self.outcome = Outcome(state, notes=notes)
+        self.outcome, self._is_new = Outcome(state, notes=notes), is_new
         self._campaign = Campaign(
             state.address,
             connection,
@@ -96,9 +97,11 @@ class Startup:
     def _start_hosts(self) -> None:
         wishes, state = self._wishes, self.outcome.state
         with contextlib.closing(Link(state.address, timeout=8)) as link:
-            live = {host.name for host in hosts.read(link)}
-            working = {worker.host for worker in roster.read(link)}
-        members = state.members
+            live, workers = {host.name for host in hosts.read(link)}, roster.read(link)
+        working = {w.host: [peer for peer in workers if peer.host == w.host] for w in workers}
+        members, notes, here = state.members, self.outcome.notes, system.host_name()
+        if not self._is_new:
+            notes += unused_options.of_running_center(wishes, state, here in working)
         self._campaign.taken.update(
             {m.address: name for name, m in members.items() if name in working}
         )
@@ -106,17 +109,23 @@ class Startup:
         work: dict[str, Callable[[], None]] = {}
         # With a user name and --no-center-worker, the center is wanted as an SSH host.
         own = [s for s in wishes.hosts if is_center(s) and (wishes.center_works or not s.user)]
-        if wishes.center_works:
-            center = next(iter(own), HostSpec(system.host_name())).with_defaults(
-                workers=wishes.workers
-            )
-            work[system.host_name()] = partial(self._start_center, center)
-        names = {member.spec.identity: name for name, member in members.items()}
         others = [s for s in wishes.hosts if s not in own] if wishes.hosts else self._remembered()
+        if wishes.center_works:
+            center = next(iter(own), HostSpec(here))
+            center = center.with_defaults(workers=wishes.workers, python=wishes.python)
+            work[here] = partial(self._start_center, center)
+            notes += unused_options.of_center(wishes, center, bool(others))
+            if here in working:
+                notes += unused_options.of_running_host(here, center, working[here], None, None)
+        names = {member.spec.identity: name for name, member in members.items()}
         for spec in others:
             name = names.get(spec.identity) or _new_name(spec, {*live, *members, *work})
             if name in live and name in working:
                 self._audience.progress(name, "already running")
+                wanted = spec.with_defaults(workers=wishes.workers)
+                notes += unused_options.of_running_host(
+                    name, wanted, working[name], members.get(name), wishes.link
+                )
                 continue
             self._launches[name] = self._new_launch(name, spec)
             work[name] = partial(self._start_host, self._launches[name])
@@ -186,5 +195,6 @@ class Startup:
 
 
 def _new_name(spec: HostSpec, taken: set[str]) -> str:
-    name = spec.host.lower()
-    return name if name not in taken else f"{name}:{spec.port or 22}"
+    short, full = spec.host.lower(), f"{spec.host.lower()}:{spec.port or 22}"
+    names = chain([short, full], (f"{full}.{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)

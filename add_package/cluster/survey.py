@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.address import Address
+from add_package.broker.keys import PROTOCOL
 from add_package.broker.link import Link
+from add_package.broker.staffing import other_version
 from add_package.cluster import state as states
 from add_package.cluster.state import Member
 
@@ -28,6 +30,9 @@ def survey(address: Address, members: dict[str, Member]) -> dict[str, Any]:
     with contextlib.closing(Link(address, timeout=4)) as link:
         live = hosts.read(link)
         workers = [worker for worker in roster.read(link) if worker.ready]
+    for index, host in enumerate(live):
+        if host.protocol != PROTOCOL:
+            live[index] = replace(host, failure=other_version("It", host.protocol))
     links = {host.name: host.link for host in live}
     return {
         "version": 1,

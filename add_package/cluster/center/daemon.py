@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import json
+import logging
 import os
 import queue
 import shutil
@@ -27,6 +28,8 @@ from add_package.worker.agent import Agent
 
 if TYPE_CHECKING:
     from add_package.cluster.center.holding import Holding
+
+log = logging.getLogger("add_package.cluster.center.daemon")
 
 # For the founder to connect. After that, its connection says whether it still lives.
 _FOUNDING_SECONDS = 30
@@ -86,12 +89,14 @@ class Center:
     def close(self) -> None:
         """Tells the hosts to stop, and gives them a moment to hear it."""
         self.agent.close()
-        with contextlib.suppress(RedisUnavailable):
+        try:
             hosts.order_stop(self._link, [host.id for host in hosts.read(self._link)])
             deadline = time.monotonic() + 3
             while hosts.read(self._link) and time.monotonic() < deadline:
                 time.sleep(0.05)
             hosts.erase_cluster(self._link)
+        except RedisUnavailable as error:
+            log.warning("%s The cluster's keys will expire by themselves.", error)
         for holding in self.holdings.values():
             holding.release()
 

@@ -3,7 +3,6 @@
 It carries a host's tunnel; or the session of a Windows host that lets no process outlive one.
 """
 
-import contextlib
 import logging
 import threading
 from typing import Any
@@ -59,11 +58,15 @@ class Holding:
                 self._reconnect()
 
     def _reconnect(self) -> None:
-        pause = 0.5
+        pause, reason = 0.5, ""
         while not self._released.wait(pause):
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-            with contextlib.suppress(HostError):
+            try:
                 self._connection = self._connect()
+            except HostError as error:
+                if str(error) != reason:
+                    log.warning("%s: %s", self._name, reason := str(error))
+            else:
                 log.info("Connected to %s again.", self._name)
                 break
         if self._released.is_set():

@@ -87,7 +87,7 @@ class OwnModules:
 
         sources, room = dict[str, bytes](), _MAX_BYTES
         for name, module in modules.items():
-            with contextlib.suppress(OSError):
+            try:
                 if module.file and Path(module.file).stat().st_size > room:
                     log.warning("%s does not travel: own modules exceed 32 MiB.", module.file)
                     continue
@@ -96,6 +96,11 @@ class OwnModules:
                     log.warning("%s changed after its import. Tasks run the new code.", module.file)
                 sources[name] = source or (Path(module.file).read_bytes() if module.file else b"")
                 room -= len(sources[name])
+            except OSError as error:
+                if name in unchanged and name in self._sources:
+                    sources[name] = self._sources[name]
+                elif name in imported and name not in self._specs:
+                    log.warning("%s does not travel: %s.", module.file, error.strerror)
         self._specs = {name: getattr(sys.modules.get(name), "__spec__", None) for name in imported}
         self._sources = {name: sources[name] for name in imported.keys() & sources.keys()}
         table = {n: (modules[n].file, sources[n], modules[n].folders) for n in sorted(sources)}
