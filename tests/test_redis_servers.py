@@ -71,3 +71,14 @@ def test_a_restricted_user_works_and_a_later_refusal_is_an_error(own_redis, monk
                     cluster.submit(int).result(120)
             allow(own_redis)
             wait_until(lambda: cluster.submit(int).exception() is None, 120)
+
+
+def test_a_server_that_is_full_for_a_while_is_waited_for(own_redis, monkeypatch, caplog):
+    monkeypatch.setenv("ADD_PACKAGE_WAIT", "120")
+    with ap.connect(own_redis.address.url()) as cluster:
+        own_redis.client.config_set("maxmemory", 1)
+        future = cluster.submit(int)
+        wait_until(lambda: future.done() or "not full. Waiting" in caplog.text)
+        assert not future.done()
+        own_redis.client.config_set("maxmemory", 0)
+        wait_until(future.cancel)

@@ -123,4 +123,9 @@ def test_a_global_that_cannot_be_pickled_matters_only_where_it_is_used(cluster, 
 @pytest.mark.parametrize("master_number", range(3))
 def test_each_master_may_set_the_start_method(master, master_number):
     """Of three masters, two meet on one of the two workers."""
-    assert master.submit(multiprocessing.set_start_method, "spawn").result() is None
+
+    def task():
+        multiprocessing.set_start_method("spawn")
+        return multiprocessing.get_start_method()
+
+    assert master.submit(task).result() == "spawn"

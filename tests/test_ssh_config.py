@@ -18,6 +18,7 @@ SAVED = {
     "comments": CLEAN.replace("\n", "  # router\n"),
     "Match final all": CLEAN.replace(" User", "Match final all\n User"),
     "equals and quotes": CLEAN.replace("Port 2222", "port=2222").replace("ada", '"ada"'),
+    "CR": CLEAN.replace("\n", "\r"),
     "Notepad": "\ufeff" + CLEAN.replace("\n", "\r\n"),
 }
 

@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 4.0
 # How servers word a command that they lack or forbid, sent directly or from a script.
 _LASTING_REFUSAL = re.compile(
     r"unknown (redis |sub)?command|wrong number of arg|no permissions|can't (run|access)|\bACL\b"
-    r"|not allowed|is disabled",
+    r"|not allowed from script|command (\S+ )?is (disabled|not available)",
     re.IGNORECASE,
 )
 
@@ -98,8 +98,10 @@ class Link:
         """Returns a section of INFO, or nothing if the server keeps that from this user."""
         try:
             lines = self.call("INFO", section).decode(errors="replace").splitlines()
-        except CommandRefused:
-            return {}
+        except RedisUnavailable as error:
+            if isinstance(error.__cause__, redis.ResponseError):
+                return {}
+            raise
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def check_commands(self) -> None:

@@ -80,11 +80,12 @@ def _ask_ssh(ssh: str, spec: HostSpec) -> dict[str, Any]:
 def _file_for_ssh() -> Iterator[str | None]:
     """Yields a copy of the configuration, if ssh would not find or not understand the file.
 
-    ssh ignores HOME, and outside Windows it stumbles over the byte-order mark of some editors.
+    ssh ignores HOME, and stumbles over the byte-order marks and line ends of some editors.
     """
     content = config_file().read_bytes() if config_file().is_file() else b""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     clean = content.decode("utf-16").encode() if is_utf16 else content.removeprefix(codecs.BOM_UTF8)
+    clean = re.sub(rb"\r(?!\n)", b"\n", clean)
     if clean == content and Path.home() == system.account_home():
         yield None
         return
