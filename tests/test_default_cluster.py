@@ -5,6 +5,11 @@ import subprocess
 import sys
 import textwrap
 
+import torch
+
+import add_package as ap
+from support import EXACT, randn, small_cnn
+
 START = """
     import subprocess, sys, threading, joblib, psutil, add_package as ap
     from add_package.cluster import state
@@ -68,3 +73,13 @@ def test_distribute_inside_a_block_starts_no_second_cluster():
             assert list(fast.last_run.jobs_by_worker) == [cluster.workers()[0].name]
             assert psutil.Process().children() == processes
     """)
+
+
+def test_a_wrapper_that_names_no_cluster_follows_the_default_one(cluster):
+    model, x = small_cnn(), randn(2, 3, 8, 8)
+    with ap.connect(cluster._address.url()):
+        fast = ap.distribute(model, split="batch")
+        fast(x)
+    with ap.connect(cluster._address.url()):
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+        assert fast.last_run.jobs == 2

@@ -94,6 +94,11 @@ def _read_text(file: Path) -> str:
         notepad = file.with_name(file.name + ".txt")
         hint = f" Did you mean {notepad}?" if notepad.is_file() else " Check the path."
         raise BadOption(f"Cannot read the host list {file}: {error.strerror}.{hint}") from None
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
+    """Returns the text of a file that a user has typed. It may begin with a byte-order mark."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,6 +1,7 @@
 """What the parts of one distributed call share."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from add_package.master.foreign import Transport
@@ -14,6 +15,8 @@ from add_package.tiling.execute import Tensors
 
 @dataclass
 class Context:
+    # Held, because a default cluster that has been superseded ends with its last reference.
+    cluster: Executor
     transport: Transport
     planner: Planner
     options: Options

@@ -48,8 +48,11 @@ class Distribution:
     weights: Weights = field(default_factory=Weights)
     last_run: LastRun = field(default_factory=LastRun)
     staying: Staying = field(default_factory=Staying)
-    # The cluster of the latest call, with what belongs to it.
-    _connection: tuple[Executor, Transport, Planner] | None = None
+    # The cluster of the latest call, and what belongs to it.
+    _executor: Executor | None = None
+    _transport: Transport | None = None
+    _planner: Planner | None = None
+    _switching: threading.Lock = field(default_factory=threading.Lock)
     _warnings: set[str] = field(default_factory=set)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -151,15 +154,15 @@ class Distribution:
             log.warning("distribute: %s", text)
 
     def _context(self) -> Context:
-        cluster, connection = self.cluster or default_cluster(), self._connection
-        if not connection or connection[0] is not cluster:
-            own = isinstance(cluster, TaskExecutor) and cluster._ledger.queue
-            transport = own or Foreign(cluster)
-            planner = Planner(speeds_of(transport), self.options.wire)
-            connection = self._connection = cluster, transport, planner
-        context = Context(*connection[1:], self.options, self.weights, LastRun(), evaluate)
-        context.is_checkpointed = torch_compat.saved_tensor_hooks() is not None
-        return context
+        cluster = self.cluster or default_cluster()
+        with self._switching:
+            if not (self._transport and self._planner and cluster is self._executor):
+                own = isinstance(cluster, TaskExecutor) and cluster._ledger.queue
+                self._executor, self._transport = cluster, own or Foreign(cluster)
+                self._planner = Planner(speeds_of(self._transport), self.options.wire)
+            parts = cluster, self._transport, self._planner, self.options, self.weights
+        is_checkpointed = torch_compat.saved_tensor_hooks() is not None
+        return Context(*parts, LastRun(), evaluate, is_checkpointed=is_checkpointed)
 
 
 @shielded

@@ -4,7 +4,6 @@ Both give a dictionary with lower-case keys, in which `identityfile` and `userkn
 lists of paths, and tokens such as %h are expanded.
 """
 
-import codecs
 import contextlib
 import getpass
 import glob
@@ -22,7 +21,7 @@ from typing import Any
 import paramiko
 
 from add_package import system
-from add_package.cluster.host_list import HostSpec
+from add_package.cluster.host_list import HostSpec, decode_text
 
 _MAX_INCLUDE_DEPTH = 8
 # `Match exec` and `CanonicalizeHostname` may wait for the network.
@@ -62,9 +61,8 @@ def _ask_ssh(ssh: str, spec: HostSpec) -> dict[str, Any]:
 
     keys = [value for name, value in lines if name == "identityfile"]
     if settings.get("identitiesonly") != "yes" and _DEFAULT_KEYS.issubset(keys):
-        keys = [
-            key for key in keys if not _IS_DEFAULT_KEY(key)
-        ]  # `credentials` tries the usual ones.
+        # `credentials` tries the usual ones.
+        keys = [key for key in keys if not _IS_DEFAULT_KEY(key)]
     settings["identityfile"] = [_expand(_with_variables(key), spec, settings) for key in keys]
     settings["userknownhostsfile"] = _known_hosts(settings.get("userknownhostsfile", "none"))
     if command := settings.get("proxycommand"):
@@ -82,11 +80,8 @@ def _file_for_ssh() -> Iterator[str | None]:
 
     ssh ignores HOME, and stumbles over the byte-order marks and line ends of some editors.
     """
-    content = config_file().read_bytes() if config_file().is_file() else b""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    clean = content.decode("utf-16").encode() if is_utf16 else content.removeprefix(codecs.BOM_UTF8)
-    clean = re.sub(rb"\r(?!\n)", b"\n", clean)
-    if clean == content and Path.home() == system.account_home():
+    clean = _text(config_file()).encode()
+    if (not clean or clean == config_file().read_bytes()) and Path.home() == system.account_home():
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="add-package-") as folder:
@@ -96,11 +91,17 @@ def _file_for_ssh() -> Iterator[str | None]:
         yield str(Path(folder, "config"))
 
 
+def _text(file: Path) -> str:
+    """Returns nothing for a file that does not exist."""
+    text = decode_text(file.read_bytes()) if file.is_file() else ""
+    return re.sub(r"\r(?!\n)", "\n", text.removeprefix("\ufeff"))
+
+
 def _known_hosts(text: str) -> list[str]:
     """ssh prints these paths unquoted, and has expanded `~` to the account's home folder."""
     files = re.split(r" (?=[/\\~%]|[A-Za-z]:)", text) if text != "none" else []
     account, home = system.account_home(), Path.home()
-    written = config_file().read_text("utf-8", "replace") if config_file().is_file() else ""
+    written = _text(config_file())
     return [
         str(home / Path(file).relative_to(account))
         if Path(file).is_relative_to(account) and file not in written
@@ -143,7 +144,7 @@ def _text_for_paramiko(file: Path, depth: int = 0) -> str:
     if depth > _MAX_INCLUDE_DEPTH or not file.is_file():
         return ""
     lines, block = [], "Host *"
-    for line in file.read_text("utf-8-sig", "replace").splitlines():
+    for line in _text(file).splitlines():
         line = re.sub(r'("[^"]*")|\s#.*', lambda m: m[1] or "", line).strip()
         line = re.sub(r"(?i)^(match\s+final)\s+all$", r"\1", line)
         keyword, value = [*re.split(r"\s*=\s*|\s+", line, maxsplit=1), ""][:2]
