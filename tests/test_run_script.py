@@ -1,17 +1,114 @@
+"""scripts/run.py, with the programs that it starts replaced by a list of their commands."""
+
 import importlib.util
+import re
+import sys
+import tomllib
 from pathlib import Path
 
+import pytest
+import torch
 
-def test_setting_up_says_one_line_and_keeps_pip_quiet(tmp_path, monkeypatch, capsys):
-    path = Path(__file__).parents[1] / "scripts" / "run.py"
-    spec = importlib.util.spec_from_file_location("run", path)
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    spec = importlib.util.spec_from_file_location("run", ROOT / "scripts" / "run.py")
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
-    commands = []
-    monkeypatch.setattr(script, "VENV", tmp_path)
-    monkeypatch.setattr(script, "create_environment", lambda: None)
-    monkeypatch.setattr("subprocess.call", lambda command, **_: commands.append(command) or 0)
-    script.set_up("")
+    (tmp_path / "pyproject.toml").touch()
+    script.ROOT, script.commands = tmp_path, []
+
+    def create(environment):
+        environment.programs.mkdir(parents=True)
+        for name in ("python", "python.exe"):
+            (environment.programs / name).touch(0o755)
+
+    monkeypatch.setattr(script.Environment, "create", create)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(
+        "subprocess.call", lambda command, **_: script.commands.append(command) or 0
+    )
+    return script
+
+
+def run(script, *arguments, installed="2.13.0"):
+    """Returns the commands that the script runs, where the environment has this torch."""
+    script.commands.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["run.py", *arguments])
+        patch.setattr(script.Environment, "torch_version", lambda self: installed)
+        assert script.main() == 0
+    return script.commands
+
+
+def test_setting_up_says_one_line_and_keeps_pip_quiet(script, capsys):
+    commands = run(script, "demo")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Installing add_package") and "minutes" in line
-    assert ["--quiet" in command for command in commands if "pip" in command] == [True]
+    assert ["--quiet" in command for command in commands if "pip" in command] == [True, True]
+
+
+def test_without_the_option_it_installs_the_tested_torch_into_venv(script, tmp_path):
+    commands = run(script, "test")
+    assert {Path(command[0]).parents[1] for command in commands} == {tmp_path / ".venv"}
+    assert {word for words in commands for word in words if "torch==" in word} == {"torch==2.13.0"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["test", "--torch", "2.9", "-k", "tril"],
+        ["test", "-k", "tril", "--torch=2.9"],
+        ["--torch", "2.9", "test", "-k", "tril"],
+    ],
+)
+def test_a_release_of_torch_gets_its_own_environment_once(script, tmp_path, arguments):
+    *set_up, tests = run(script, *arguments, installed="2.9.1")
+    assert any({"torch==2.9.*", ".[dev,zoo]"} <= set(command) for command in set_up)
+    assert {Path(c[0]).parents[1] for c in script.commands} == {tmp_path / ".venv-torch-2.9"}
+    assert tests[1:] == ["-m", "pytest", "-n", "2", "--dist", "loadgroup", "-k", "tril"]
+    assert run(script, *arguments, installed="2.9.1") == [tests]
+    assert run(script, "up", "--torch", "2.9", "laptop2", "--", "-x", installed="2.9.1") == [
+        [tests[0], "-m", "add_package", "up", "laptop2", "--", "-x"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "installed"), [("2.16", "2.14.1"), ("2.1", "2.16.0"), ("2.9", "")]
+)
+def test_it_never_runs_on_another_torch_than_the_one_asked_for(script, asked, installed):
+    with pytest.raises(SystemExit, match=f"{installed or 'no torch'}, and you asked for {asked}"):
+        run(script, "test", "--torch", asked, installed=installed)
+    assert not any("pytest" in command for command in script.commands)
+
+
+def test_it_asks_the_environment_itself_for_its_torch(script):
+    environment = script.Environment(Path(sys.prefix))
+    environment.python = sys.executable
+    assert environment.torch_version() == torch.__version__.split("+")[0]
+
+
+def test_a_release_that_cannot_be_installed_is_named(script, monkeypatch, tmp_path):
+    monkeypatch.setattr("subprocess.call", lambda command, **_: int("torch==2.99.*" in command))
+    with pytest.raises(SystemExit, match=r"Installing torch 2\.99 failed"):
+        run(script, "test", "--torch", "2.99")
+    assert not list(tmp_path.glob("*/set-up"))
+
+
+@pytest.mark.parametrize("release", [["newest"], ["2"], ["../2.9"], [""], []])
+def test_what_is_no_release_is_wrong_usage(script, capsys, release):
+    with pytest.raises(SystemExit, match="2"):
+        run(script, "test", "--torch", *release)
+    assert "--torch" in capsys.readouterr().err
+    assert not script.commands
+
+
+def test_the_workflow_has_the_packages_of_ci_and_the_oldest_torch():
+    workflow = (ROOT / ".github" / "workflows" / "systems.yml").read_text()
+    packages = re.search(r"packages=\((.*?)\)", (ROOT / ".ci" / "run").read_text(), re.DOTALL)[1]
+    assert set(packages.split()) <= set(workflow.split())
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (oldest,) = (need.removeprefix("torch>=") for need in needs if need.startswith("torch>="))
+    assert f'torch: ["{oldest}",' in workflow

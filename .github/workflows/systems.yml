@@ -1,9 +1,34 @@
-name: Windows and macOS
+name: Tests
 
 on: [push, pull_request]
 
 jobs:
-  test:
+  # The oldest release of torch that pyproject.toml allows, and the newest.
+  linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.9", "2.16"]
+    runs-on: ubuntu-latest
+    container:
+      # Debian has the packages of .ci/run, and some tests make network namespaces as root.
+      image: python:3.12-bookworm
+      options: --init --privileged --shm-size 2g
+    timeout-minutes: 60
+    env:
+      UV_TORCH_BACKEND: cpu  # The runner has no GPU, and little disk.
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install the system packages
+        env:
+          DEBIAN_FRONTEND: noninteractive
+        run: |
+          apt-get update -qq
+          apt-get install -y -qq --no-install-recommends openssh-server openssh-client \
+            redis-server iproute2 nftables tcpdump chromium chromium-driver dataset-fashion-mnist
+      - run: python scripts/run.py test --torch ${{ matrix.torch }}
+
+  windows-and-macos:
     strategy:
       fail-fast: false
       matrix:
