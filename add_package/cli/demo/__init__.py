@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from add_package.cli.demo import denoising, pictures  # These import torch.
+    from add_package.cli.demo import denoising, photo, pictures  # These import torch.
 
     pictures.check_target(options.out, options.image)
-    photo = pictures.load(options.image)
-    outcome = denoising.denoise(photo, say=lambda text: print(text, file=sys.stderr))
+    pixels = photo.load(options.image)
+    outcome = denoising.denoise(pixels, say=lambda text: print(text, file=sys.stderr))
     pictures.save(options.out, outcome.noisy, outcome.denoised, outcome.tiles)
 
     figures = {"version": 1, **outcome.figures, "picture": str(options.out.absolute())}

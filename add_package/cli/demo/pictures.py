@@ -1,43 +1,17 @@
-"""The demo's photograph, and the picture that it saves.
+"""The picture that the demo saves."""
 
-astronaut.jpg shows Eileen Collins. It is a NASA photograph, in the public domain.
-"""
-
-from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from add_package.errors import BadOption, Error
 from add_package.master.report import TileDone
 
-# Plain PyTorch needs about 1 kB for each pixel, and is run four times.
-_LONGEST_SIDE = 1536
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#0072B2", "#D55E00", "#CC79A7")
 _PANEL, _MARGIN, _LINE = 512, 12, 26
-
-
-def load(path: Path | None) -> torch.Tensor:
-    """As [3, height, width], from 0 to 1."""
-    try:
-        with (path or files(__package__) / "astronaut.jpg").open("rb") as file:
-            image = ImageOps.exif_transpose(Image.open(file))
-            if image.mode.startswith(("I", "F")):  # More than 8 bits, which `convert` would clip.
-                values = np.nan_to_num(np.asarray(image, np.float32))
-                image = Image.fromarray((values - values.min()) * 255 / (np.ptp(values) or 1))
-            image = image.convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        known = isinstance(error, OSError) and error.strerror
-        reason = known or ("not a picture" if isinstance(error, UnidentifiedImageError) else error)
-        raise Error(
-            f"Cannot read {path}: {reason}. Give --image a JPEG, PNG or TIFF file."
-        ) from error
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
 
 
 def check_target(path: Path, source: Path | None) -> None:
