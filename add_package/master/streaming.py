@@ -1,6 +1,7 @@
 """`infer_into`: inference from one array to another, neither of which need fit in memory."""
 
 import contextlib
+import logging
 import math
 import mmap
 import tempfile
@@ -14,6 +15,7 @@ import torch
 
 from add_package import system
 from add_package.errors import BadOption, BadType, Error
+from add_package.master.casting import Cast
 from add_package.master.choice import Step
 from add_package.master.context import Context
 from add_package.master.deferred import is_pending
@@ -26,6 +28,8 @@ from add_package.master.wrapper import Distributed
 from add_package.tiling.graph import INPUT, Node, Shape
 from add_package.tiling.plan import Request
 
+log = logging.getLogger(__name__)
+
 # A value up to this size may be in the master's memory.
 _SMALL_BYTES = 128 << 20
 _RELEASE_BYTES = 1 << 20
@@ -35,7 +39,9 @@ class _Window:
     """An array outside memory, as the tensor of `node`, which may have more leading axes of 1."""
 
     def __init__(self, array: Any, node: Node) -> None:
-        self._array, self._dtype = array, node.dtype
+        self._array = array
+        self.reading = Cast(node.dtype, "source")
+        self.writing = Cast(array.dtype, "The model's result")
         self._added = len(node.shape) - len(array.shape)
         self._moved = 0
 
@@ -45,15 +51,12 @@ class _Window:
             part = np.asarray(part)
             part = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
         self._count(part)
-        return part.to(self._dtype).reshape([axis.stop - axis.start for axis in region])
+        return self.reading(part).reshape([axis.stop - axis.start for axis in region])
 
     def __setitem__(self, region: tuple[slice, ...], part: torch.Tensor) -> None:
         own = self._own(region)
         part = part.reshape([axis.stop - axis.start for axis in own])
-        if isinstance(self._array, torch.Tensor):
-            self._array[own] = part
-        else:
-            self._array[own] = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+        self._array[own] = self.writing(part)
         self._count(part)
 
     def _own(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
@@ -72,7 +75,10 @@ def infer_into(fast: Distributed, source: Any, out: Any) -> None:
     """Computes `out[...] = fast(source)` without gradients, reading and writing tile by tile.
 
     Both have `shape`, `dtype` and NumPy's slicing, as a memmap, zarr and HDF5 do. Their axes are
-    in the model's order; leading ones of size 1 may be left out. Values are cast, not scaled.
+    in the model's order; leading ones of size 1 may be left out.
+
+    Values are never scaled. For an `out` of integers they are rounded to the nearest, and clamped
+    to its range. A warning says where values did not fit.
     """
     if not isinstance(fast, Distributed) or fast._add_package.options.split == "none":
         raise BadType(
@@ -94,6 +100,8 @@ def infer_into(fast: Distributed, source: Any, out: Any) -> None:
     own.last_run = context.report
     if isinstance(out, np.memmap):
         out.flush()
+    for warning in stream.warnings():
+        log.warning("infer_into: %s", warning)
 
 
 def _file_span(array: Any) -> tuple[int, int]:
@@ -124,6 +132,16 @@ class _Stream:
         self._aliases: list[tuple[torch.Tensor, int]] = []
         # The value that goes to `out`, once the model has returned it.
         self._result: int | None = None
+        self._windows: list[_Window] = []
+
+    def warnings(self) -> list[str]:
+        """Says which values of `source` did not fit the model's dtype, or of the result `out`'s."""
+        casts = (cast for window in self._windows for cast in (window.reading, window.writing))
+        return [warning for cast in casts for warning in cast.warnings()]
+
+    def _window(self, array: Any, node: Node) -> _Window:
+        self._windows.append(_Window(array, node))
+        return self._windows[-1]
 
     def run(self, model: torch.nn.Module) -> None:
         recorder = active_recorder()
@@ -136,7 +154,7 @@ class _Stream:
         if _without_leading_ones(result.shape) != _without_leading_ones(self._out.shape):
             shapes = tuple(self._out.shape), tuple(result.shape)
             raise BadOption("out has the shape {}, and the model's result {}.".format(*shapes))
-        if is_pending(result) and result._graph[result._value].is_leaf:  # type: ignore[attr-defined]
+        if is_pending(result) and not _is_only_written(result):
             result = result.clone()
         if is_pending(result):
             self._result = result._value  # type: ignore[attr-defined]
@@ -146,7 +164,7 @@ class _Stream:
             with recorder.standing_by():
                 self._check_aliases()
                 node = Node("", (), (), tuple(result.shape), result.dtype, False)
-                _Window(self._out, node)[_whole(node.shape)] = result.cpu()
+                self._window(self._out, node)[_whole(node.shape)] = result.cpu()
 
     def _placeholder(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
@@ -155,7 +173,7 @@ class _Stream:
         if not weights and "64" in str(self._source.dtype):
             like = like.double()
         node = Node(INPUT, (), (), shape, like.dtype, False)
-        return recorder.placeholder(node, like.device, _Window(self._source, node))
+        return recorder.placeholder(node, like.device, self._window(self._source, node))
 
     def evaluate(self, context: Context, pending: Pending, held: set[int]) -> dict[int, Any]:
         """Small values become tensors. Large ones stay outside, for later runs of layers."""
@@ -171,7 +189,7 @@ class _Stream:
         known: dict[int, Any] = {value: leaf.tensor for value, leaf in pending.leaves.items()}
         known |= pending.placeholders
         if self._result is not None:
-            known[self._result] = _Window(self._out, graph[self._result])
+            known[self._result] = self._window(self._out, graph[self._result])
         wanted = {value for value in held if not is_last or value in {*small, self._result}}
         if computed := {value for value in wanted if not graph[value].is_leaf}:
             request = request_for(context, pending, computed)
@@ -226,6 +244,12 @@ class _Stream:
             except TooLarge:
                 smaller = smaller_steps(context, request, step.segment, torch.device("cpu"))
                 self._run(context, pending, request, smaller, known)
+
+
+def _is_only_written(result: Any) -> bool:
+    """Whether an op computes it and none reads it. One that did would find it rounded in `out`."""
+    graph, value = result._graph, result._value
+    return not graph[value].is_leaf and not any(value in node.args for node in graph)
 
 
 @contextlib.contextmanager
