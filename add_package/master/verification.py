@@ -1,33 +1,46 @@
 """`verify`: runs a model both ways, and compares."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from add_package.errors import BadType, Error
-from add_package.master.recorder import tensors_in
+from add_package.master.comparison import Comparison
 from add_package.master.wrapper import Distributed
 from add_package.tiling.capture import CAPTURES
 from add_package.tiling.rules.dropout import dropout
 
+# The most pairs of plain calls that measure the noise. A tensor of one element needs several.
+_NOISE_PAIRS = 6
+# How far those calls move each weight, in steps of its dtype. Long sums in float32 and float64
+# gather many roundings. Narrower dtypes are summed in float32, and rounded once.
+_WIDE_STEPS, _NARROW_STEPS = 16.0, 0.25
+
 
 @dataclass(frozen=True)
 class Verification:
-    """The largest absolute differences from plain PyTorch. True if they are only rounding."""
+    """How a distributed call differs from plain PyTorch. True if that is only rounding."""
 
-    # Of the outputs, and of buffers such as running statistics.
+    # The largest absolute difference of the outputs, and of buffers such as running statistics.
     output_difference: float
-    # None if nothing has a gradient.
+    # The same of the gradients. None if nothing has a gradient.
     gradient_difference: float | None
     ok: bool
     remote_fraction: float
+    # The tensor that differs most for its own tolerance. None if all are equal.
+    worst: str | None = None
+    _details: str = field(default="", compare=False)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -38,21 +51,30 @@ class Verification:
             f"{'Matches' if self.ok else 'DIFFERS from'} plain PyTorch. Largest output difference "
             f"{self.output_difference:.3g}, largest gradient difference "
             f"{'not checked' if gradients is None else format(gradients, '.3g')}. "
-            f"Workers did {self.remote_fraction:.0%} of the convolutions."
+            f"Workers did {self.remote_fraction:.0%} of the convolutions.{self._details}"
         )
 
 
 class _Outcome(NamedTuple):
-    outputs: list[torch.Tensor]
-    gradients: list[torch.Tensor]
-    buffers: list[torch.Tensor]
+    """The tensors of one call, on the CPU, by the names that the report gives them."""
+
+    outputs: dict[str, torch.Tensor]
+    buffers: dict[str, torch.Tensor]
+    gradients: dict[str, torch.Tensor]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.outputs | self.buffers | self.gradients
 
 
 def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     """Calls `fast` and its plain model with these arguments, forward and backward.
 
+    Each output, buffer and gradient is compared on its own scale. Where one differs, more plain
+    calls measure how much of that is rounding.
+
     Parameters, gradients, buffers and the random generators are left as they were. Dropout is off
-    in both calls, because the workers' masks are not PyTorch's.
+    in all calls, because the workers' masks are not PyTorch's.
     """
     if not isinstance(fast, Distributed):
         raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
@@ -62,19 +84,88 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
         with _NoDropout():
             return model(*args, **kwargs)
 
-    plain = _trial(model, without_dropout, args, kwargs)
+    precision = _Precision()
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with precision:
+            return without_dropout(*args, **kwargs)
+
+    def perturbed(seed: int, sign: int) -> dict[str, torch.Tensor]:
+        # A sum of gradients in 16 bits rounds alike until its terms change by much more than the
+        # weights do. Backward is linear, so scaling it changes nothing but that rounding.
+        scale = random.Random(f"{seed} {sign}").uniform(0.7, 1) if precision.narrow else 1
+        with state_restored(model):
+            _perturb(model, precision, seed, sign)
+            return _trial(model, without_dropout, args, kwargs, scale).tensors
+
+    plain = _trial(model, watched, args, kwargs)
     if not plain.outputs:
         raise Error("The model returns no tensor that verify can find. Return a tuple or a dict.")
     spread = _trial(model, partial(fast._add_package.forward, without_dropout), args, kwargs)
-    # Each output has its own scale. A gradient may be zero but for rounding, so they share one.
-    expected, actual = ([*outcome.outputs, *outcome.buffers] for outcome in (plain, spread))
-    each = [_compare(expected[i : i + 1], actual[i : i + 1]) for i in range(len(expected) + 1)]
-    outputs, outputs_ok = max(gap for gap, _ in each), all(close for _, close in each)
-    gradients, gradients_ok = _compare(plain.gradients, spread.gradients)
-    ok = outputs_ok and gradients_ok
+    remote_fraction = fast.last_run.remote_fraction
+    expected, actual = plain.tensors, spread.tensors
+    comparisons = [
+        Comparison(name, expected.get(name), actual.get(name), precision.of)
+        for name in expected | actual
+    ]
+    for seed in range(_NOISE_PAIRS):
+        if all(c.excess <= 1 or c.difference == math.inf for c in comparisons):
+            break
+        # In opposite directions, so that a ReLU or a maximum that rounding can tip differs
+        # between the two.
+        up, down = perturbed(seed, 1), perturbed(seed, -1)
+        for comparison in comparisons:
+            comparison.add_noise(up.get(comparison.name), down.get(comparison.name))
+    return _report(comparisons, {*plain.gradients, *spread.gradients}, remote_fraction)
+
+
+def _report(
+    comparisons: list[Comparison], gradients: set[str], remote_fraction: float
+) -> Verification:
+    worst = max(comparisons, key=lambda comparison: comparison.excess)
+    details = f"\nThe worst tensor is {worst}." if worst.excess else ""
+    if wrong := sum(comparison.excess > 1 for comparison in comparisons):
+        details += f" {wrong} of {len(comparisons)} tensors differ by more than rounding."
+    if unsure := [c.name for c in comparisons if c.excess <= 1 and not c.is_conclusive]:
+        details += (
+            f"\nIn plain PyTorch too, {len(unsure)} of {len(comparisons)} tensors are NaN or "
+            f"mostly rounding noise, so only their size was checked. The first is {unsure[0]}."
+        )
     return Verification(
-        outputs, gradients if plain.gradients else None, ok, fast.last_run.remote_fraction
+        max(c.difference for c in comparisons if c.name not in gradients),
+        max((c.difference for c in comparisons if c.name in gradients), default=None),
+        not wrong,
+        remote_fraction,
+        worst.name if worst.excess else None,
+        details,
     )
+
+
+def _perturb(model: torch.nn.Module, precision: "_Precision", seed: int, sign: int) -> None:
+    """Changes the last digits of the weights. The inputs stay, because they may be labels."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            dtype = precision.of(weight.dtype)
+            steps = _WIDE_STEPS if dtype.itemsize >= 4 else _NARROW_STEPS
+            shares = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
+            weight.data.addcmul_(weight.data, shares, value=sign * steps * torch.finfo(dtype).eps)
+
+
+class _Precision(TorchFunctionMode):
+    """Notes whether a call computes in 16 bits, as under autocast, which its results hide."""
+
+    narrow: torch.dtype | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+            self.narrow = self.narrow if self.narrow == torch.bfloat16 else result.dtype
+        return result
+
+    def of(self, dtype: torch.dtype) -> torch.dtype:
+        """Returns the dtype whose rounding a tensor of `dtype` has been through."""
+        return self.narrow if self.narrow and dtype == torch.float32 else dtype
 
 
 class _NoDropout(TorchFunctionMode):
@@ -98,11 +189,14 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
     ]
     for table, _ in hooks:
         table.clear()
+    generators = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
         for table, _ in attributes:
             table.clear()
         for table, saved in (*hooks, *attributes):
@@ -127,36 +221,54 @@ def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
     return tree_map_only(torch.Tensor, fresh, arguments)
 
 
-def _trial(model: torch.nn.Module, call: Any, args: Any, kwargs: Any) -> _Outcome:
-    sources: list[torch.Tensor] = [x for x in model.parameters() if x.requires_grad]
-    with state_restored(model):
-        args, kwargs = with_fresh_tensors((args, kwargs), sources)
-        outputs = tensors_in(call(*args, **kwargs), deep=True)
-        ends = [output for output in outputs if output.requires_grad]
-        if ends and sources:
+def _trial(
+    model: torch.nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, scale: float = 1
+) -> _Outcome:
+    """Runs forward, and backward from `scale` times the usual gradients, which it divides out."""
+    sources: dict[str, torch.Tensor] = dict(model.named_parameters())
+
+    def fresh(name: object, argument: Any) -> Any:
+        leaves: list[torch.Tensor] = []
+        copy = with_fresh_tensors(argument, leaves)
+        for number, leaf in enumerate(leaves):
+            sources[f"input {name}" + (f" (tensor {number})" if len(leaves) > 1 else "")] = leaf
+        return copy
+
+    with state_restored(model), contextlib.ExitStack() as stack:
+        # Autocast keeps its copies of the weights, and would not see them change.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        args = [fresh(number, argument) for number, argument in enumerate(args)]
+        kwargs = {name: fresh(name, argument) for name, argument in kwargs.items()}
+        outputs = dict(_named_tensors("output", call(*args, **kwargs)))
+        if ends := [output for output in outputs.values() if output.requires_grad]:
             # Random, because a plain sum hides errors that cancel.
             generator = torch.Generator().manual_seed(0)
             seeds = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in ends]
-            torch.autograd.backward(ends, seeds)
-        gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in sources if ends]
-        buffers = [buffer.detach().clone() for buffer in model.buffers()]
-        return _Outcome([output.detach().clone() for output in outputs], gradients, buffers)
+            torch.autograd.backward(ends, [scale * seed for seed in seeds])
+        return _Outcome(
+            {name: _copy(output) for name, output in outputs.items()},
+            {f"buffer {name}": _copy(buffer) for name, buffer in model.named_buffers()},
+            {
+                f"gradient of {n}": _copy(x.grad) / scale
+                for n, x in sources.items()
+                if x.grad is not None
+            },
+        )
 
 
-def _compare(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> tuple[float, bool]:
-    """The largest difference, and whether it is small beside the largest value."""
-    if [x.shape for x in expected] != [x.shape for x in actual]:
-        return math.inf, False
-    largest = scale = 0.0
-    for first, second in zip(expected, actual, strict=True):
-        if first.numel():
-            first, second = (
-                x.to_dense().cpu().to(torch.promote_types(x.dtype, torch.float64))
-                for x in (first, second)
-            )
-            same = (first == second) | (first.isnan() & second.isnan())
-            gaps = (first - second).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-            largest = max(largest, gaps.max().item())
-            scale = max(scale, first.abs().nan_to_num(0, 0).max().item())
-    floats = [torch.finfo(x.dtype).eps for x in expected if x.is_floating_point()]
-    return largest, largest <= max(floats, default=0) ** 0.4 * scale
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each tensor in `value` with the expression that reaches it, such as `name[0].mask`."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named_tensors(f"{name}[{key!r}]", item)
+    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+        is_namespace = isinstance(value, SimpleNamespace)
+        for key in vars(value) if is_namespace else [f.name for f in dataclasses.fields(value)]:
+            yield from _named_tensors(f"{name}.{key}", getattr(value, key, None))
