@@ -268,7 +268,9 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _named_tensors(f"{name}[{key!r}]", item)
-    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
-        is_namespace = isinstance(value, SimpleNamespace)
-        for key in vars(value) if is_namespace else [f.name for f in dataclasses.fields(value)]:
+    elif isinstance(value, SimpleNamespace):
+        for key, item in vars(value).items():
+            yield from _named_tensors(f"{name}.{key}", item)
+    elif dataclasses.is_dataclass(value):
+        for key in (member.name for member in dataclasses.fields(value)):
             yield from _named_tensors(f"{name}.{key}", getattr(value, key, None))
