@@ -24,6 +24,7 @@ class User:
             "ADD_PACKAGE_HOME": str(self.home),
             "CUDA_VISIBLE_DEVICES": "",
             "TQDM_DISABLE": "1",
+            "OMP_NUM_THREADS": "1",  # On a busy computer, threads mostly wait for each other.
             "PYTHONUTF8": "1",
         }
 
