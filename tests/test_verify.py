@@ -1,5 +1,6 @@
 """`verify` fails where one tensor is wrong, and passes where only rounding differs."""
 
+import itertools
 import math
 import random
 
@@ -100,7 +101,7 @@ def test_a_relu_that_rounding_tips_is_no_fault(cluster):
     edge = torch.zeros(2, 3, 4, 4)
     edge[0, 0, 0, 0] = model(x)[0, 0, 0, 0].item()
     nudges = iter([1e-7, -1e-7])  # The plain call, and then the distributed one.
-    model.function = lambda self, x: (self.conv(x) - edge + next(nudges, 0)).relu()
+    model.function = lambda self, x: (self.conv(x) - edge + next(nudges, 1e-7)).relu()
     report = ap.verify(ap.distribute(model, cluster, split="batch"), x)
     assert report, report
     assert report.gradient_difference > 0.01
@@ -171,6 +172,14 @@ def test_inputs_and_buffers_are_named(cluster):
     model = Net(lambda self, x: kept.append(x) or self.conv(x), conv=conv())
     report = verify_with_fault(cluster, model, x, lambda y: y + (kept[-1] - kept[-1].detach()))
     assert (report.ok, report.worst) == (False, "gradient of input 0")
+
+
+def test_a_model_that_changes_with_each_call_is_not_excused_as_noise(cluster):
+    factors = itertools.count(1)
+    model = Net(lambda self, x: self.conv(x) * next(factors), conv=conv())
+    report = ap.verify(ap.distribute(model, cluster, split="batch"), randn(2, 3, 4, 4))
+    assert not report
+    assert "Two plain calls differ too, first in output" in str(report)
 
 
 def test_a_result_that_is_all_nan_is_not_called_checked(cluster):

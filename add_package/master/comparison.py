@@ -90,6 +90,11 @@ class Comparison:
         )
 
     @property
+    def needs_noise(self) -> bool:
+        """Whether it differs in a way that more noise than is known so far could explain."""
+        return self.excess > 1 and self.difference < math.inf
+
+    @property
     def is_conclusive(self) -> bool:
         """Whether a tensor of zeros in its place would have been noticed."""
         return not self._has_no_number and not 0 < self._size.rms <= self._allowed().rms

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -108,24 +107,46 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
         Comparison(name, expected.get(name), actual.get(name), precision.of)
         for name in expected | actual
     ]
+    unsteady: list[str] = []
+    if any(comparison.needs_noise for comparison in comparisons):
+        # What changes between equal calls is not rounding, except in the sums of a GPU's backward.
+        again = _trial(model, without_dropout, args, kwargs)
+        is_cpu = all(weight.is_cpu for weight in model.parameters())
+        unsteady = [
+            name
+            for name, tensor in (again.tensors if is_cpu else again.outputs).items()
+            if Comparison(name, expected.get(name), tensor, precision.of).excess > 1
+        ]
+        _measure_noise([c for c in comparisons if c.name not in unsteady], perturbed)
+    return _report(comparisons, {*plain.gradients, *spread.gradients}, unsteady, remote_fraction)
+
+
+def _measure_noise(
+    comparisons: list[Comparison], perturbed: Callable[[int, int], dict[str, torch.Tensor]]
+) -> None:
+    """Runs pairs of perturbed calls, until their noise explains every difference."""
     for seed in range(_NOISE_PAIRS):
-        if all(c.excess <= 1 or c.difference == math.inf for c in comparisons):
-            break
+        if not any(comparison.needs_noise for comparison in comparisons):
+            return
         # In opposite directions, so that a ReLU or a maximum that rounding can tip differs
         # between the two.
         up, down = perturbed(seed, 1), perturbed(seed, -1)
         for comparison in comparisons:
             comparison.add_noise(up.get(comparison.name), down.get(comparison.name))
-    return _report(comparisons, {*plain.gradients, *spread.gradients}, remote_fraction)
 
 
 def _report(
-    comparisons: list[Comparison], gradients: set[str], remote_fraction: float
+    comparisons: list[Comparison], gradients: set[str], unsteady: list[str], remote_fraction: float
 ) -> Verification:
     worst = max(comparisons, key=lambda comparison: comparison.excess)
     details = f"\nThe worst tensor is {worst}." if worst.excess else ""
     if wrong := sum(comparison.excess > 1 for comparison in comparisons):
         details += f" {wrong} of {len(comparisons)} tensors differ by more than rounding."
+        if unsteady:
+            details += (
+                f"\nTwo plain calls differ too, first in {unsteady[0]}. Look for state or a random "
+                "generator of the model's own."
+            )
     if unsure := [c.name for c in comparisons if c.excess <= 1 and not c.is_conclusive]:
         details += (
             f"\nIn plain PyTorch too, {len(unsure)} of {len(comparisons)} tensors are NaN or "
