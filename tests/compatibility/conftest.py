@@ -50,7 +50,16 @@ def owner(tmp_path_factory, redis_url):
     laptop2.mkdir(0o700)
     # Without their dates, because a cache drops what was not used for long.
     shutil.copytree(FILES / "data-1", laptop2 / "data-1", copy_function=shutil.copyfile)
-    user.json("up", "--no-center-worker", "--redis-url", redis_url, "--link", "direct")
+    user.json(
+        "up",
+        "--no-center-worker",
+        "--redis-url",
+        redis_url,
+        "--link",
+        "direct",
+        "--port",
+        free_port(),
+    )
     try:
         user.url = user.json("invite", "--address", "127.0.0.1")["url"]
         with user.running(

@@ -25,8 +25,8 @@ def test_the_public_names_work_and_write_the_same_kind_of_trace(owner, redis_url
     assert new["version"] == old["version"]
     slices, earlier = ([e for e in trace["traceEvents"] if e["ph"] == "X"] for trace in (new, old))
     assert {"forward", "backward", "record", "plan"} <= {event["name"] for event in slices}
-    for track in ("master", "fetch", "compute", "send"):
-        assert_has_form(*([e for e in each if e["cat"] == track] for each in (slices, earlier)))
+    for name in ("forward", "fetch tile", "compute tile", "send tile"):
+        assert_has_form(*([e for e in each if e["name"] == name] for each in (slices, earlier)))
 
 
 def test_status_logs_invite_and_doctor(owner, user):
@@ -86,7 +86,7 @@ def test_up_takes_each_option_and_down_ends_it(user):
 
 
 def test_a_task_without_workers_waits_as_long_as_it_is_told(user, redis_url):
-    user.json("up", "--no-center-worker", "--redis-url", redis_url)
+    user.json("up", "--no-center-worker", "--redis-url", redis_url, "--port", free_port())
     program = (
         "import add_package as ap\n"
         "assert isinstance(ap.connect().submit(int).exception(), ap.NoWorkers)"
