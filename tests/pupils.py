@@ -193,3 +193,82 @@ class Seeking(Dataset):
 class Branching(Neighbours):
     def __getitem__(self, index):
         return index, self.table[index].mean() * isinstance(self.table, np.ndarray)
+
+
+class Wrapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = cnn()
+
+    def forward(self, x):
+        return self.net(x)
+
+
+class Rebuilt(Wrapping):
+    def __reduce__(self):
+        return _rebuild, (type(self), self.state_dict())
+
+
+def _rebuild(kind, weights):
+    model = kind()
+    model.load_state_dict(weights)
+    return model
+
+
+class Restored(Wrapping):
+    def __getstate__(self):
+        return {name: tensor.numpy() for name, tensor in self.state_dict().items()}
+
+    def __setstate__(self, arrays):
+        self.__init__()
+        self.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+class ByReference(Wrapping):
+    def __reduce__(self):
+        return type(self), ()
+
+
+class Cloning(Wrapping):
+    def __setstate__(self, state):
+        super().__setstate__(copy.deepcopy(state))
+
+
+class ThroughGlobal(Wrapping):
+    """A worker imports this module anew, and so has another network under that name."""
+
+    def __init__(self):
+        global NETWORK
+        super().__init__()
+        NETWORK = self.net
+
+    def forward(self, x):
+        return NETWORK(x)
+
+
+with torch.random.fork_rng(devices=[]):
+    NETWORK = cnn()
+HISTORY = []
+
+
+def logged_loss(output, target):
+    HISTORY.append(len(target))
+    return F.cross_entropy(output, target)
+
+
+class Counting(torch.optim.Optimizer):
+    """Counts its steps in its groups and in its state, and lowers its own learning rate."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.02, "steps": 0, "history": []})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            state = self.state[group["params"][0]]
+            assert state.get("steps", 0) == group["steps"] == len(group["history"])
+            for parameter in group["params"]:
+                parameter.sub_(parameter.grad, alpha=group["lr"])
+            state["steps"] = group["steps"] = group["steps"] + 1
+            group["history"].append(group["lr"])
+            group["lr"] *= 0.999

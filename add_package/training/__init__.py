@@ -16,5 +16,6 @@ optimizer_state  momentum and the like
 script           the model, loss and optimizer, packed
 data             the data set, packed
 pieces           a pickle, cut so that hosts can keep its parts
-streams          the random generators in either
+keras_models     how Keras's layers are pickled
+fallback         the batches that this computer trains in a worker's place
 """

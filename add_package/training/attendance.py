@@ -5,8 +5,10 @@ a new copy or is left out.
 """
 
 import logging
+import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, WorkerLost
 from add_package.master.speeds import Member
@@ -29,6 +31,8 @@ class Attendance:
         self._left_out: set[str] = set()
         # By worker name.
         self.losses: Counter[str] = Counter()
+        # Whether a fault has cost time, though no copy.
+        self.was_disturbed = False
         self._divergences, self._next_recruiting = 0, 0.0
 
     def recruit(self) -> None:
@@ -94,8 +98,26 @@ class Attendance:
         if not self._batches and not all(partner.rounds for partner in partners):
             for partner in partners:
                 if partner.is_overdue and any(round_.is_needed for round_ in partner.rounds):
-                    self._left_out.add(partner.member.id)
-                    self.lose(partner)
+                    self._give_up_on(partner)
+
+    def _give_up_on(self, partner: Partner) -> None:
+        if seconds := partner.loader_seconds:
+            why = f"it or one of its loader processes hangs, and is over {seconds:.0f} s late."
+            self._leave_out(partner, why)
+        else:
+            self._left_out.add(partner.member.id)
+            self.lose(partner)
+
+    def heed_incidents(self, partner: Partner, incidents: Sequence[str]) -> None:
+        """Names the loader processes that a worker has had to replace."""
+        for incident in incidents:
+            self.was_disturbed = True
+            log.warning(
+                "train_epoch: on %s, %s. A new process loads its batches again. "
+                "`add-package logs` has what it printed.",
+                partner.member.name,
+                incident,
+            )
 
     def lose(self, partner: Partner) -> None:
         log.info("train_epoch: dropped the copy on %s.", partner.member.name)
@@ -109,4 +131,4 @@ class Attendance:
         self._left_out.add(member.host if with_its_host else member.id)
         self.lose(partner)
         name = member.host if with_its_host else member.name
-        self._team.say_once(f"{name} {why[:20]}", f"{name} is left out: {why}")
+        self._team.say_once(f"{name} {re.sub('[0-9]+', '', why)}", f"{name} is left out: {why}")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from add_package.worker.copies import groups
 from add_package.worker.copies.orders import Settings
 
 # For an array of indices, which of them a worker has.
@@ -31,8 +32,8 @@ class Batches:
         """`may_regroup` if it does not matter which samples share a batch."""
         self._indices, self._optimizer, self._scheduler = deque(indices), optimizer, scheduler
         self._returned_settings: deque[Settings] = deque()
-        # Those that have differed from the optimizer's at the start.
-        self._first, self._changing = self._read(), set[tuple[int, str]]()
+        # By group and name. What the optimizer itself keeps in its groups is each copy's own.
+        self._scheduled = {(i, "lr") for i in range(len(optimizer.param_groups))}
         self._may_regroup = may_regroup
 
     def __len__(self) -> int:
@@ -67,24 +68,11 @@ class Batches:
         """The scheduler runs here, on the user's own optimizer, a little ahead of the workers."""
         if self._returned_settings:
             return self._returned_settings.popleft()
-        now = list(enumerate(self._read()))
-        self._changing |= {
-            (i, name)
-            for i, group in now
-            for name in group
-            if group[name] != self._first[i].get(name)
-        }
-        self._changing |= {(i, "lr") for i, group in now if "lr" in group}
+        now = groups.snapshot(self._optimizer)
         if self._scheduler:
             self._scheduler.step()
-        return [{k: v for k, v in group.items() if (i, k) in self._changing} for i, group in now]
-
-    def _read(self) -> Settings:
+            self._scheduled |= groups.differences(now, groups.snapshot(self._optimizer))
         return [
-            {
-                name: value.item() if isinstance(value, torch.Tensor) else value
-                for name, value in group.items()
-                if name != "params"
-            }
-            for group in self._optimizer.param_groups
+            {name: value for name, value in group.items() if (i, name) in self._scheduled}
+            for i, group in enumerate(now)
         ]

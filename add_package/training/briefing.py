@@ -5,8 +5,9 @@ import math
 import torch
 
 from add_package.broker.jobs import Job
+from add_package.data.generators import derive_seed
 from add_package.tiling import precision
-from add_package.training import optimizer_state, pacing, pieces
+from add_package.training import keras_models, optimizer_state, pacing, pieces
 from add_package.training.batches import Batch
 from add_package.training.data import PackedData
 from add_package.training.partner import Partner, Round
@@ -117,14 +118,17 @@ class Briefing:
             is_dear = optimizer_state.size(optimizer) > self._affordable(partner)
             is_skipped = is_dear and optimizer_state.is_short_lived(optimizer)
             state = {} if is_skipped else optimizer.state_dict()["state"]
-        self._seed += 1
+        # Counted, because a data set that seeds the global generator repeats `self._seed`.
+        self._team.openings += 1
         opening = Opening(
             script=self.script.pieces,
             data=None if partner.data == data else data,
+            has_loader_processes=data.options.num_workers > 0,
             optimizer_state=state,
-            seed=self._seed,
+            seed=derive_seed(self._seed, self._team.openings),
             autocast=self.stepper.autocast,
             precision=precision.read(),
+            environment=keras_models.environment(),
             may_reorder_memory=self._team.may_reorder_memory,
             forget=partner.must_forget,
         )

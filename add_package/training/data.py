@@ -10,12 +10,19 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from add_package.training import pieces, streams
+from add_package.data import source
+from add_package.data.child import Patience
+from add_package.data.generators import Streams
+from add_package.data.handles import Unopener
+from add_package.data.tables import Table
+from add_package.errors import CannotTravel
+from add_package.training import pieces
 from add_package.wire import objects, reducers
 from add_package.wire.tensors import can_travel, flat_bytes
-from add_package.worker.copies.orders import Data, Table
+from add_package.worker.copies.orders import Data
 
 _TABLE_BYTES, _BLOCK_BYTES, _MAX_BLOCKS = 256 << 10, 256 << 10, 1024
+PATIENCE = Patience()
 
 Rows = numpy.ndarray[Any, Any]
 
@@ -23,30 +30,55 @@ Rows = numpy.ndarray[Any, Any]
 class PackedData:
     def __init__(self, loader: DataLoader[Any]) -> None:
         """Packed anew for every epoch, because the user may have changed it."""
-        self._tables: list[Table] = []
-        # Of each table, its rows as bytes.
-        self._rows: list[Rows] = []
-        pickle = pieces.pickled((loader.dataset, loader.collate_fn), "The data set", self._reduce)
-        self.has_bytecode, cut = pickle.has_bytecode, pieces.cut(pickle)
-        self.blobs, self._dataset = cut.blobs, loader.dataset
+        self._dataset, self.options = loader.dataset, source.Options.of(loader)
+        parts = source.parts_of(loader)
+        # Whether a copy may start before all blocks are there. A `worker_init_fn` runs only once.
+        self.may_start_early = parts[2] is None
+        self._unopener: Unopener | None = None
+        try:
+            self._pack(parts)
+        except CannotTravel:
+            self._unopener = Unopener(self._can_be_pickled)
+            self._pack(parts)
+        self.has_bytecode = self._pickle.has_bytecode
         size = sum(rows.nbytes for rows in self._rows)
         longest = max(map(len, self._rows), default=0)
         self.blocks = min(-(-size // _BLOCK_BYTES), _MAX_BLOCKS, longest)
-        is_batched, threads = loader.batch_sampler is not None, loader.num_workers
-        self.description = Data(cut.pieces, self._tables, self.blocks, b"", is_batched, threads)
         self._checksums: object = None
 
+    def _pack(self, parts: object) -> None:
+        self._tables: list[Table] = []
+        # Of each table, its rows as bytes.
+        self._rows: list[Rows] = []
+        self.streams = Streams()
+        self._pickle = pieces.pickled(parts, "The data set", self._reduce)
+
+    def _can_be_pickled(self, value: object) -> bool:
+        kept = self._tables, self._rows, self.streams
+        self._tables, self._rows, self.streams = [], [], Streams()
+        try:
+            objects.dumps(value, reducer=self._reduce)
+        except Exception:
+            return False
+        finally:
+            self._tables, self._rows, self.streams = kept
+        return True
+
     def name(self, earlier: "PackedData | None") -> None:
-        """Gives the tables their digest. A checksum says much sooner if it is the earlier one."""
+        """Gives it its `description`. A checksum says soonest if its tables are unchanged."""
         self._checksums = self._tables, [zlib.crc32(rows.data) for rows in self._rows]
         if earlier and earlier._checksums == self._checksums:
-            digest = earlier.description.digest
+            digest: bytes = earlier.description.digest
         else:
             hasher = hashlib.sha256(repr((self._tables, self.blocks)).encode())
             for rows in self._rows:
                 hasher.update(rows.data)
             digest = hasher.digest()
-        self.description = self.description._replace(digest=digest)
+        cut = pieces.cut(self._pickle)
+        self.blobs = cut.blobs
+        self.description = Data(
+            cut.pieces, self._tables, self.blocks, digest, self.options, PATIENCE
+        )
 
     @property
     def all_blocks(self) -> int:
@@ -59,6 +91,8 @@ class PackedData:
 
     def are_in(self, blocks: int, indices: Rows) -> Rows:
         """Which samples are likely to read only those blocks. A worker lets none read another."""
+        if not self.may_start_early:
+            return numpy.zeros(len(indices), bool)
         dataset: Any = self._dataset
         while type(dataset) is Subset:
             indices, dataset = numpy.asarray(dataset.indices)[indices], dataset.dataset
@@ -91,7 +125,9 @@ class PackedData:
         ):
             plain = numpy.ascontiguousarray(item).reshape(-1).view(numpy.uint8)
         else:
-            return streams.reduce(item)
+            reduced = self.streams.reduce(item)
+            is_left = reduced is NotImplemented
+            return self._unopener.reduce(item) if is_left and self._unopener else reduced
         self._tables.append(Table(tuple(item.shape), item.dtype))
         self._rows.append(plain.reshape(len(item), -1))
         return objects.left_out, (len(self._tables) - 1,)

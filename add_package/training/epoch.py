@@ -1,5 +1,6 @@
 """`train_epoch`. Every epoch begins as the plain loop, and stays that unless spreading pays."""
 
+import contextlib
 import time
 import weakref
 from collections.abc import Iterator
@@ -12,21 +13,23 @@ import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
+from add_package import torch_private
 from add_package.cluster.open import default_cluster
 from add_package.cluster.tasks.executor import TaskExecutor
 from add_package.errors import BadOption, Error
 from add_package.master.wrapper import Distributed
 from add_package.training import pacing
-from add_package.training.batches import Batch, Batches
+from add_package.training.batches import Batches
 from add_package.training.briefing import Briefing
 from add_package.training.checks import check
 from add_package.training.data import PackedData
+from add_package.training.fallback import Fallback
 from add_package.training.pacing import Work
 from add_package.training.script import PackedScript, trained_parameters
 from add_package.training.spreading import Spreading
 from add_package.training.tally import Tally
 from add_package.training.team import Team
-from add_package.worker.copies.stepping import LossFunction, Stepper, load_batch
+from add_package.worker.copies.stepping import LossFunction, Stepper
 
 # The plain loop is timed for this long, after a first step that sets things up.
 _TIMING_SECONDS, _TIMED_BATCHES = 0.1, 2
@@ -41,6 +44,8 @@ class _Memory:
     # Of the plain loop.
     seconds_per_batch: float | None = None
     busy: float = 1.0
+    # Whether the last epoch was the plain loop.
+    has_stayed: bool = False
 
 
 _memories: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
@@ -115,16 +120,19 @@ class _Epoch:
         except TypeError:
             self._length = None
         self.tally = Tally(self._length)
+        self._data: PackedData | None = None
 
     def run(self) -> None:
-        memory, optimizer, batches = self._memory, self._stepper.optimizer, iter(self._loader)
+        memory, optimizer = self._memory, self._stepper.optimizer
         if sum(w.ready and not w.is_relief for w in self._ledger.queue.workers) < 2:
-            self._train_plainly(batches)
+            self._train_plainly(iter(self._loader))
             return
-        if not memory.team:
-            PackedData(self._loader)  # What cannot travel is refused before any step.
-        elif memory.team.job == self._job():
+        if not memory.has_stayed:
+            # Before a sample changes it. And what cannot travel is refused before any step.
+            self._data = PackedData(self._loader)
+        if memory.team and memory.team.job == self._job():
             memory.team.notice_changes(optimizer)
+        batches = iter(self._loader)
         # It checks the batch's form, fills lazy layers, and raises what PyTorch raises.
         if not self._train_plainly(islice(batches, 1)):
             return
@@ -151,7 +159,8 @@ class _Epoch:
                 memory.team.dismiss()
             memory.team = Team(self._ledger.queue, trained_parameters(self._stepper.optimizer), job)
             memory.seconds_per_batch = None
-        kind = type(self._loader.dataset), self._loader.batch_size, self._stepper.autocast
+        loader = self._loader
+        kind = type(loader.dataset), loader.batch_size, loader.num_workers, self._stepper.autocast
         if memory.team.begin(kind):
             memory.seconds_per_batch = None
         return memory.team
@@ -160,7 +169,8 @@ class _Epoch:
         team.probe()
         if not (objection := team.objection(work)):
             started = time.perf_counter()
-            script, data = PackedScript(self._stepper), team.pack(self._loader)
+            team.adopt(data := self._data or PackedData(self._loader))
+            script = self._pack_script(data)
             team.has_bytecode = script.has_bytecode or data.has_bytecode
             work = work._replace(start_bytes=sum(b.size for b in (*script.blobs, *data.blobs)))
             if not (objection := team.objection(work)):
@@ -170,15 +180,21 @@ class _Epoch:
         team.say_once("plain", f"This is the plain loop, on this computer, because {objection}.")
         self._stay(batches)
 
+    def _pack_script(self, data: PackedData) -> PackedScript:
+        script = PackedScript(self._stepper, None if data.options.num_workers else data.streams)
+        # A data set that starts on a part of its tables is made anew, and would fall out of step.
+        data.may_start_early &= not script.draws_with_data
+        return script
+
     def _spread(
         self, team: Team, work: Work, batches: Iterator[Any], script: PackedScript, data: PackedData
     ) -> bool:
         loader, stepper = self._loader, self._stepper
         # The loader's own iterator says what is left, so a sampler runs once, as it would plainly.
-        indices = list(cast(Any, batches)._sampler_iter)
+        indices = torch_private.remaining_indices(batches)
         # Those that its processes have read ahead.
         if self._train_plainly(batches):
-            script = PackedScript(stepper)
+            script = self._pack_script(data)
         team.merged.read()
         if not team.merged.weights.isfinite().all():
             raise Error(
@@ -189,23 +205,13 @@ class _Epoch:
         left = Batches(indices, stepper.optimizer, self._scheduler, may_regroup=may_regroup)
         modules = self._ledger.parcels.modules(is_idle=True)
         briefing = Briefing(team, stepper, script, data, modules, work.seconds)
-        return Spreading(team, briefing, left, work, self.tally).run(self._train_here)
-
-    def _train_here(self, batch: Batch) -> None:
-        """One that was meant for a worker. The scheduler has gone past it."""
-        loader, stepper = self._loader, self._stepper
-        is_batched = loader.batch_sampler is not None
-        loaded = load_batch(loader.dataset, loader.collate_fn, is_batched, batch.indices)
-        groups = zip(stepper.optimizer.param_groups, batch.settings, strict=True)
-        latest = [{name: group[name] for name in values} for group, values in groups]
-        stepper.apply(batch.settings)
-        try:
-            self.tally.add_step(*stepper.step(loaded))
-        finally:
-            stepper.apply(latest)
+        self._memory.has_stayed = False
+        fallback = Fallback(loader, stepper, self.tally, is_scheduled=bool(self._scheduler))
+        with contextlib.closing(fallback):
+            return Spreading(team, briefing, left, work, self.tally).run(fallback)
 
     def _stay(self, batches: Iterator[Any]) -> None:
-        started = time.perf_counter()
+        started, self._memory.has_stayed = time.perf_counter(), True
         if count := self._train_plainly(batches):
             self.tally.mean_loss()
             self._memory.seconds_per_batch = (time.perf_counter() - started) / count

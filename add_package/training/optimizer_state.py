@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from add_package.worker.copies import groups
+
 
 def _tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     values = (value for state in optimizer.state.values() for value in state.values())
@@ -16,14 +18,23 @@ def size(optimizer: Optimizer) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(optimizer))
 
 
-def fingerprint(optimizer: Optimizer) -> object:
-    return id(optimizer), type(optimizer), [tensor.sum().item() for tensor in _tensors(optimizer)]
+def fingerprint(optimizer: Optimizer, in_groups: set[tuple[int, str]]) -> object:
+    """`in_groups` says which values of its `param_groups` are state, by group and name."""
+    values = groups.snapshot(optimizer)
+    return (
+        id(optimizer),
+        type(optimizer),
+        [tensor.sum().item() for tensor in _tensors(optimizer)],
+        {(i, name): values[i].get(name) for i, name in in_groups if i < len(values)},
+    )
 
 
 def memory(optimizer: Optimizer) -> float:
     """For how many steps its momentum lasts. One that names none is taken to have the usual."""
-    groups = optimizer.param_groups
-    momentum = max(float(g["betas"][0] if "betas" in g else g.get("momentum", 0.9)) for g in groups)
+    momentum = max(
+        float(group["betas"][0] if "betas" in group else group.get("momentum", 0.9))
+        for group in optimizer.param_groups
+    )
     return 1 / max(1 - momentum, 0.001)
 
 
@@ -33,10 +44,7 @@ def is_short_lived(optimizer: Optimizer) -> bool:
 
 
 def load(optimizer: Optimizer, state: dict[int, Any]) -> None:
-    """The groups stay the objects that the user and the scheduler know."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    optimizer.param_groups = groups
+    groups.load_state(optimizer, state)
     for parameter, values in optimizer.state.items():
         for name, value in values.items():  # Fused optimizers assume the parameter's strides.
             if getattr(value, "shape", None) == parameter.shape and not value.is_sparse:

@@ -13,6 +13,8 @@ from add_package.worker.copies.orders import Data, Report
 
 # A copy that is this late, beyond twice its time, is not waited for.
 _GRACE_SECONDS = 2.0
+# For starting a loader process, which imports torch.
+_LOADER_START_SECONDS = 30.0
 
 
 class Round(NamedTuple):
@@ -44,6 +46,8 @@ class Partner:
 
         # The count of merged batches when its latest were.
         self.in_touch = 0
+        # In all epochs.
+        self.batches_trained = 0
 
         # What its next round must do.
         self.must_open = self.must_catch_up = self.must_take_state = True
@@ -63,6 +67,7 @@ class Partner:
     def note(self, report: Report) -> Round:
         """Of its oldest round."""
         done, self._head_started = self.rounds.popleft(), time.monotonic()
+        self.batches_trained += report.batches
         if report.batches:
             trust = 0.5 if self.is_measured else 1
             self.seconds_per_batch += trust * (report.seconds_per_batch - self.seconds_per_batch)
@@ -97,4 +102,12 @@ class Partner:
     def is_overdue(self) -> bool:
         if not (self.rounds and self.is_measured):
             return False
-        return time.monotonic() - self._head_started > 2 * self.rounds[0].seconds + _GRACE_SECONDS
+        grace = _GRACE_SECONDS + self.loader_seconds
+        return time.monotonic() - self._head_started > 2 * self.rounds[0].seconds + grace
+
+    @property
+    def loader_seconds(self) -> float:
+        """How long its worker may take to notice a loader process that hangs, and to replace it."""
+        if not (self.data and self.data.options.num_workers):
+            return 0.0
+        return max(*self.data.patience, self.data.options.timeout) + _LOADER_START_SECONDS

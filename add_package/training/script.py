@@ -1,5 +1,6 @@
 """The model, loss and optimizer, packed without the weights that are trained."""
 
+import logging
 from collections import defaultdict
 from typing import Any
 
@@ -7,9 +8,15 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from add_package.training import pieces, streams
+from add_package import torch_private
+from add_package.data.generators import Streams
+from add_package.errors import CannotTravel
+from add_package.training import pieces
+from add_package.training.keras_models import KerasPickler
 from add_package.wire import objects, reducers
 from add_package.worker.copies.stepping import Stepper, buffers_of
+
+log = logging.getLogger(__name__)
 
 
 def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -18,50 +25,95 @@ def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 class PackedScript:
-    def __init__(self, stepper: Stepper) -> None:
-        """Every tensor is a numbered slot, which a worker fills on its own device."""
-        self._optimizer, trained = stepper.optimizer, trained_parameters(stepper.optimizer)
-        self._slots = {id(parameter): slot for slot, parameter in enumerate(trained)}
-        # All other tensors: buffers, frozen weights, and those of hooks.
-        self.constants: list[torch.Tensor] = []
+    def __init__(self, stepper: Stepper, data_streams: Streams | None = None) -> None:
+        """Every tensor is a numbered slot, which a worker fills on its own device.
+
+        `data_streams` are the generators of a data set that is loaded in the model's process.
+        """
+        trained = trained_parameters(stepper.optimizer)
         # As they are now: the master may train on while they travel.
         live = buffers_of(stepper.model, stepper.loss_fn)
         self.buffers = [buffer.detach().clone() for buffer in live]
         frozen = dict(zip(map(id, live), self.buffers, strict=True))
-        hooks = [
-            [
-                list((found or {}).values())
-                for found in (p._backward_hooks, p._post_accumulate_grad_hooks)
-            ]
-            for p in trained
-        ]
-        parts = stepper.model, stepper.loss_fn, stepper.optimizer, hooks
-        skeleton = pieces.pickled(parts, "The model, its loss or its optimizer", self._reduce)
+        skeleton = _Skeleton(stepper, trained, data_streams, by_attributes=False)
+        if not skeleton.has_all([*trained, *live]):
+            # A pickle of the model's own making leaves tensors out, or makes new ones.
+            try:
+                skeleton = _Skeleton(stepper, trained, data_streams, by_attributes=True)
+            except CannotTravel as error:  # A copy that lacks its weights says so.
+                log.info("train_epoch: the model cannot travel by its attributes. %s", error)
+        # All other tensors: buffers, frozen weights, and those of hooks.
+        self.constants = skeleton.constants
         forms = [(tuple(parameter.shape), parameter.dtype) for parameter in trained]
         whole = (
-            bytearray().join(skeleton.buffers),
+            bytearray().join(skeleton.pickled.buffers),
             forms,
             [frozen.get(id(c), c) for c in self.constants],
         )
-        self.has_bytecode = skeleton.has_bytecode
+        self.has_bytecode = skeleton.pickled.has_bytecode
+        self.draws_with_data = skeleton.streams.follows_earlier
         self.pieces, self.blobs = pieces.cut(pieces.pickled(whole, "The model"))
+
+
+class _EndOfModel:
+    """Marks the place in the pickle after the model and the loss."""
+
+
+class _Skeleton:
+    """The pickle of everything but the tensors."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        trained: list[torch.Tensor],
+        data_streams: Streams | None,
+        *,
+        by_attributes: bool,
+    ) -> None:
+        """`by_attributes` ignores the ways in which the user's modules want to be pickled."""
+        self._optimizer, self._by_attributes = stepper.optimizer, by_attributes
+        self._slots = {id(parameter): slot for slot, parameter in enumerate(trained)}
+        self._keras, self.streams = KerasPickler(), Streams(data_streams)
+        self.constants: list[torch.Tensor] = []
+        self._met: set[int] = set()
+        self._in_model: set[int] = set()
+        hooks = [torch_private.gradient_hooks(parameter) for parameter in trained]
+        model = stepper.model, stepper.loss_fn, self._keras.filling(), _EndOfModel()
+        parts = model, stepper.optimizer, hooks, self._keras.filling()
+        self.pickled = pieces.pickled(parts, "The model, its loss or its optimizer", self._reduce)
+
+    def has_all(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether the pickle of the model and the loss refers to these very tensors."""
+        return self._in_model.issuperset(map(id, tensors))
 
     def _reduce(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
+            self._met.add(id(item))
             if id(item) not in self._slots:
                 self._slots[id(item)] = len(self._slots)
                 self.constants.append(item)
             return objects.left_out, (self._slots[id(item)],)
+        if isinstance(item, _EndOfModel):
+            self._in_model = set(self._met)
+            return tuple, ()
         if item is self._optimizer:
             # Its own pickle would lose its hooks. A scheduler puts a wrapper under "step".
             fields = {k: v for k, v in vars(item).items() if k not in ("state", "step")}
             return object.__new__, (type(item),), fields, None, None, _fill_optimizer
-        if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
-            # It refuses pickles, because its class is made on the spot. Ours carry classes.
-            return object.__new__, (type(item),), vars(item), None, None, reducers.set_attributes
-        return streams.reduce(item)
+        if (reduced := self._keras.reduce(item)) is not NotImplemented:
+            return reduced
+        if isinstance(item, nn.Module) and self._travels_by_attributes(item):
+            state = nn.Module.__getstate__(item)
+            return object.__new__, (type(item),), state, None, None, reducers.set_attributes
+        return self.streams.reduce(item)
+
+    def _travels_by_attributes(self, module: nn.Module) -> bool:
+        # A parametrized one refuses pickles, because its class is made on the spot. Ours carry
+        # classes. PyTorch's other modules, such as a compiled one, know their own way best.
+        is_pytorchs = type(module).__module__.startswith("torch.")
+        return parametrize.is_parametrized(module) or (self._by_attributes and not is_pytorchs)
 
 
 def _fill_optimizer(optimizer: torch.optim.Optimizer, fields: dict[str, Any]) -> None:
     vars(optimizer).update(fields, state=defaultdict(dict))
-    optimizer._patch_step_function()
+    torch_private.enable_step_hooks(optimizer)

@@ -1,9 +1,9 @@
 """An epoch on the workers: it deals the batches out in rounds, and merges what comes back."""
 
 import contextlib
+import math
 import queue
 import time
-from collections.abc import Callable
 from functools import partial
 
 from add_package.broker.jobs import Job, Result
@@ -12,11 +12,13 @@ from add_package.training import buffers, optimizer_state, pacing
 from add_package.training.attendance import Attendance
 from add_package.training.batches import Batch, Batches
 from add_package.training.briefing import Briefing
+from add_package.training.fallback import Fallback
 from add_package.training.pacing import Work
 from add_package.training.partner import Partner
 from add_package.training.tally import Tally
 from add_package.training.team import Team
 from add_package.wire import objects
+from add_package.worker.copies import groups
 from add_package.worker.copies.orders import Report
 from add_package.worker.copies.stepping import buffers_of
 
@@ -26,6 +28,8 @@ _DEPTH = 2
 _TRIAL_BATCHES = 3
 # What getting an optimizer's state over a link may cost, as a share of the time since the last.
 _STATE_SHARE = 0.1
+# For each loader process, how many batches the master takes at once when it finishes an epoch.
+_FALLBACK_BATCHES = 12
 
 
 class Spreading:
@@ -40,7 +44,7 @@ class Spreading:
         self._asked: Partner | None = None
         self._last_report: Report | None = None
 
-    def run(self, train_here: Callable[[Batch], None]) -> bool:
+    def run(self, fallback: Fallback) -> bool:
         """Returns whether the epoch was a fair sample of the team's speed."""
         team, stepper = self._team, self._stepper
         team.merged.memory = optimizer_state.memory(stepper.optimizer)
@@ -50,7 +54,7 @@ class Spreading:
             partner.must_open = True
         try:
             while self._deal_all():
-                self._wait(train_here)
+                self._wait(fallback)
         except BaseException:
             team.dismiss()
             raise
@@ -60,8 +64,8 @@ class Spreading:
             team.say_once("alone", "No worker can go on, so this computer finishes the epoch.")
         # What no worker could do. A fault of the data or the model is raised here, as itself.
         while self._batches:
-            train_here(*self._batches.take(1))
-        return was_settled and not self._attendance.losses
+            fallback.train(self._batches.take(_FALLBACK_BATCHES * fallback.width))
+        return was_settled and not (self._attendance.losses or self._attendance.was_disturbed)
 
     def _hand_over(self) -> None:
         team, stepper, script = self._team, self._stepper, self._briefing.script
@@ -71,6 +75,9 @@ class Spreading:
             team.constant_bytes = sum(value.nbytes for value in report.constants.values())
             for place, value in report.constants.items():
                 buffers.replace(script.constants[place], value)
+            groups.update(stepper.optimizer, report.groups)
+            team.state_in_groups |= {(i, n) for i, own in enumerate(report.groups) for n in own}
+            team.warn_of_side_effects(report.side_effects)
             if report.optimizer_state is not None:
                 optimizer_state.load(stepper.optimizer, report.optimizer_state)
                 team.state_fetched = time.monotonic()
@@ -88,16 +95,16 @@ class Spreading:
         self._ask_for_state()
         return any(self._batches or r.is_needed for partner in partners for r in partner.rounds)
 
-    def _wait(self, train_here: Callable[[Batch], None]) -> None:
+    def _wait(self, fallback: Fallback) -> None:
         """While data is on its way and this computer has no worker, the master trains."""
         team, partners = self._team, self._team.partners.values()
         is_free = all(partner.member.is_remote for partner in partners)
         is_loading = any(round_.blocks for partner in partners for round_ in partner.rounds)
         if self._batches and is_free and is_loading and team.outcomes.empty():
             team.merged.write()
-            train_here(*self._batches.take(1))
+            fallback.train(batches := self._batches.take(fallback.width))
             team.merged.read()
-            team.merged.batches += 1
+            team.merged.batches += len(batches)
             return
         with contextlib.suppress(queue.Empty):
             # With a timeout, because on Windows Ctrl-C does not interrupt a wait.
@@ -150,7 +157,13 @@ class Spreading:
         trained = [p for p in team.partners.values() if p in self._trained or p.has_batches]
         if self._batches or self._last_report or self._asked in trained or not trained:
             return
-        nearest = max(trained, key=lambda p: (not p.member.is_remote, p.member.bytes_per_second))
+
+        def nearness(p: Partner) -> tuple[float, int]:
+            """Of equally near ones, the most trained: its counts of steps then never go back."""
+            rate = p.member.bytes_per_second if p.member.is_remote else math.inf
+            return rate, p.batches_trained + sum(len(round_.batches) for round_ in p.rounds)
+
+        nearest = max(trained, key=nearness)
         seconds = optimizer_state.size(self._stepper.optimizer) / nearest.member.bytes_per_second
         is_due = seconds < _STATE_SHARE * (time.monotonic() - team.state_fetched)
         self._asked = nearest
@@ -161,6 +174,8 @@ class Spreading:
         partner = next((p for p in partners if any(r.job is job for r in p.rounds)), None)
         if not partner:
             return
+        if isinstance(outcome, Result):
+            self._attendance.heed_incidents(partner, outcome.body.get("incidents", ()))
         if isinstance(outcome, Error):
             self._attendance.heed_error(partner, outcome)
         elif trouble := outcome.body.get("trouble"):

@@ -6,10 +6,8 @@ import queue
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from add_package.broker.jobs import Job, Result
 from add_package.broker.lanes import PYTHON
@@ -26,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Epochs that turned out too slow are forgotten after this many plain ones.
 _RETRY_EPOCHS = 10
+_NAMED_OBJECTS = 8
 
 
 class Team:
@@ -51,11 +50,30 @@ class Team:
         self._kind: object = None
         self._optimizer_state: object = None
         self._is_halted: list[bool] = []
+        # By group and name, the values in the optimizer's `param_groups` that training changes.
+        self.state_in_groups: set[tuple[int, str]] = set()
+        # How many epochs its copies have begun, each counted for itself.
+        self.openings = 0
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             log.warning("train_epoch: %s", text)
+
+    def warn_of_side_effects(self, described: list[str]) -> None:
+        """Warns once of each object that training changes on the copies alone."""
+        topics = {f"side effect {text.partition(' (')[0]}": text for text in described}
+        new = [text for topic, text in topics.items() if topic not in self._said]
+        self._said.update(topics)
+        if new:
+            more = f" and {len(new) - _NAMED_OBJECTS} more" * (len(new) > _NAMED_OBJECTS)
+            log.warning(
+                "train_epoch: training changes %s on the workers, and that does not come back. "
+                "Here it sees only a part of the samples. For metrics, use the mean loss that "
+                "train_epoch returns, or evaluate the model after the call. Keep a count or an "
+                "average that must come back in a buffer of the model (register_buffer).",
+                ", ".join(new[:_NAMED_OBJECTS]) + more,
+            )
 
     def begin(self, kind: object) -> bool:
         """Returns whether this `kind` of epoch is new, so that the old timings do not hold."""
@@ -66,8 +84,9 @@ class Team:
                 partner.is_measured = False
         return is_new
 
-    def pack(self, loader: DataLoader[Any]) -> PackedData:
-        earlier, self._data = self._data, PackedData(loader)
+    def adopt(self, data: PackedData) -> None:
+        """Makes it the data set of the copies."""
+        earlier, self._data = self._data, data
         self._data.name(earlier)
         if earlier and earlier.description.digest != self._data.description.digest:
             self.stocked.clear()
@@ -75,7 +94,6 @@ class Team:
                 partner.blocks, partner.needs_all_blocks = None, False
                 if partner.rounds:  # They would report on the old data.
                     self.drop(partner)
-        return self._data
 
     def probe(self) -> None:
         """Only for new workers: the rounds themselves time the others."""
@@ -144,7 +162,8 @@ class Team:
     def notice_changes(self, optimizer: torch.optim.Optimizer) -> None:
         """Those that the user, or a plain epoch, made since `hand_over`."""
         distance, is_halted = self.merged.read(), _is_halted(optimizer)
-        is_new_state = optimizer_state.fingerprint(optimizer) != self._optimizer_state
+        state = optimizer_state.fingerprint(optimizer, self.state_in_groups)
+        is_new_state = state != self._optimizer_state
         if distance or is_halted != self._is_halted:
             self.merged.lead.zero_()
         if is_new_state:
@@ -160,7 +179,7 @@ class Team:
     def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
         self.merged.write()
         self._optimizer_state, self._is_halted = (
-            optimizer_state.fingerprint(optimizer),
+            optimizer_state.fingerprint(optimizer, self.state_in_groups),
             _is_halted(optimizer),
         )
 

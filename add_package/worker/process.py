@@ -3,6 +3,8 @@
 Standard output arrives as the file behind the `Pulse`, which thus needs no name to clean up.
 """
 
+import contextlib
+import gc
 import json
 import logging
 import os
@@ -11,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -89,8 +92,13 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
     tiles = TileJobs(device, memory, from_shelf)
     tasks, context.workers_device = TaskJobs(settings["name"], shelf), device.torch
     # The center has the data anyway, and so keeps it no longer than its workers run.
-    stock = Stock(shelf.folder if settings["is_at_center"] else system.worker_home())
-    rounds = RoundJobs(settings["id"], device.torch, stock, tasks)
+    is_at_center = settings["is_at_center"]
+    stock = Stock(shelf.folder if is_at_center else system.worker_home(), is_temporary=is_at_center)
+    loading = shelf.folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
+    shutil.rmtree(loading, ignore_errors=True)  # What this worker's last life left there.
+    rounds = RoundJobs(
+        settings["id"], device.torch, stock, tasks, loading, partial(_waiting, pulse)
+    )
     lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
     loop = JobLoop(
@@ -105,7 +113,7 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
             "collect": tiles.prepare_collect,
             "probe": partial(prepare_probe, device),
         },
-        [*tiles.caches, *tasks.caches, rounds.replicas, shelf],
+        [*tiles.caches, *tasks.caches, rounds, shelf],
         pulse,
         # A failed assertion on a CUDA device poisons its process.
         check_health=device.finish,
@@ -120,7 +128,20 @@ def _work(settings: dict[str, Any], pulse: Pulse) -> NoReturn:
         built_for_cuda=torch.backends.cuda.is_built(),
         gpus=list(hardware.gpus),
     )
+    gc.freeze()  # A collection then skips what the imports made, and takes no time.
     loop.run(on_failure=_die)
+
+
+@contextlib.contextmanager
+def _waiting(pulse: Pulse) -> Iterator[None]:
+    """Shows the worker as idle while it waits for a loader process, which it watches itself. The
+    supervisor would take a job that uses no CPU for one that hangs."""
+    claim = pulse.claim("running")
+    pulse.set_claim("running", None)
+    try:
+        yield
+    finally:
+        pulse.set_claim("running", claim)
 
 
 def _end_with_supervisor(settings: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Channels-last filters make a whole network train channels-last, which is the faster way."""
 
+import functools
+import warnings
 from typing import Any
 
 import torch
@@ -7,15 +9,16 @@ from torch import nn
 
 
 def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last: bool) -> None:
-    convolutions = [m for m in model.modules() if isinstance(m, nn.Conv2d | nn.ConvTranspose2d)]
-    # oneDNN's channels-last backward of a strided 1x1 convolution writes out of bounds.
-    risky = [m for m in convolutions if m.kernel_size == (1, 1) and max(m.stride) > 1]
-    for module in convolutions:
-        weight: Any = module._parameters.get("weight")
+    guard_strided_1x1()
+    form = torch.channels_last if channels_last else torch.contiguous_format
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # For cuDNN.
+        if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            continue
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is None or weight.dtype == torch.float64:
             continue
-        is_risky = module in risky and weight.device.type == "cpu"
-        form = torch.channels_last if channels_last and not is_risky else torch.contiguous_format
         weight.data, weight.grad = (
             torch.empty_like(weight, memory_format=form).copy_(weight.data),
             None,
@@ -24,12 +27,29 @@ def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last
         for name, value in state.items():  # Fused optimizers assume the weight's own strides.
             if isinstance(value, torch.Tensor) and value.shape == weight.shape:
                 state[name] = torch.empty_like(value, memory_format=form).copy_(value)
-    for recurrent in (m for m in model.modules() if isinstance(m, nn.RNNBase)):
-        recurrent.flatten_parameters()  # For cuDNN.
-    for module in risky if channels_last else ():
-        module.register_forward_pre_hook(_contiguous_on_cpu)
 
 
-def _contiguous_on_cpu(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    x, *rest = inputs
-    return (x.clone(memory_format=torch.contiguous_format) if x.is_cpu else x), *rest
+@functools.cache
+def guard_strided_1x1() -> torch.library.Library:
+    """Makes this process compute the backward of a strided 1x1 convolution in the usual layout.
+
+    Channels-last, oneDNN's gives wrong gradients and writes out of bounds. The guard wraps the CPU
+    kernel, so it holds for modules, for `F.conv2d`, under checkpointing and in compiled code. It
+    lasts as long as the result, which the cache keeps.
+    """
+    kernel = torch.library.get_kernel("aten::convolution_backward", "CPU")
+
+    def backward(keys: Any, gradient: Any, x: Any, weight: Any, *options: Any) -> Any:
+        _, stride, *_ = options
+        if max(stride) == 1 or set(weight.shape[2:]) != {1}:
+            return kernel.call_boxed(keys, gradient, x, weight, *options)
+        usual = (t.clone(memory_format=torch.contiguous_format) for t in (gradient, x, weight))
+        of_x, of_weight, of_bias = kernel.call_boxed(keys, *usual, *options)
+        # Compiled code expects the layout that the kernel would have given.
+        return of_x if of_x is None else torch.empty_like(x).copy_(of_x), of_weight, of_bias
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("convolution_backward", backward, "CPU", with_keyset=True)
+    return library

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from add_package.data.child import Patience
+from add_package.data.source import Options
+from add_package.data.tables import Table
 from add_package.wire.blob import Ref
 from add_package.wire.changes import Change
 
@@ -15,25 +18,15 @@ Settings = list[dict[str, Any]]
 Pieces = list[bytes | Ref]
 
 
-class Table(NamedTuple):
-    """A large array of a data set. Row `i` travels in block `i % blocks`, so that any block is a
-    fair sample, even of data that is sorted by class."""
-
-    shape: tuple[int, ...]
-    # NumPy's or PyTorch's.
-    dtype: Any
-
-
 class Data(NamedTuple):
-    # The data set and its `collate_fn`, without the tables.
+    # The data set with its `collate_fn` and `worker_init_fn`, without the tables.
     pieces: Pieces
     tables: list[Table]
     blocks: int
     # Of all tables.
     digest: bytes
-    # False for a loader without automatic batching.
-    is_batched: bool
-    threads: int
+    options: Options
+    patience: Patience
 
 
 class Opening(NamedTuple):
@@ -42,10 +35,13 @@ class Opening(NamedTuple):
     script: Pieces
     # None where the copy's own is still right.
     data: Data | None
+    has_loader_processes: bool
     optimizer_state: dict[int, Any] | None
     seed: int
     autocast: Any
     precision: tuple[Any, ...]
+    # Variables that libraries read when they are imported.
+    environment: dict[str, str]
     may_reorder_memory: bool
     # Of the change that the copy has not sent yet.
     forget: bool
@@ -83,6 +79,10 @@ class Report(NamedTuple):
     # By their place in the script: those that are no buffers, and that training changed all the
     # same, such as a moving average of the weights.
     constants: dict[int, Any]
+    # What training changed in the optimizer's `param_groups`, such as a count of steps.
+    groups: Settings
+    # The names of the Python objects that training changed, and that cannot go back.
+    side_effects: list[str]
     optimizer_state: dict[int, Any] | None
 
 

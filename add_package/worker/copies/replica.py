@@ -1,22 +1,29 @@
 """One copy of the model. It outlasts an epoch, so that the next need not send the weights again."""
 
-import random
+import logging
+import os
+import statistics
 import time
 from collections.abc import Iterable
-from itertools import chain
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
+from add_package import torch_private
+from add_package.data import generators
+from add_package.data.loaders import pinned
 from add_package.tiling import precision
 from add_package.wire import changes, objects
-from add_package.worker.copies import layout
-from add_package.worker.copies.orders import Opening, Order, Report, unpack_indices
-from add_package.worker.copies.samples import Samples
+from add_package.worker.copies import groups, layout, ownership
+from add_package.worker.copies.orders import Opening, Order, Report
+from add_package.worker.copies.samples import Supply
+from add_package.worker.copies.side_effects import SideEffects
 from add_package.worker.copies.stepping import Stepper, buffers_of, from_vector, to_vector
-from add_package.worker.copies.stock import Stock
+
+log = logging.getLogger(__name__)
 
 
 class Diverged(Exception):
@@ -24,28 +31,21 @@ class Diverged(Exception):
 
 
 class Replica:
-    def __init__(self, device: torch.device, stock: Stock) -> None:
-        self._device, self._stock = device, stock
-        # The number of the order that must come next.
-        self.serial = 0
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._parameters: list[nn.Parameter] = []
         self._stepper: Stepper | None = None
-        self._samples: Samples | None = None
+        self._groups: groups.Groups | None = None
         # In full precision, whatever the parameters have. And the part of their change that the
         # link had no room for.
         self._weights = self._unsent = torch.empty(0)
-        self._is_proven = False
+        self._is_proven = self._may_reorder_memory = False
         self._ended = time.perf_counter()
 
-    def open(self, opening: Opening, script: bytearray, data: bytearray) -> None:
+    def open(self, opening: Opening, script: bytearray) -> None:
         self._precision = opening.precision
         precision.apply(opening.precision)
-        torch.manual_seed(opening.seed)
-        random.seed(opening.seed)
-        numpy.random.seed(opening.seed % 2**32)
-        if opening.data:
-            self._samples = Samples(opening.data, data, self._stock, self._samples)
-            self._stock.tidy()
+        os.environ.update(opening.environment, KERAS_TORCH_DEVICE=str(self._device))
 
         skeleton, forms, constants = objects.loads(script)
         if not self._parameters:
@@ -60,36 +60,45 @@ class Replica:
             self._unsent.zero_()
         self._constants = [_moved(tensor, self._device) for tensor in constants]
         self._first_constants, slots = constants, [*self._parameters, *self._constants]
-        model, loss_fn, optimizer, hooks = objects.loads(skeleton, slots.__getitem__)
+        with generators.seeded(opening.seed) as self._generators:
+            (model, loss_fn, *_), optimizer, hooks, _ = objects.loads(skeleton, slots.__getitem__)
+        # Only now: the unpickling imports the user's modules, which may set seeds.
+        generators.seed_globals(opening.seed)
         _replace_hooks(self._parameters, hooks)
-        earlier = self._stepper
+        earlier, earlier_groups, self._groups = (
+            self._stepper,
+            self._groups,
+            groups.Groups(optimizer),
+        )
         if opening.optimizer_state is not None:
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": opening.optimizer_state})
-        elif earlier:
+            groups.load_state(optimizer, opening.optimizer_state)
+        elif earlier and earlier_groups:
             optimizer.state = earlier.optimizer.state
+            groups.update(optimizer, earlier_groups.own())
         scaler = earlier.scaler if earlier else None
         self._stepper = Stepper(model, loss_fn, optimizer, opening.autocast, scaler)
-        self._is_proven = not opening.may_reorder_memory
+        ownership.check_held(self._stepper, self._parameters)
+        self._is_proven, self._may_reorder_memory = False, opening.may_reorder_memory
         layout.arrange(model, optimizer, channels_last=opening.may_reorder_memory)
+        self._side_effects = SideEffects(self._stepper, hooks)
         self._buffer_ids = set(map(id, self._buffers()))
         self._first_buffers = [buffer.clone() for buffer in self._buffers()]
 
-    def train(self, order: Order) -> Report:
-        assert self._stepper and self._samples
+    def train(self, order: Order, supply: Supply) -> Report:
+        assert self._stepper and self._groups
         idle = time.perf_counter() - self._ended
         precision.apply(self._precision)
-        stocked = self._samples.receive(order.blocks)
+        supply.batches.wait_for_start()  # That time says nothing about this copy's speed.
         if order.pull:
             self._weights += changes.expand(order.pull, self._weights)
         from_vector(self._parameters, self._weights)
         before = to_vector(self._parameters)
 
         losses, counts, times = [], [], [time.perf_counter()]
-        indices = [unpack_indices(indices) for indices, _ in order.batches]
-        for batch, (_, settings) in zip(
-            self._samples.batches(indices), order.batches, strict=False
-        ):
-            self._stepper.apply(settings)
+        is_pinned = supply.pin_memory and self._device.type == "cuda"
+        batches = pinned(supply.batches) if is_pinned else supply.batches
+        for batch, (_, settings) in zip(batches, order.batches, strict=False):
+            self._groups.apply(settings)
             loss, count = self._step(batch)
             losses.append(loss.float() if loss.dtype.itemsize < 4 else loss)
             counts.append(count)
@@ -98,6 +107,8 @@ class Replica:
         # The first step after an opening may have set kernels up.
         skipped = int(bool(order.opening) and len(losses) > 1)
         seconds = (time.perf_counter() - times[skipped]) / max(len(losses) - skipped, 1)
+        if losses and supply.batches.was_interrupted():
+            seconds = statistics.median_low(end - start for start, end in pairwise(times))
 
         change, buffers = None, self._changed_buffers() if losses else {}
         if losses:
@@ -117,9 +128,11 @@ class Replica:
             buffers=buffers,
             seconds_per_batch=seconds,
             idle_seconds=idle,
-            blocks=self._samples.arrived,
-            stocked_blocks=stocked,
+            blocks=supply.blocks,
+            stocked_blocks=supply.stocked_blocks,
             constants=self._changed_constants() if order.wants_constants else {},
+            groups=self._groups.own() if order.wants_constants else [],
+            side_effects=self._side_effects.changed() if order.wants_constants else [],
             optimizer_state=(
                 self._stepper.optimizer.state_dict()["state"]
                 if order.wants_optimizer_state
@@ -128,20 +141,28 @@ class Replica:
         )
 
     def _step(self, batch: Any) -> tuple[torch.Tensor, int]:
-        """A model that calls `view` on an activation works only in the usual layout."""
+        """An epoch's first step checks the weights, and whether the model takes their layout."""
         stepper = self._stepper
         assert stepper
-        is_proven, self._is_proven = self._is_proven, True
-        try:
+        if self._is_proven:
             return stepper.step(batch)
-        except RuntimeError:
-            if is_proven:
+        self._is_proven, known = True, set(map(id, [*self._parameters, *self._constants]))
+        check = partial(ownership.check_used, trained=self._parameters, known=known)
+        states = list(map(generators.get_state, self._generators))
+        try:
+            return stepper.step(batch, check)
+        except RuntimeError as error:
+            if not self._may_reorder_memory:
                 raise
+            # Calling `view` on an activation needs it. Any other error is raised again below.
+            log.info("The copy tries the usual layout, after %r.", error)
+        for generator, state in zip(self._generators, states, strict=True):
+            generators.set_state(generator, state)
         layout.arrange(stepper.model, stepper.optimizer, channels_last=False)
         with torch.no_grad():
             for buffer, first in zip(self._buffers(), self._first_buffers, strict=True):
                 buffer.copy_(first)
-        return stepper.step(batch)
+        return stepper.step(batch, check)
 
     def _buffers(self) -> list[torch.Tensor]:
         assert self._stepper
@@ -174,12 +195,9 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
 
 
-def _replace_hooks(
-    parameters: list[nn.Parameter], hooks: list[tuple[list[Any], list[Any]]]
-) -> None:
+def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_private.Hooks]) -> None:
     for parameter, (on_gradient, on_accumulated) in zip(parameters, hooks, strict=True):
-        for old in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
-            (old or {}).clear()
+        torch_private.clear_gradient_hooks(parameter)
         for hook in on_gradient:
             parameter.register_hook(hook)
         for hook in on_accumulated:

@@ -1,145 +1,131 @@
-"""A copy's data set. It can be read while its tables are still arriving."""
+"""A copy's data set and its loader. It can be read while its tables are still arriving.
 
-import math
+All of it runs in the fetching thread, so a round's batches load while the round before trains.
+"""
+
+import contextlib
+import os
+import tempfile
 import zlib
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy
 import torch
 
-from add_package import system
-from add_package.wire import objects
-from add_package.worker.copies.orders import Data, Table
-from add_package.worker.copies.stepping import load_batch
+from add_package.data.loaders import Batches, InProcessLoader, ProcessLoader, Waiting
+from add_package.data.source import Source
+from add_package.data.tables import Layout, Tables
+from add_package.worker.copies.orders import Data, Opening, Order, unpack_indices
 from add_package.worker.copies.stock import Stock
+from add_package.worker.importer import Importer
 
 
-class NotArrived(BaseException):
-    """No `Exception`, because some data sets answer those with another sample."""
+class Supply(NamedTuple):
+    """The batches of one round."""
 
-
-class _Partial:
-    """Stands in for a table with holes, and lets nothing read one."""
-
-    def __init__(self, array: Any, samples: "Samples") -> None:
-        self._array, self._samples = array, samples
-
-    def __getitem__(self, key: Any) -> Any:
-        row = key[0] if type(key) is tuple and key else key
-        if type(row) is not int or not self._samples.has_row(row % len(self)):
-            raise NotArrived
-        return self._array[key]
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("shape", "size", "dtype", "ndim"):
-            raise NotArrived
-        return getattr(self._array, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """`isinstance` would otherwise take the branch for some other type."""
-        raise NotArrived
-
-    def __eq__(self, other: object) -> NoReturn:
-        raise NotArrived
+    batches: Batches
+    pin_memory: bool
+    # One bit per block: those that have arrived, and those in the host's stock.
+    blocks: int
+    stocked_blocks: int
 
 
 class Samples:
-    def __init__(self, data: Data, pickled: bytearray, stock: Stock, earlier: "Samples | None"):
-        self._data, self._pickled, self._stock = data, pickled, stock
-        # One bit per block.
-        self.arrived = 0
-        # Of each table, its rows as bytes.
-        self._rows: list[numpy.ndarray[Any, Any]]
-        if earlier and earlier._data.digest == data.digest:
-            self._rows, self.arrived = earlier._rows, earlier.arrived
+    def __init__(self, stock: Stock, folder: Path, waiting: Waiting) -> None:
+        """`folder` and `waiting` are those of a `ProcessLoader`."""
+        self._stock, self._parent, self._waiting = stock, folder, waiting
+        self._data: Data | None = None
+        self._tables: Tables | None = None
+        self._pickled = self._modules = b""
+        self._in_process = InProcessLoader()
+        self._processes: ProcessLoader | None = None
+
+    def open(self, opening: Opening, pickled: bytes, modules: bytes) -> None:
+        """Begins an epoch. `pickled` is that of `opening.data`, and `modules` the user's own."""
+        earlier, data = self._data, opening.data or self._data
+        assert data
+        if data is earlier and data.options.persistent_workers and modules == self._modules:
+            return
+        self._data, self._modules = data, modules
+        self._pickled = pickled if opening.data else self._pickled
+        if earlier and earlier.options.num_workers != data.options.num_workers:
+            self.close()
+        if data.options.num_workers and not self._processes:
+            self._parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._parent))
+            self._processes = ProcessLoader(folder, self._waiting)
+
+        layout = Layout(data.tables, data.blocks)
+        if not (self._tables and earlier and earlier.digest == data.digest):
+            self._tables = None  # Its memory is free for the new ones.
+            self._tables = Tables(layout, self._parent if self._processes else None)
+        source = Source(self._pickled, layout, data.options, opening.seed)
+        if self._processes:
+            self._tables = self._tables.shared(self._parent)
+            setup = partial(_as_on_master, modules, opening.precision[0], opening.environment)
+            self._processes.begin(source, self._tables, setup, data.patience)
         else:
-            self._rows = _allocate(data.tables)
-        # One for each thread, as a loader's processes have: a data set may seek in a file.
-        self._sources: list[tuple[Any, Any]] = []
+            self._in_process.begin(source, self._tables)
 
-    @property
-    def is_complete(self) -> bool:
-        return self.arrived.bit_count() == self._data.blocks
+    def supply(self, order: Order) -> Supply:
+        assert self._data and self._tables
+        stocked = self._receive(order.blocks)
+        loader = self._processes or self._in_process
+        batches = loader.request(unpack_indices(indices) for indices, _ in order.batches)
+        return Supply(batches, self._data.options.pin_memory, self._tables.arrived, stocked)
 
-    def has_row(self, row: int) -> bool:
-        return bool(self.arrived >> row % self._data.blocks & 1)
+    def tidy_stock(self, opening: Opening) -> None:
+        assert self._data and self._tables
+        names = {self._name(number) for number in range(self._data.blocks)}
+        self._stock.tidy([*opening.script, *self._data.pieces], names, self._tables.layout.nbytes)
 
-    def receive(self, blocks: dict[int, bytes]) -> int:
+    def take_incidents(self) -> list[str]:
+        return self._processes.take_incidents() if self._processes else []
+
+    def close_files(self) -> None:
+        """Closes what the data set has opened in the worker's own process."""
+        self._in_process.close_files()
+
+    def close(self) -> None:
+        self.close_files()
+        if processes := self._processes:
+            self._processes = None
+            processes.close()
+
+    def _receive(self, blocks: dict[int, bytes]) -> int:
         """Also takes what is in stock, and returns which blocks that holds."""
-        if self.is_complete:
+        tables = self._tables
+        assert tables
+        if tables.is_complete:
             return 0
         for number, block in blocks.items():
             self._stock.put(self._name(number), block)
-            self._fill(number, zlib.decompress(block))
+            tables.fill(number, zlib.decompress(block))
         names, stocked = self._stock.names(), 0
-        for number in range(self._data.blocks):
+        for number in range(tables.layout.blocks):
             if (name := self._name(number)) in names:
-                if not self.has_row(number) and (found := self._stock.get(name, zlib.decompress)):
-                    self._fill(number, found)
-                stocked |= self.has_row(number) << number
-        if self.is_complete:
-            self._sources.clear()  # From now on, with the tables themselves.
+                is_missing = not tables.arrived >> number & 1
+                if is_missing and (found := self._stock.get(name, zlib.decompress)):
+                    tables.fill(number, found)
+                stocked |= tables.arrived & 1 << number
         return stocked
 
-    def batches(self, wanted: Sequence[Any]) -> Iterator[Any]:
-        """They end early where the data set needs more than has arrived."""
-        try:
-            yield from self._batches(wanted)
-        except (NotArrived, Exception):
-            if self.is_complete:
-                raise
-
-    def _batches(self, wanted: Sequence[Any]) -> Iterator[Any]:
-        load, threads = self._load, self._data.threads
-        if not threads:
-            yield from map(load, wanted)
-            return
-        with ThreadPoolExecutor(threads) as pool:
-            ahead = deque[Future[Any]]()
-            for indices in wanted:
-                ahead.append(pool.submit(load, indices))
-                if len(ahead) > threads:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
-
-    def _load(self, indices: Any) -> Any:
-        try:
-            dataset, collate = self._sources.pop()
-        except IndexError:
-            dataset, collate = objects.loads(bytearray(self._pickled), self._table)
-        try:
-            return load_batch(dataset, collate, self._data.is_batched, indices)
-        finally:
-            self._sources.append((dataset, collate))
-
-    def _table(self, number: int) -> Any:
-        (shape, dtype), rows = self._data.tables[number], self._rows[number]
-        flat = torch.from_numpy(rows) if isinstance(dtype, torch.dtype) else rows
-        table = flat.view(dtype).reshape(shape)
-        return table if self.is_complete else _Partial(table, self)
-
     def _name(self, number: int) -> str:
+        assert self._data
         return f"{self._data.digest.hex()}-{number}"
 
-    def _fill(self, number: int, block: bytes) -> None:
-        data = numpy.frombuffer(block, numpy.uint8)
-        for rows in self._rows:
-            part = rows[number :: self._data.blocks]
-            part[:], data = data[: part.size].reshape(part.shape), data[part.size :]
-        self.arrived |= 1 << number
 
-
-def _allocate(tables: Sequence[Table]) -> list[numpy.ndarray[Any, Any]]:
-    sizes = [(shape[0], math.prod(shape[1:]) * dtype.itemsize) for shape, dtype in tables]
-    if (needed := sum(map(math.prod, sizes))) > (free := system.available_memory()):
-        raise MemoryError(
-            f"the data set takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free"
-        )
-    return [numpy.empty(size, numpy.uint8) for size in sizes]
+@contextlib.contextmanager
+def _as_on_master(bundle: bytes, dtype: str, environment: dict[str, str]) -> Iterator[None]:
+    """Gives a loader process the master's modules, default dtype and working folder."""
+    modules = Importer(memoryview(bundle))
+    os.environ.update(environment)
+    os.chdir(modules.folder if Path(modules.folder).is_dir() else os.sep)
+    torch.set_default_dtype(getattr(torch, dtype))
+    modules.enter()
+    try:
+        yield
+    finally:
+        modules.leave()

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from add_package import torch_private
 from add_package.errors import BadType
-from add_package.worker.copies.orders import Settings
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 
@@ -30,10 +29,12 @@ class Stepper:
         if autocast == torch.float16:
             self.scaler = scaler or torch.amp.GradScaler(self.device.type)
 
-    def step(self, batch: Any) -> tuple[torch.Tensor, int]:
-        """The loss, still on the device, and the number of samples."""
+    def step(
+        self, batch: Any, check_loss: Callable[[torch.Tensor], None] | None = None
+    ) -> tuple[torch.Tensor, int]:
+        """Returns the loss, still on the device, and the number of samples."""
         check_form(batch)
-        x, y = tree_map(self._moved, tuple(batch), is_leaf=lambda item: hasattr(item, "to"))
+        x, y = torch_private.tree_map(self._moved, tuple(batch), lambda item: hasattr(item, "to"))
         kind, is_cast = self.device.type, self.autocast is not None
         # The caller's own autocast may enclose this. It must not reach backward, and its cache
         # would keep the weights of the first step for ever.
@@ -42,6 +43,8 @@ class Stepper:
             with torch.autocast(kind, self.autocast, enabled=is_cast):
                 loss = self.loss_fn(self.model(x), y)
             torch.clear_autocast_cache()
+            if check_loss:
+                check_loss(loss)
             if self.scaler:
                 self.scaler.scale(loss).backward()
                 self.scaler.step(self.optimizer)
@@ -53,10 +56,6 @@ class Stepper:
 
     def _moved(self, item: Any) -> Any:
         return item.to(self.device) if hasattr(item, "to") else item
-
-    def apply(self, settings: Settings) -> None:
-        for group, values in zip(self.optimizer.param_groups, settings, strict=False):
-            group.update(values)
 
 
 def check_form(batch: Any) -> None:
@@ -73,17 +72,9 @@ def check_form(batch: Any) -> None:
 def _count(x: Any, y: Any) -> int:
     if isinstance(x, torch.Tensor) and x.dim():
         return len(x)
-    tensors = (t for t in tree_leaves((y, x)) if isinstance(t, torch.Tensor) and t.dim())
+    leaves = torch_private.tree_leaves((y, x))
+    tensors = (t for t in leaves if isinstance(t, torch.Tensor) and t.dim())
     return next(map(len, tensors), 1)
-
-
-def load_batch(dataset: Any, collate: Callable[[Any], Any], is_batched: bool, indices: Any) -> Any:
-    """As a DataLoader does."""
-    if not is_batched:
-        return collate(dataset[indices])
-    if many := getattr(dataset, "__getitems__", None):
-        return collate(many(indices))
-    return collate([dataset[index] for index in indices])
 
 
 def buffers_of(model: nn.Module, loss_fn: LossFunction) -> list[torch.Tensor]:

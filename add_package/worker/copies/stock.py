@@ -27,8 +27,9 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Stock:
-    def __init__(self, parent: Path) -> None:
-        self._folder = parent / _FOLDER
+    def __init__(self, parent: Path, *, is_temporary: bool = False) -> None:
+        """One in the temporary folder, which may be memory, keeps little that is not in use."""
+        self._folder, self._is_temporary = parent / _FOLDER, is_temporary
 
     def names(self) -> set[str]:
         return {path.name for path in self._folder.glob("*")}
@@ -68,15 +69,20 @@ class Stock:
                 self.put(name, data := fetch([ref])[ref])
         return data
 
-    def tidy(self) -> None:
-        """Removes what was used longest ago."""
-        with contextlib.suppress(OSError):
-            files = {path: path.stat() for path in self._folder.iterdir()}
-            total = 0
-            for path, status in sorted(files.items(), key=lambda item: -item[1].st_mtime):
-                total += status.st_size
-                if total > _MAX_BYTES or time.time() - status.st_mtime > _KEPT_SECONDS:
-                    path.unlink()
+    def tidy(self, pieces: Pieces, blocks: set[str], block_bytes: int) -> None:
+        """Removes what was used longest ago, to make room for an epoch's pieces and blocks."""
+        refs = {piece for piece in pieces if isinstance(piece, Ref)}
+        in_use = blocks | {ref.digest.hex() for ref in refs} | {"fetching.lock", "fetching.alive"}
+        needed = block_bytes + sum(ref.size for ref in refs)
+        room = min(_MAX_BYTES - needed, needed if self._is_temporary else _MAX_BYTES)
+        others = {}
+        for name in self.names() - in_use:
+            with contextlib.suppress(OSError):  # Another worker of this host tidies too.
+                others[name] = (self._folder / name).stat()
+        for name, status in sorted(others.items(), key=lambda item: -item[1].st_mtime):
+            room -= status.st_size
+            if room < 0 or time.time() - status.st_mtime > _KEPT_SECONDS:
+                spool.remove(self._folder / name)
 
     def _create(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -1,0 +1,81 @@
+"""Pickles a data set that opens its files on first use as it was before it opened them.
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = h5py.File(self.path)
+
+After one sample, in an earlier epoch or because the user looked at `dataset[0]`, the object holds a
+handle that cannot be pickled. The bytecode that loads samples says which attributes it assigns. If
+one of those cannot be pickled, it and the attributes that are assigned beside it (`is_open`,
+`current_shard`) get the values that `__init__` gave them. The user's own object is not changed.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from add_package.data.assignments import UNKNOWN, Assignments, assignments_of
+
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__call__")
+
+
+class Unopener:
+    def __init__(self, can_be_pickled: Callable[[Any], bool]) -> None:
+        """`can_be_pickled` should pickle with `reduce`, because a helper may hold the handle."""
+        self._can_be_pickled = can_be_pickled
+        # A pickler meets a data set before its helpers, whose methods the data set's code names.
+        self._called = set(_LOADING_METHODS)
+        self._loading: dict[type, Assignments] = {}
+        self._examining: set[int] = set()
+
+    def reduce(self, item: Any) -> Any:
+        """Answers as `__reduce__` would, or with NotImplemented."""
+        kind = type(item)
+        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+            return NotImplemented
+        if id(item) in self._examining:  # One of its attributes refers back to it.
+            return object, ()
+        if kind not in self._loading:
+            self._loading[kind] = assignments_of(kind, self._called)
+            self._called |= self._loading[kind].names
+        if not (handles := self._handles(item, self._loading[kind])):
+            return NotImplemented
+        reduced = item.__reduce_ex__(5)
+        if len(reduced) < 3 or type(reduced[2]) is not dict:
+            return NotImplemented
+        state = _unopened(kind, reduced[2], handles, self._loading[kind])
+        return *reduced[:2], state, *reduced[3:]
+
+    def _handles(self, item: Any, loading: Assignments) -> set[str]:
+        assigned = set[str]().union(*loading.by_function)
+        self._examining.add(id(item))
+        try:
+            return {
+                name
+                for name, value in getattr(item, "__dict__", {}).items()
+                if name in assigned or (name in loading.filled and isinstance(value, dict))
+                if not self._can_be_pickled(value)
+            }
+        finally:
+            self._examining.remove(id(item))
+
+
+def _unopened(
+    kind: type, state: dict[str, Any], handles: set[str], loading: Assignments
+) -> dict[str, Any]:
+    constructors = assignments_of(kind, ["__init__", "__post_init__"]).by_function
+    # `__init__` itself comes first, and its value wins over that of a method which it calls.
+    initial = {name: value for values in reversed(constructors) for name, value in values.items()}
+    beside = {name for values in loading.by_function if handles & values.keys() for name in values}
+    unopened = dict(state)
+    for name in state.keys() & (handles | beside):
+        if name not in beside:  # A dict of handles, which loading fills.
+            unopened[name] = state[name].copy()
+            unopened[name].clear()
+        elif name not in initial:
+            del unopened[name]
+        elif initial[name] is not UNKNOWN:
+            unopened[name] = initial[name]
+        elif name in handles:
+            unopened[name] = None
+    return unopened

@@ -1,0 +1,140 @@
+"""The program of a loader process. Its worker talks to it through standard input and output.
+
+PyTorch starts new processes for each epoch. This one stays, because importing torch takes seconds,
+and each `Start` gives it new modules, a new copy of the data set and new seeds instead.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import torch
+
+from add_package import torch_private
+from add_package.data import generators, messages, tables
+from add_package.data.messages import Done, Failed, Hello, Load, Start
+from add_package.data.source import DatasetCopy
+from add_package.data.tables import NotArrived
+from add_package.wire import objects, spool
+
+_ALIVE_SECONDS = 1.0
+# A larger batch would not fit in the pipe, and its every part would wait for the worker's GIL.
+_PIPE_BYTES = 32 << 10
+
+
+class _Server:
+    def __init__(self, replies: IO[bytes]) -> None:
+        self._replies, self._next_sign = replies, 0.0
+        self._modules = contextlib.ExitStack()
+        self._copy: DatasetCopy | None = None
+        self._folder, self._numbers = Path(), itertools.count()
+        # As in PyTorch, an error at the start is also the answer for the batches that follow.
+        self._start_failure: Failed | None = None
+
+    def answer(self, message: Start | Load) -> object:
+        try:
+            if isinstance(message, Start):
+                self._start(message)
+                return Done(None)
+            return self._start_failure or self._load(message)
+        except NotArrived:
+            return messages.NOT_ARRIVED
+        except Exception as error:
+            traceback.print_exc()  # To `add-package logs`.
+            failure = Failed(
+                f"{type(error).__name__}: {error}", isinstance(error, FileNotFoundError)
+            )
+            if isinstance(message, Start):
+                self._start_failure = failure
+            return failure
+
+    def _start(self, start: Start) -> None:
+        source, self._folder = start.source, start.folder
+        self._copy = self._start_failure = None
+        set_info = partial(
+            torch_private.set_worker_info, start.id, source.options.num_workers, source.seed
+        )
+        set_info(None)
+        self._modules.close()
+        gc.collect()  # It closes the files of the epoch before.
+        self._modules.enter_context(start.setup())
+        torch.set_num_threads(1)
+
+        def initialize(dataset: Any, worker_init_fn: Any) -> None:
+            # Only now: the unpickling imports the user's modules, which may set seeds.
+            generators.seed_globals(next(seeds))
+            set_info(dataset)
+            if worker_init_fn:
+                worker_init_fn(start.id)
+
+        later = (generators.derive_seed(source.seed, -1, n) for n in itertools.count())
+        seeds = itertools.chain([source.seed], later)
+        memory = partial(tables.attach, start.tables, source.layout)
+        self._copy = DatasetCopy(source, memory, initialize)
+        try:
+            self._copy.open(start.arrived)
+        except Exception:
+            if source.layout.is_complete(start.arrived):
+                raise  # Otherwise a stand-in may be its cause, and the first batch will tell.
+
+    def _load(self, load: Load) -> Done:
+        assert self._copy
+        indices = objects.loads(bytearray(load.pickled_indices))
+        batch = self._copy.load(indices, load.arrived, self._show_life)
+        pickled = objects.dumps(batch, is_reply=True)
+        path = self._folder / f"{os.getpid()}-{next(self._numbers)}"
+        if pickled.size > _PIPE_BYTES and spool.write(path, pickled.buffers):
+            return Done(path)
+        return Done(bytearray().join(pickled.buffers))  # It is small, or the disk is full.
+
+    def _show_life(self) -> None:
+        if (now := time.monotonic()) > self._next_sign:
+            self._next_sign = now + _ALIVE_SECONDS
+            messages.send(self._replies, messages.ALIVE)
+
+
+def main() -> NoReturn:
+    requests, replies = _take_standard_streams()
+    inbox: queue.SimpleQueue[Start | Load] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=[requests, inbox], daemon=True).start()
+    torch_private.collate_in_private_memory()
+    gc.freeze()  # A collection then skips what the imports made, and takes no time.
+    server = _Server(replies)
+    messages.send(replies, Hello(os.getpid()))
+    while True:
+        messages.send(replies, server.answer(inbox.get()))
+
+
+def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """The user's code reads no input, and what it prints goes to the worker's log."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return requests, replies
+
+
+def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[Start | Load]") -> NoReturn:
+    """Ends the process when the worker's end of the pipe closes, whatever the data set does."""
+    try:
+        while True:
+            inbox.put(messages.receive(requests))
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,296 @@
+"""Loaders that are handed the indices of batches ahead of time, and give the batches later.
+
+One thread may call `begin` and `request` while another takes batches.
+"""
+
+import contextlib
+import shutil
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from add_package import torch_private
+from add_package.data import generators, messages
+from add_package.data.child import Child, Exchange, Patience
+from add_package.data.messages import Failed, Load, Setup, Start
+from add_package.data.source import DatasetCopy, Source
+from add_package.data.tables import NotArrived, Tables
+from add_package.errors import Error
+from add_package.wire import objects
+
+# How many processes may die or hang on one batch. Each gets this many times the last one's time,
+# so that a sample which is merely slow gets through.
+_ATTEMPTS, _PATIENCE_GROWTH = 3, 3
+_TICK_SECONDS = 0.25
+
+Waiting = Callable[[], AbstractContextManager[Any]]
+
+
+class LoadingFailed(Error):
+    """A loader process raised, or one after another died on the same batch."""
+
+    def __init__(self, text: str, *, lacks_file: bool = False) -> None:
+        super().__init__(text)
+        self.lacks_file = lacks_file
+
+
+@dataclass(eq=False)
+class _Epoch:
+    source: Source
+    tables: Tables
+    setup: Setup
+    # How often each process has been given it.
+    starts: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Request:
+    epoch: _Epoch
+    # The id of the process that loads it.
+    process: int
+    # None asks only that the process be started.
+    load: Load | None
+    exchange: Exchange | None = None
+    failures: int = 0
+
+
+@dataclass
+class _Slot:
+    """The process that has one id, and what it was last started with."""
+
+    child: Child
+    epoch: _Epoch | None = None
+    # Whether it has served an earlier epoch, and has loaded nothing in this one yet.
+    may_be_stale: bool = False
+
+
+class Batches:
+    """The batches of one `request`. They end early where one needs rows that have not arrived."""
+
+    def __init__(
+        self,
+        takes: list[Callable[[], Any]],
+        wait_for_start: Callable[[], None] = lambda: None,
+        cancel: Callable[[], None] = lambda: None,
+        was_interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`was_interrupted` says whether a process had to be replaced for one of them."""
+        self._takes, self.wait_for_start, self.cancel = takes, wait_for_start, cancel
+        self.was_interrupted = was_interrupted
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.suppress(NotArrived):
+            for take in self._takes:
+                yield take()
+
+
+class InProcessLoader:
+    """Loads each batch in the thread that takes it, as a DataLoader with `num_workers=0` does."""
+
+    def __init__(self) -> None:
+        self._epoch: tuple[DatasetCopy, Tables] | None = None
+        self._in_use: DatasetCopy | None = None
+
+    def begin(self, source: Source, tables: Tables) -> None:
+        self._epoch = DatasetCopy(source, lambda is_complete: tables.memory), tables
+
+    def request(self, batches: Iterable[Any]) -> Batches:
+        assert self._epoch
+        copy, arrived = self._epoch[0], self._epoch[1].arrived
+
+        def take(indices: Any) -> Callable[[], Any]:
+            return lambda: self._use(copy).load(indices, arrived)
+
+        return Batches([take(indices) for indices in batches])
+
+    def _use(self, copy: DatasetCopy) -> DatasetCopy:
+        if copy is not self._in_use:
+            self.close_files()
+            self._in_use = copy
+        return copy
+
+    def close_files(self) -> None:
+        """Frees the copy of the data set. The next batch makes a new one."""
+        if self._in_use:
+            self._in_use.close()
+
+
+class ProcessLoader:
+    """Loads batches in `num_workers` processes, which it keeps from one epoch to the next.
+
+    As in PyTorch, the processes take turns, and each is at most `prefetch_factor` batches ahead.
+    One that dies or hangs is replaced, its batches are loaded again, and `take_incidents` names it.
+    """
+
+    def __init__(self, folder: Path, waiting: Waiting = contextlib.nullcontext) -> None:
+        """`folder` is a private one for large batches. `waiting` encloses each long wait."""
+        self._folder, self._waiting = folder, waiting
+        self._changed = threading.Condition()
+        self._slots: dict[int, _Slot] = {}
+        self._epoch: _Epoch | None = None
+        # In order, until they are taken: those that their process has, and those that wait.
+        self._sent: deque[_Request] = deque()
+        self._queued: deque[_Request] = deque()
+        self._starting: list[_Request] = []
+        self._turn, self._is_closed = 0, False
+        self._incidents: list[str] = []
+        self._longest_silence = 0.0
+
+    def begin(self, source: Source, tables: Tables, setup: Setup, patience: Patience) -> None:
+        """Begins an epoch: later requests are loaded from new copies of this data set."""
+        with self._changed:
+            self._epoch, self._patience, self._turn = _Epoch(source, tables, setup), patience, 0
+            count = source.options.num_workers
+            self._starting = [_Request(self._epoch, process, None) for process in range(count)]
+
+    def request(self, batches: Iterable[Any]) -> Batches:
+        """Begins to load the batches with these indices, behind those of earlier requests."""
+        with self._changed:
+            epoch, requests = self._epoch, list[_Request]()
+            assert epoch
+            for indices in batches:
+                load = Load(b"".join(objects.dumps(indices).buffers), epoch.tables.arrived)
+                requests.append(_Request(epoch, self._turn, load))
+                self._turn = (self._turn + 1) % epoch.source.options.num_workers
+            starts, self._starting = self._starting, []
+            self._queued += starts + requests
+            self._dispatch()
+
+        def wait_for_start() -> None:
+            while starts:
+                with contextlib.suppress(NotArrived):
+                    self._take(starts.pop(0))
+
+        def take(request: _Request) -> Callable[[], Any]:
+            return lambda: objects.loads(self._take(request))
+
+        cancelled = starts + requests
+        return Batches(
+            list(map(take, requests)),
+            wait_for_start,
+            cancel=lambda: self._cancel(cancelled),
+            was_interrupted=lambda: any(request.failures for request in requests),
+        )
+
+    def take_incidents(self) -> list[str]:
+        """Returns a sentence for each process that was replaced since the last call."""
+        with self._changed:
+            incidents, self._incidents = self._incidents, []
+        return incidents
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed, self._epoch = True, None
+            self._queued.clear()
+            self._sent.clear()
+            while self._slots:
+                self._slots.popitem()[1].child.end()
+            self._changed.notify_all()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _cancel(self, requests: list[_Request]) -> None:
+        with self._changed:
+            self._queued = deque(r for r in self._queued if r not in requests)
+            self._sent = deque(r for r in self._sent if r not in requests)
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._queued and not self._is_closed:
+            options = self._queued[0].epoch.source.options
+            ahead = sum(request.load is not None for request in self._sent)
+            if ahead >= options.prefetch_factor * options.num_workers:
+                return
+            self._send(self._queued[0])
+            self._sent.append(self._queued.popleft())
+
+    def _send(self, request: _Request) -> None:
+        if request.process not in self._slots:
+            self._slots[request.process] = _Slot(Child(self._changed))
+        slot, epoch = self._slots[request.process], request.epoch
+        if slot.epoch is not epoch:
+            slot.epoch, slot.may_be_stale = epoch, slot.epoch is not None
+            request.exchange = Exchange(self._start(epoch, request.process))
+            slot.child.send(request.exchange)
+        if request.load:
+            request.exchange = Exchange(request.load)
+            slot.child.send(request.exchange)
+
+    def _start(self, epoch: _Epoch, process: int) -> Start:
+        """As in PyTorch, a process's seed is a base plus its id. A replacement has a new base."""
+        earlier = epoch.starts.get(process, 0)
+        epoch.starts[process] = earlier + 1
+        seed = generators.derive_seed(epoch.source.seed, -2, earlier) + process
+        source, tables = epoch.source._replace(seed=seed), epoch.tables
+        return Start(source, epoch.setup, process, tables.path, tables.arrived, self._folder)
+
+    def _take(self, request: _Request) -> Any:
+        with self._changed:
+            answer = self._wait(request)
+            while isinstance(answer, Failed) and self._slots[request.process].may_be_stale:
+                # An earlier epoch may have left something behind in a library. A new process, as
+                # PyTorch would have used, shows whether the error is real.
+                self._replace(request)
+                answer = self._wait(request)
+            if request.load:
+                self._slots[request.process].may_be_stale = False
+            self._sent.remove(request)
+            self._dispatch()
+        if isinstance(answer, Failed):
+            text = f"{answer.text} (in loader process {request.process})"
+            raise LoadingFailed(text, lacks_file=answer.lacks_file)
+        if answer == messages.NOT_ARRIVED:
+            raise NotArrived
+        return answer.batch
+
+    def _wait(self, request: _Request) -> Any:
+        def is_over() -> bool:
+            return self._is_closed or bool(request.exchange and request.exchange.answer)
+
+        if not is_over():
+            self._slots[request.process].child.begin_wait()
+        if not self._changed.wait_for(is_over, _TICK_SECONDS):
+            with self._waiting():
+                while not is_over():
+                    self._examine(request)
+                    self._changed.wait_for(is_over, _TICK_SECONDS)
+        if self._is_closed:
+            raise LoadingFailed("the loader was closed")
+        assert request.exchange
+        return request.exchange.answer
+
+    def _examine(self, request: _Request) -> None:
+        child = self._slots[request.process].child
+        self._longest_silence = max(self._longest_silence, child.longest_silence)
+        growth, least = _PATIENCE_GROWTH**request.failures, _PATIENCE_GROWTH * self._longest_silence
+        patience = Patience(*(max(seconds * growth, least) for seconds in self._patience))
+        if not (cause := child.examine(request.epoch.source.options.timeout, patience)):
+            return
+        incident = f"loader process {request.process} (pid {child.pid}) {cause}"
+        request.failures += 1
+        if request.failures == _ATTEMPTS:
+            raise LoadingFailed(f"{incident}. That is the third to fail on the same batch")
+        self._incidents.append(incident)
+        self._replace(request)
+
+    def _replace(self, failed: _Request) -> None:
+        """Gives a new process all that the old one was sent, and that has not been taken."""
+        self._slots.pop(failed.process).child.end()
+        for request in self._sent:
+            if request.process == failed.process:
+                self._send(request)
+
+
+def pinned(batches: Iterable[Any]) -> Iterator[Any]:
+    """Copies each batch to pinned memory, while the one before is in use."""
+    with ThreadPoolExecutor(1) as pinner:
+        ahead = deque[Any]()
+        for batch in batches:
+            ahead.append(pinner.submit(torch_private.pin_memory, batch))
+            if len(ahead) > 1:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

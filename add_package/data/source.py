@@ -1,0 +1,126 @@
+"""One epoch's data set as it reaches a loader, and the copy that the loader makes of it."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from add_package.data import generators
+from add_package.data.tables import Bytes, Layout, NotArrived, PartialTable
+from add_package.wire import objects
+
+log = logging.getLogger(__name__)
+
+
+class Options(NamedTuple):
+    """The options of a DataLoader that say how its batches are loaded."""
+
+    # False for a loader without automatic batching.
+    is_batched: bool
+    num_workers: int
+    prefetch_factor: int
+    persistent_workers: bool
+    pin_memory: bool
+    timeout: float
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "Options":
+        return cls(
+            is_batched=loader.batch_sampler is not None,
+            num_workers=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor or 2,
+            persistent_workers=loader.persistent_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+        )
+
+
+class Source(NamedTuple):
+    # The data set, `collate_fn` and `worker_init_fn`. Each table is left out, by its number.
+    pickled: bytes
+    layout: Layout
+    options: Options
+    seed: int
+
+
+def parts_of(loader: DataLoader[Any]) -> tuple[Any, Any, Any]:
+    """Returns what `Source.pickled` holds. Without processes, PyTorch calls no worker_init_fn."""
+    return loader.dataset, loader.collate_fn, loader.worker_init_fn if loader.num_workers else None
+
+
+class DatasetCopy:
+    """Loads batches in this process, from a copy of the data set that it makes on first use."""
+
+    def __init__(
+        self,
+        source: Source,
+        memory: Callable[[bool], Bytes],
+        initialize: Callable[[Any, Any], None] | None = None,
+    ) -> None:
+        """`memory` gives that of the tables, and is told whether they are complete. `initialize`
+        gets each new copy of the data set, and the `worker_init_fn`."""
+        self.source, self._memory, self._initialize = source, memory, initialize
+        self._parts: tuple[Any, Any] | None = None
+        self._stand_ins: list[PartialTable] = []
+        self._copies = 0
+
+    def open(self, arrived: int) -> tuple[Any, Any]:
+        """Returns the data set and `collate_fn`, for the blocks that have arrived by now."""
+        is_complete = self.source.layout.is_complete(arrived)
+        if self._stand_ins and is_complete:
+            self.close()  # From now on, it gets the tables themselves.
+        for stand_in in self._stand_ins:
+            stand_in.note(arrived)
+        self._parts = self._parts or self._make(arrived, is_complete)
+        return self._parts
+
+    def close(self) -> None:
+        """Frees the copy, and so its files. LMDB refuses to open a file twice in one process."""
+        was_open, self._parts, self._stand_ins = bool(self._parts), None, []
+        if was_open:
+            gc.collect()
+
+    def load(self, indices: Any, arrived: int, on_sample: Callable[[], None] = lambda: None) -> Any:
+        """Raises NotArrived if the batch needs more than the blocks in `arrived`."""
+        try:
+            return self._load(indices, arrived, on_sample)
+        except NotArrived:
+            pass
+        except Exception as error:
+            if self.source.layout.is_complete(arrived) or isinstance(error, FileNotFoundError):
+                raise
+            # If a stand-in was not its cause, it is raised when the batch is loaded again.
+            log.warning("The data set waits for all its arrays, after %r.", error)
+        self.close()  # A half-loaded sample may have left its generators out of step.
+        raise NotArrived
+
+    def _load(self, indices: Any, arrived: int, on_sample: Callable[[], None]) -> Any:
+        dataset, collate = self.open(arrived)
+        if not self.source.options.is_batched:
+            return collate(dataset[indices])
+        if many := getattr(dataset, "__getitems__", None):
+            return collate(many(indices))
+        samples = []
+        for index in indices:
+            samples.append(dataset[index])
+            on_sample()
+        return collate(samples)
+
+    def _make(self, arrived: int, is_complete: bool) -> tuple[Any, Any]:
+        source = self.source
+        tables = source.layout.arrays(self._memory(is_complete))
+        if not is_complete:
+            tables = [PartialTable(table, source.layout.blocks, arrived) for table in tables]
+        # A second copy in one epoch must not repeat the numbers of the first.
+        seed = generators.derive_seed(source.seed, self._copies) if self._copies else source.seed
+        self._copies += 1
+        with generators.seeded(seed):
+            dataset, collate, init_fn = objects.loads(bytearray(source.pickled), tables.__getitem__)
+        if init_fn and not is_complete:
+            raise NotArrived  # It runs once in an epoch, on the copy that stays.
+        if self._initialize:
+            self._initialize(dataset, init_fn)
+        self._stand_ins = [] if is_complete else tables
+        return dataset, collate
