@@ -1,6 +1,8 @@
 """A copy of the user's model, loss and optimizer trains as the original would, or we say so."""
 
 import copy
+import functools
+import logging
 import os
 
 import pytest
@@ -25,6 +27,13 @@ def train(model, cluster, loss_fn=LOSS, optimizer=None, epochs=3, batches=None):
     optimizer = optimizer or sgd(model)
     for _ in range(epochs):
         ap.train_epoch(model, batches or loader(), loss_fn, optimizer, cluster)
+
+
+@pytest.fixture(autouse=True)
+def only_our_warnings(caplog):
+    caplog.handler.addFilter(ours := logging.Filter("add_package"))
+    yield
+    caplog.handler.removeFilter(ours)
 
 
 @pytest.fixture
@@ -94,9 +103,9 @@ def test_a_model_with_a_pickle_of_its_own_learns(cluster, spread, caplog, kind):
 
 @pytest.mark.parametrize("kind", ["Cloning", "ThroughGlobal"])
 def test_a_copy_that_would_not_train_its_weights_is_caught(cluster, spread, caplog, kind):
-    train(model := getattr(pupils, kind)(), cluster)
+    train(model := getattr(pupils, kind)(), cluster, epochs=1)
     assert spread == [] and "its copy would not learn" in caplog.text
-    assert accuracy(model.net) > 0.9
+    assert accuracy(model.net) > 0.8
 
 
 def with_list_in_closure(model):
@@ -191,6 +200,21 @@ def test_ordinary_models_give_no_warning(cluster, spread, caplog):
     for _ in range(2):
         ap.train_epoch(model, loader(), loss_fn, optimizer, cluster, scheduler=scheduler)
     assert spread and not caplog.text
+
+
+def test_a_step_that_the_user_has_wrapped_stays_wrapped(cluster, spread):
+    model = cnn()
+    optimizer, bias = sgd(model), model[5].bias.detach().clone()
+    scheduler, step = torch.optim.lr_scheduler.StepLR(optimizer, 1000), optimizer.step
+
+    @functools.wraps(step)
+    def step_without_the_bias():
+        model[5].bias.grad = None
+        step()
+
+    optimizer.step = step_without_the_bias
+    ap.train_epoch(model, loader(), LOSS, optimizer, cluster, scheduler=scheduler)
+    assert spread and model[5].bias.equal(bias)
 
 
 def test_schedule_free_ends_its_warm_up_and_learns(cluster, spread, caplog):

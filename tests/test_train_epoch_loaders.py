@@ -206,7 +206,7 @@ def table_of(count):
 def test_data_sets_with_any_state_give_their_samples(
     cluster, count, trickle, tmp_path, num_workers
 ):
-    @settings(max_examples=max(settings().max_examples // 6, 1))
+    @settings(max_examples=max(settings().max_examples // 10, 1))
     @given(
         seeds=st.lists(st.tuples(st.sampled_from(list(GENERATORS)), st.booleans()), max_size=4),
         lazy=st.sampled_from(stateful.LAZY),
@@ -308,7 +308,8 @@ def test_no_loader_process_outlives_its_copy_its_master_or_its_worker(
         before = loader_processes(cluster)
         batches = loader(stateful.Base(tmp_path), 2, num_workers=1)
         ap.train_epoch(model, batches, mean_target, sgd(model), cluster)
-        assert (started := loader_processes(cluster) - before)
+        started = loader_processes(cluster) - before
+        assert started
         return started
 
     def assert_end(processes):

@@ -33,8 +33,8 @@ def assignments_of(kind: type, methods: Iterable[str]) -> Assignments:
         if isinstance(member, functools.cached_property):
             found.by_function.append({str(member.attrname): UNKNOWN})
             member = member.func
-        function = inspect.unwrap(member.fget if isinstance(member, property) else member)
-        if not isinstance(function, types.FunctionType):
+        function: Any = member.fget if isinstance(member, property) else member
+        if not isinstance(function := inspect.unwrap(function), types.FunctionType):
             continue
         instructions = list(dis.get_instructions(function))
         found.names.update(function.__code__.co_names)

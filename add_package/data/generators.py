@@ -76,10 +76,8 @@ class Streams:
             {id(g): (_state_key(g), n) for g, n in earlier._generators} if earlier else {}
         )
         self._numbers = dict(self._earlier.values())
-        self._first = self._next = earlier._next if earlier else 0
-
-    def __len__(self) -> int:
-        return len(self._generators)
+        self._next: int = earlier._next if earlier else 0
+        self._first = self._next
 
     @property
     def follows_earlier(self) -> bool:
@@ -130,7 +128,7 @@ def _state_key(generator: Any) -> object:
 def _globals() -> tuple[Any, ...]:
     numpys = numpy.random.rand.__self__  # type: ignore[attr-defined]
     pythons = random.random.__self__  # type: ignore[attr-defined]
-    return pythons, numpys, numpy.random.get_bit_generator(), torch.default_generator
+    return pythons, numpys, _bit_generator(numpys), torch.default_generator
 
 
 def _global(place: int) -> Any:

@@ -20,7 +20,7 @@ from typing import IO, Any, NoReturn
 import torch
 
 from add_package import torch_private
-from add_package.data import generators, messages, tables
+from add_package.data import messages, tables
 from add_package.data.messages import Done, Failed, Hello, Load, Start
 from add_package.data.source import DatasetCopy
 from add_package.data.tables import NotArrived
@@ -70,14 +70,10 @@ class _Server:
         torch.set_num_threads(1)
 
         def initialize(dataset: Any, worker_init_fn: Any) -> None:
-            # Only now: the unpickling imports the user's modules, which may set seeds.
-            generators.seed_globals(next(seeds))
             set_info(dataset)
             if worker_init_fn:
                 worker_init_fn(start.id)
 
-        later = (generators.derive_seed(source.seed, -1, n) for n in itertools.count())
-        seeds = itertools.chain([source.seed], later)
         memory = partial(tables.attach, start.tables, source.layout)
         self._copy = DatasetCopy(source, memory, initialize)
         try:

@@ -273,7 +273,7 @@ class ProcessLoader:
         incident = f"loader process {request.process} (pid {child.pid}) {cause}"
         request.failures += 1
         if request.failures == _ATTEMPTS:
-            raise LoadingFailed(f"{incident}. That is the third to fail on the same batch")
+            raise LoadingFailed(f"{incident}. {_ATTEMPTS} processes have failed on that batch")
         self._incidents.append(incident)
         self._replace(request)
 

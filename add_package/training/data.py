@@ -76,7 +76,7 @@ class PackedData:
             digest = hasher.digest()
         cut = pieces.cut(self._pickle)
         self.blobs = cut.blobs
-        self.description = Data(
+        self.description: Data = Data(
             cut.pieces, self._tables, self.blocks, digest, self.options, PATIENCE
         )
 

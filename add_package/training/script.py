@@ -1,7 +1,9 @@
 """The model, loss and optimizer, packed without the weights that are trained."""
 
 import logging
+import types
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,9 +99,12 @@ class _Skeleton:
             self._in_model = set(self._met)
             return tuple, ()
         if item is self._optimizer:
-            # Its own pickle would lose its hooks. A scheduler puts a wrapper under "step".
-            fields = {k: v for k, v in vars(item).items() if k not in ("state", "step")}
-            return object.__new__, (type(item),), fields, None, None, _fill_optimizer
+            # Its own pickle would lose its hooks.
+            fields = {name: value for name, value in vars(item).items() if name != "state"}
+            return _new_optimizer, (type(item),), fields, None, None, reducers.set_attributes
+        if _is_schedulers_wrapper(item):
+            is_usual = item.__wrapped__ is type(self._optimizer).step
+            return partial, (_step if is_usual else item.__wrapped__, self._optimizer)
         if (reduced := self._keras.reduce(item)) is not NotImplemented:
             return reduced
         if isinstance(item, nn.Module) and self._travels_by_attributes(item):
@@ -114,6 +119,18 @@ class _Skeleton:
         return parametrize.is_parametrized(module) or (self._by_attributes and not is_pytorchs)
 
 
-def _fill_optimizer(optimizer: torch.optim.Optimizer, fields: dict[str, Any]) -> None:
-    vars(optimizer).update(fields, state=defaultdict(dict))
+def _is_schedulers_wrapper(item: Any) -> bool:
+    """A scheduler puts it around the optimizer's `step`. It holds a weak reference."""
+    is_wrapper = isinstance(item, types.FunctionType) and hasattr(item, "__wrapped__")
+    return is_wrapper and item.__globals__ is vars(torch.optim.lr_scheduler)
+
+
+def _step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    return type(optimizer).step(optimizer, *args, **kwargs)
+
+
+def _new_optimizer(kind: type[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+    optimizer = object.__new__(kind)
+    optimizer.state = defaultdict(dict)
     torch_private.enable_step_hooks(optimizer)
+    return optimizer

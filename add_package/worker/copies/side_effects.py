@@ -153,7 +153,8 @@ def _contents(item: Any) -> dict[Any, Any]:
     if isinstance(item, nn.Module):
         return dict(item.named_children()) | vars(item)
     if isinstance(item, torch.optim.Optimizer):
-        return {k: v for k, v in vars(item).items() if k not in ("state", "param_groups")}
+        own_way = "state", "param_groups", "defaults"
+        return {name: value for name, value in vars(item).items() if name not in own_way}
     if type(item).__module__.partition(".")[0] in _MACHINERY:
         return {}
     slots = (name for name in getattr(type(item), "__slots__", ()) if hasattr(item, name))

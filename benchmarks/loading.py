@@ -1,0 +1,106 @@
+"""How fast one worker of train_epoch loads samples, against a plain DataLoader.
+
+    python benchmarks/loading.py
+
+Both have `num_workers=2` and a model that costs next to nothing, and they take turns. The worker's
+figure is that of the whole call, with its rounds through Redis. Its first epoch, which starts the
+loader processes, is shown apart. The target is 90% of plain with Python-heavy transforms.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import add_package as ap
+from add_package.training import pacing
+from add_package.training.tally import Tally
+from add_package.training.team import Team
+
+
+class Pictures(Dataset):
+    """Each sample takes `steps` turns of a Python loop, which holds the GIL."""
+
+    def __init__(self, count: int, side: int, steps: int) -> None:
+        self.count, self.side, self.steps = count, side, steps
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        shade = sum(random.random() for _ in range(self.steps)) / self.steps
+        return torch.full((3, self.side, self.side), shade), index % 2
+
+
+class Glance(nn.Linear):
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        return super().forward(pictures[:, :, 0, 0])
+
+
+def use_one_worker() -> Counter:
+    """Makes train_epoch spread to a single worker, and counts the samples by who trained them."""
+    candidates, add, samples = Team.candidates, Tally.add, Counter()
+
+    def first_candidate(team: Team, work: pacing.Work) -> dict:
+        return dict(sorted(candidates(team, work).items(), key=lambda pair: pair[0].name)[:1])
+
+    def count(tally: Tally, worker: str, batches: int, trained: int, loss: float) -> None:
+        samples[worker != "this computer"] += trained
+        add(tally, worker, batches, trained, loss)
+
+    Team.candidates, Team.objection, Tally.add = first_candidate, lambda team, work: None, count
+    pacing.SHORTEST_EPOCH_SECONDS = 0
+    return samples
+
+
+def compare(name: str, data: Pictures, repeats: int, cluster: ap.Cluster, samples: Counter) -> None:
+    loader, model = DataLoader(data, 32, shuffle=True, num_workers=2), Glance(3, 2)
+    loss_fn, optimizer = nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.01)
+
+    def plain() -> None:
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss_fn(model(x), y).backward()
+            optimizer.step()
+
+    def ours() -> None:
+        ap.train_epoch(model, loader, loss_fn, optimizer, cluster)
+
+    def rate(epoch) -> float:
+        started = time.perf_counter()
+        epoch()
+        return len(data) / (time.perf_counter() - started)
+
+    first = rate(ours)
+    samples.clear()
+    turns = [(rate(plain), rate(ours)) for _ in range(repeats)]
+    plains, workers = map(statistics.median, zip(*turns, strict=True))
+    print(
+        f"{name}: plain {plains:,.0f} samples/s, a worker {workers:,.0f}, {workers / plains:.0%}. "
+        f"The worker loaded {samples[True] / samples.total():.0%} of the samples. "
+        f"Its first epoch: {first:,.0f} samples/s.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--samples", type=int, default=12_800, help="in one epoch")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    samples = use_one_worker()
+    with ap.local(2, device="cpu") as cluster:
+        for name, side in (("Python-heavy, 32x32", 32), ("Python-heavy, 224x224", 224)):
+            data = Pictures(options.samples, side, steps=30_000)
+            compare(name, data, options.repeats, cluster, samples)
+
+
+if __name__ == "__main__":
+    main()
