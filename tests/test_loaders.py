@@ -128,7 +128,7 @@ def test_a_slow_sample_gets_more_time_and_its_worker_shows_that_it_waits(pool, b
     pool._longest_silence = pool._slots[0].child.longest_silence = 0
     waits.clear()
     assert [batch.item() for batch in pool.request([[3]])] == [3]
-    assert waits and len(pool.take_incidents()) <= 1
+    assert waits and all("used no CPU" in incident for incident in pool.take_incidents())
 
 
 def test_an_error_that_only_a_used_process_has_is_none(pool, begin):

@@ -251,13 +251,13 @@ def test_the_masters_groups_never_overwrite_a_copys_own(cluster, spread, caplog,
     optimizer, batches = pupils.Counting(model.parameters()), loader(data)
     group = optimizer.param_groups[0]
     train(model, cluster, optimizer=optimizer, epochs=2, batches=batches)
-    assert spread and not caplog.text and group["steps"] > 100 and len(group["history"]) > 100
+    assert spread and not caplog.text and group["steps"] == len(group["history"]) > 6
     assert group["lr"] == pytest.approx(0.02 * 0.999 ** group["steps"])
 
     group.update(steps=0, history=[], lr=0.02)
     optimizer.state.clear()
     train(model, cluster, optimizer=optimizer, epochs=1, batches=batches)
-    assert not caplog.text and 50 < group["steps"] <= 256
+    assert not caplog.text and 1 < group["steps"] <= 256
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

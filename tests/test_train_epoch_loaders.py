@@ -25,6 +25,8 @@ from pupils import loader, mean_target, sgd
 from stateful import GENERATORS, take_notes
 from support import kill, wait_until
 
+FORKS = multiprocessing.get_all_start_methods()[0] == "fork"
+
 
 @pytest.fixture(scope="module")
 def model():
@@ -61,9 +63,8 @@ def test_loader_processes_are_like_pytorchs_and_stay(cluster, count, tmp_path, i
         data.offset = 0 if is_persistent else number
         count(batches, data.offset)
         epochs.append(take_notes(tmp_path, "sample", cluster.workers()))
-        inits = take_notes(tmp_path, "init", cluster.workers())
-        assert len({note["pid"] for note in inits}) == len(inits)
-        assert bool(inits) == (number == 0 or not is_persistent)
+    inits = [note["pid"] for note in take_notes(tmp_path, "init", cluster.workers())]
+    assert (len(set(inits)) == len(inits)) == is_persistent
     notes = [note for notes in epochs for note in notes]
     facts = ("num_workers", "threads", "initialized", "is_own", "is_seeded")
     assert {tuple(map(note.get, facts)) for note in notes} == {(2, 1, 1, True, True)}
@@ -232,7 +233,7 @@ def test_data_sets_with_any_state_give_their_samples(
         )
         take_notes(tmp_path, "drawn")
         for number in range(2):
-            if flags["look"] and (num_workers == 0 or multiprocessing.get_start_method() == "fork"):
+            if flags["look"] and (num_workers == 0 or FORKS):
                 data[number]
             data.offset = 0 if is_persistent else number
             count(batches, data.offset)
@@ -281,6 +282,8 @@ def test_a_loader_process_that_dies_or_hangs_is_named_and_replaced(
     fault, options = FAULTS[cause]
     if fault is stateful.stop and os.name == "nt":
         pytest.skip("no SIGSTOP")
+    if "timeout" in options and not FORKS:
+        pytest.skip("the master's own loader would take longer to start")
     if "patience" in options:
         monkeypatch.setattr(packing, "PATIENCE", packing.Patience(*options["patience"]))
     data = stateful.Faulty(tmp_path, workers := cluster.workers(), fault)

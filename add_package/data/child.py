@@ -27,8 +27,8 @@ class Patience(NamedTuple):
     busy: float = 90.0
 
 
-# Importing torch from a cold disk can take minutes.
-_START_SECONDS = 600.0
+# Importing torch from a cold disk can take minutes, with long waits for the disk.
+_START_SECONDS, _IDLE_START_SECONDS = 600.0, 30.0
 _STOPPED_SECONDS = 2.0
 # A process that only polls uses less CPU than this before its patience ends.
 _LEAST_CPU_SECONDS = 0.2
@@ -92,7 +92,7 @@ class Child:
             return (
                 f"gave no batch within the loader's timeout of {timeout:g} s" if is_late else None
             )
-        if self._idle > max(patience.idle, timeout):
+        if self._idle > max(patience.idle, timeout, _IDLE_START_SECONDS * is_starting):
             return f"hangs: it has loaded nothing and used no CPU for {self._idle:.0f} s"
         if self._silent > max(_START_SECONDS * is_starting, patience.busy):
             return f"hangs: it has computed for {self._silent:.0f} s without finishing a sample"

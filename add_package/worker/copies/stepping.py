@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -73,8 +74,8 @@ def _count(x: Any, y: Any) -> int:
     if isinstance(x, torch.Tensor) and x.dim():
         return len(x)
     leaves = torch_private.tree_leaves((y, x))
-    tensors = (t for t in leaves if isinstance(t, torch.Tensor) and t.dim())
-    return next(map(len, tensors), 1)
+    arrays = (t for t in leaves if isinstance(t, torch.Tensor | numpy.ndarray) and t.ndim)
+    return next(map(len, arrays), 1)
 
 
 def buffers_of(model: nn.Module, loss_fn: LossFunction) -> list[torch.Tensor]:
