@@ -51,7 +51,8 @@ def keras(monkeypatch):
 
 def keras_cnn(keras):
     layers = keras.layers
-    front = [keras.Input((1, 8, 8)), layers.Permute((2, 3, 1)), layers.Conv2D(4, 3, padding="same")]
+    front = [keras.Input((1, 8, 8)), layers.Permute((2, 3, 1)), layers.RandomZoom(0.001)]
+    front.append(layers.Conv2D(4, 3, padding="same"))
     middle = [layers.BatchNormalization(momentum=0.9), layers.ReLU(), layers.Dropout(0.1)]
     return keras.Sequential([*front, *middle, layers.Flatten(), layers.Dense(4)])
 
@@ -89,8 +90,8 @@ def test_keras_in_training_mode_has_statistics_and_masks_of_its_own(
     masks = [line for path in tmp_path.glob("*.masks") for line in path.read_text().splitlines()]
     assert len(set(masks)) == len(masks) == 64
     with torch.no_grad():
-        variance = inner.layers[1](inner.layers[0](patterns().tensors[0])).var((0, 1, 2))
-    torch.testing.assert_close(inner.layers[2].moving_variance.value, variance, rtol=0.4, atol=0)
+        variance = inner.layers[2](inner.layers[0](patterns().tensors[0])).var((0, 1, 2))
+    torch.testing.assert_close(inner.layers[3].moving_variance.value, variance, rtol=0.4, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["Rebuilt", "Restored", "ByReference", "compiled"])

@@ -1,7 +1,7 @@
 """An epoch's batches that nobody has, and the learning rates that go with them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -28,12 +28,18 @@ class Batches:
         scheduler: Any,
         *,
         may_regroup: bool,
+        state_in_groups: Container[tuple[int, str]] = (),
     ) -> None:
-        """`may_regroup` if it does not matter which samples share a batch."""
+        """`may_regroup` if it does not matter which samples share a batch. `state_in_groups` has the
+        values that the optimizer is known to set itself, by group and name."""
         self._indices, self._optimizer, self._scheduler = deque(indices), optimizer, scheduler
         self._returned_settings: deque[Settings] = deque()
-        # By group and name. What the optimizer itself keeps in its groups is each copy's own.
-        self._scheduled = {(i, "lr") for i in range(len(optimizer.param_groups))}
+        # The learning rates, and whatever else the scheduler has changed. What the optimizer itself
+        # changes in its groups, when this computer trains a batch, is no setting for the copies.
+        self._settings: Settings = [
+            {"lr": group["lr"]} if "lr" in group and (number, "lr") not in state_in_groups else {}
+            for number, group in enumerate(groups.snapshot(optimizer))
+        ]
         self._may_regroup = may_regroup
 
     def __len__(self) -> int:
@@ -68,11 +74,12 @@ class Batches:
         """The scheduler runs here, on the user's own optimizer, a little ahead of the workers."""
         if self._returned_settings:
             return self._returned_settings.popleft()
-        now = groups.snapshot(self._optimizer)
+        settings = [dict(group) for group in self._settings]
         if self._scheduler:
+            before = groups.snapshot(self._optimizer)
             self._scheduler.step()
-            self._scheduled |= groups.differences(now, groups.snapshot(self._optimizer))
-        return [
-            {name: value for name, value in group.items() if (i, name) in self._scheduled}
-            for i, group in enumerate(now)
-        ]
+            after = groups.snapshot(self._optimizer)
+            for number, name in groups.differences(before, after):
+                settings[number].setdefault(name, before[number].get(name, after[number][name]))
+                self._settings[number][name] = after[number][name]
+        return settings

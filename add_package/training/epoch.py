@@ -202,7 +202,13 @@ class _Epoch:
                 "Lower the learning rate, or look for NaN in the data, and load a checkpoint."
             )
         may_regroup = type(loader.batch_sampler) is BatchSampler
-        left = Batches(indices, stepper.optimizer, self._scheduler, may_regroup=may_regroup)
+        left = Batches(
+            indices,
+            stepper.optimizer,
+            self._scheduler,
+            may_regroup=may_regroup,
+            state_in_groups=team.state_in_groups,
+        )
         modules = self._ledger.parcels.modules(is_idle=True)
         briefing = Briefing(team, stepper, script, data, modules, work.seconds)
         self._memory.has_stayed = False

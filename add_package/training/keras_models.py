@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from add_package.data import generators
+from add_package.wire import reducers
 
 
 def environment() -> dict[str, str]:
@@ -50,6 +51,8 @@ class KerasPickler:
             base = next(base for base in kind.__mro__ if not base.__module__.startswith("keras."))
             state = base, list(item.items() if isinstance(item, dict) else item), vars(item)
             return kind.__new__, (kind,), state, None, None, _fill_container
+        if hasattr(kind, "__getattr__"):  # Asked for `__setstate__` while empty, it would recurse.
+            return object.__new__, (kind,), vars(item), None, None, reducers.set_attributes
         return NotImplemented
 
 
