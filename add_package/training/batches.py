@@ -30,8 +30,8 @@ class Batches:
         may_regroup: bool,
         state_in_groups: Container[tuple[int, str]] = (),
     ) -> None:
-        """`may_regroup` if it does not matter which samples share a batch. `state_in_groups` has the
-        values that the optimizer is known to set itself, by group and name."""
+        """`may_regroup` if it does not matter which samples share a batch. `state_in_groups` has
+        the values that the optimizer is known to set itself, by group and name."""
         self._indices, self._optimizer, self._scheduler = deque(indices), optimizer, scheduler
         self._returned_settings: deque[Settings] = deque()
         # The learning rates, and whatever else the scheduler has changed. What the optimizer itself
