@@ -1,13 +1,14 @@
 """An epoch's batches that nobody has, and the learning rates that go with them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
+from add_package.worker.copies import groups
 from add_package.worker.copies.orders import Settings
 
 # For an array of indices, which of them a worker has.
@@ -27,12 +28,18 @@ class Batches:
         scheduler: Any,
         *,
         may_regroup: bool,
+        state_in_groups: Container[tuple[int, str]] = (),
     ) -> None:
-        """`may_regroup` if it does not matter which samples share a batch."""
+        """`may_regroup` if it does not matter which samples share a batch. `state_in_groups` has
+        the values that the optimizer is known to set itself, by group and name."""
         self._indices, self._optimizer, self._scheduler = deque(indices), optimizer, scheduler
         self._returned_settings: deque[Settings] = deque()
-        # Those that have differed from the optimizer's at the start.
-        self._first, self._changing = self._read(), set[tuple[int, str]]()
+        # The learning rates, and whatever else the scheduler has changed. What the optimizer itself
+        # changes in its groups, when this computer trains a batch, is no setting for the copies.
+        self._settings: Settings = [
+            {"lr": group["lr"]} if "lr" in group and (number, "lr") not in state_in_groups else {}
+            for number, group in enumerate(groups.snapshot(optimizer))
+        ]
         self._may_regroup = may_regroup
 
     def __len__(self) -> int:
@@ -67,24 +74,12 @@ class Batches:
         """The scheduler runs here, on the user's own optimizer, a little ahead of the workers."""
         if self._returned_settings:
             return self._returned_settings.popleft()
-        now = list(enumerate(self._read()))
-        self._changing |= {
-            (i, name)
-            for i, group in now
-            for name in group
-            if group[name] != self._first[i].get(name)
-        }
-        self._changing |= {(i, "lr") for i, group in now if "lr" in group}
+        settings = [dict(group) for group in self._settings]
         if self._scheduler:
+            before = groups.snapshot(self._optimizer)
             self._scheduler.step()
-        return [{k: v for k, v in group.items() if (i, k) in self._changing} for i, group in now]
-
-    def _read(self) -> Settings:
-        return [
-            {
-                name: value.item() if isinstance(value, torch.Tensor) else value
-                for name, value in group.items()
-                if name != "params"
-            }
-            for group in self._optimizer.param_groups
-        ]
+            after = groups.snapshot(self._optimizer)
+            for number, name in groups.differences(before, after):
+                settings[number].setdefault(name, before[number].get(name, after[number][name]))
+                self._settings[number][name] = after[number][name]
+        return settings
