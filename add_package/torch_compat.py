@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Subset
 
 # By feature, the names that it needs, as paths from `torch`.
 _NAMES = {
@@ -33,23 +34,52 @@ _NAMES = {
         _functorch.eager_transforms._jvp_increment_nesting
         utils._python_dispatch._disable_current_modes utils._pytree.tree_map_only
         utils.checkpoint._infer_device_type
+        Tensor._post_accumulate_grad_hooks
     """,
+    "train_epoch": """
+        _C.DisableTorchFunctionSubclass Tensor._make_subclass
+        Tensor._backward_hooks Tensor._post_accumulate_grad_hooks UntypedStorage._new_shared
+        optim.Optimizer._patch_step_function utils._pytree.tree_leaves utils._pytree.tree_map
+        utils.data._utils.pin_memory.pin_memory
+        utils.data._utils.worker.WorkerInfo utils.data._utils.worker._worker_info
+    """,
+}
+# By feature, an attribute that only instances have, with what makes such an instance.
+_ATTRIBUTES: dict[str, tuple[str, Callable[[], object]]] = {
+    "distribute": ("_buffers", torch.nn.Module),
+    # With a generator of its own, because making an iterator draws a number.
+    "train_epoch": (
+        "_sampler_iter",
+        lambda: iter(DataLoader(Subset(Dataset(), []), generator=torch.Generator())),
+    ),
 }
 _GETTERS = {feature: [*map(attrgetter, names.split())] for feature, names in _NAMES.items()}
 
 
 def lacking(feature: str) -> str | None:
     """Says why a feature cannot work with this release of PyTorch, or returns None if it can."""
+    if name := _missing_name(feature):
+        return (
+            f"torch {torch.__version__} lacks {name}, which add_package needs. "
+            "Upgrade add_package, or install a torch from 2.9 to 2.16"
+        )
+    return None
+
+
+def _missing_name(feature: str) -> str | None:
     _import_modules(feature)
     for name, getter in zip(_NAMES[feature].split(), _GETTERS[feature], strict=True):
         try:
             getter(torch)
         except AttributeError:
-            return (
-                f"torch {torch.__version__} lacks torch.{name}, which add_package needs. "
-                "Upgrade add_package, or install a torch from 2.9 to 2.16"
-            )
-    return None
+            return f"torch.{name}"
+    return _missing_attribute(feature)
+
+
+@cache
+def _missing_attribute(feature: str) -> str | None:
+    name, make = _ATTRIBUTES[feature]
+    return None if hasattr(instance := make(), name) else f"{type(instance).__name__}.{name}"
 
 
 @cache
@@ -115,6 +145,24 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = torch.Ten
     return torch.utils._pytree.tree_map_only(kind, function, tree)
 
 
+def tree_leaves(tree: tuple[Any, ...]) -> list[Any]:
+    """The plain loop of `train_epoch` uses it too, so without PyTorch's it gives the items."""
+    try:
+        flatten = torch.utils._pytree.tree_leaves
+    except AttributeError:
+        return list(tree)
+    return flatten(tree)
+
+
+def tree_map(function: Callable[..., Any], tree: tuple[Any, ...], is_leaf: Any) -> Any:
+    """The plain loop of `train_epoch` uses it too, so without PyTorch's it maps the items."""
+    try:
+        map_leaves = torch.utils._pytree.tree_map
+    except AttributeError:
+        return tuple(map(function, tree))
+    return map_leaves(function, tree, is_leaf=is_leaf)
+
+
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Within this, new tensors have no data, and an invalid call logs no traceback."""
@@ -135,6 +183,61 @@ def onednn_convolution() -> tuple[Any, Any] | None:
             ops = torch.ops.mkldnn
             return ops._reorder_convolution_weight, ops._convolution_pointwise.default
     return None
+
+
+# Modules, optimizers and loaders
+
+# Of a parameter: those of `register_hook`, and those of `register_post_accumulate_grad_hook`.
+Hooks = tuple[list[Any], list[Any]]
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Returns the module's own table of its buffers, which also has those that are None."""
+    return module._buffers
+
+
+def accumulation_hook_table(parameter: torch.Tensor) -> dict[int, Any]:
+    """Returns the parameter's own table of `register_post_accumulate_grad_hook`, if it has one."""
+    return parameter._post_accumulate_grad_hooks or {}
+
+
+def gradient_hooks(parameter: torch.Tensor) -> Hooks:
+    tables = parameter._backward_hooks or {}, accumulation_hook_table(parameter)
+    return list(tables[0].values()), list(tables[1].values())
+
+
+def clear_gradient_hooks(parameter: torch.Tensor) -> None:
+    for table in (parameter._backward_hooks or {}, accumulation_hook_table(parameter)):
+        table.clear()
+
+
+def enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Makes an optimizer that was built without `__init__` call its step hooks."""
+    optimizer._patch_step_function()
+
+
+def remaining_indices(batches: Iterator[Any]) -> list[Any]:
+    """Takes from a DataLoader's iterator the indices that it has not begun to load."""
+    return list(batches._sampler_iter)  # type: ignore[attr-defined]
+
+
+def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Sets what `torch.utils.data.get_worker_info` returns in this process."""
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(
+        id=id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+def collate_in_private_memory() -> None:
+    """Keeps `default_collate` out of /dev/shm, where it puts the batches of a loader process."""
+    private = classmethod(lambda kind, size, *, device="cpu": kind(size, device=device))
+    torch.UntypedStorage._new_shared = private  # type: ignore[method-assign, assignment]
+
+
+def pin_memory(batch: Any) -> Any:
+    """Pins a batch of any form, as a DataLoader does."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
 # What else is watching this thread

@@ -118,6 +118,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         uses_ports = item.path.stem in ("test_up", "test_ssh", "test_network", "test_installing")
         group = "ports" if uses_ports or "logs" in item.name else item.path.stem
+        if item.path.parent.name == "compatibility":  # They share one cluster.
+            group = "compatibility"
         item.add_marker(pytest.mark.xdist_group(group))
 
 

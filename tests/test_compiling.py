@@ -80,6 +80,14 @@ def test_a_compiled_model_runs_on_the_workers(cluster, way):
         assert wrappers[0].last_run.remote_fraction == 1
 
 
+def test_verify_and_explain_take_a_compiled_model(cluster):
+    model = torch.compile(small_cnn(norm=True).append(nn.Dropout()), backend="aot_eager")
+    fast, x = ap.distribute(model, cluster, split="batch"), randn(2, 3, 8, 8)
+    report = ap.verify(fast, x)
+    assert report and report.remote_fraction == 1
+    assert "split by batch" in ap.explain(fast, x)
+
+
 def test_a_call_that_stays_local_runs_compiled_as_the_user_asked(cluster):
     model, backend, x = small_cnn(), Backend(), randn(2, 3, 8, 8)
     fast = ap.distribute(torch.compile(model, backend=backend), cluster)

@@ -1,15 +1,18 @@
 """PyTorch's private names are in one module, and a release that lacks one costs only speed."""
 
 import ast
+import copy
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import add_package as ap
+import pupils
 from add_package import torch_compat
 from support import EXACT, randn, small_cnn
 
@@ -22,7 +25,7 @@ def is_private(name):
 
 def private_names(path):
     """Those that are imported from torch, and the attributes that one of its classes has."""
-    objects = torch, torch.ones(1), torch.ones(1).untyped_storage(), nn.Linear(1, 1)
+    objects = torch.ones(1), torch.ones(1).untyped_storage(), nn.Linear(1, 1)
     objects += torch.optim.SGD(objects[-1].parameters()), iter(torch.utils.data.DataLoader([1]))
     of_torch = {name for item in objects for name in dir(item) if is_private(name)}
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -76,6 +79,25 @@ def test_without_one_the_call_is_plain_and_says_why(cluster, monkeypatch, caplog
     assert name in ap.explain(fast, x)
     with pytest.raises(ap.Error, match=name):
         ap.infer_into(fast, x.numpy(), np.zeros((2, 2, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    "name", ["utils._pytree.tree_map", "utils.data._utils.worker._worker_info"]
+)
+def test_without_one_an_epoch_is_the_plain_loop_and_says_why(
+    cluster, spread, monkeypatch, caplog, name
+):
+    model = pupils.cnn()
+    twin, batches = copy.deepcopy(model), pupils.loader(shuffle=False)
+    optimizer = pupils.sgd(model)
+    expected = [
+        pupils.plain_epoch(twin, batches, F.cross_entropy, o) for o in [pupils.sgd(twin)] * 2
+    ]
+    monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: None)
+    remove(monkeypatch, name)
+    losses = [ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster) for _ in range(2)]
+    assert (losses, spread) == (pytest.approx(expected), [])
+    assert [name in record.getMessage() for record in caplog.records] == [True]
 
 
 def test_a_call_leaves_no_patch_behind(cluster):

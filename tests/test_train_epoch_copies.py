@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
 import pupils
+import zoo
 from add_package.master import speeds
 from add_package.training import briefing, pacing
 from add_package.training import data as packing
@@ -130,9 +131,11 @@ def with_sum_in_tensor(model):
 
 
 def with_metric(model):
-    metric = pytest.importorskip("torchmetrics").Accuracy("multiclass", num_classes=4)
+    first = zoo.VisionFirst()
+    metric = zoo.library("torchmetrics").Accuracy("multiclass", num_classes=4)
 
     def loss_fn(output, target):
+        assert first
         metric.update(output, target)
         return LOSS(output, target)
 

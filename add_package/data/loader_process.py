@@ -19,7 +19,7 @@ from typing import IO, Any, NoReturn
 
 import torch
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.data import messages, tables
 from add_package.data.messages import Done, Failed, Hello, Load, Start
 from add_package.data.source import DatasetCopy
@@ -61,7 +61,7 @@ class _Server:
         source, self._folder = start.source, start.folder
         self._copy = self._start_failure = None
         set_info = partial(
-            torch_private.set_worker_info, start.id, source.options.num_workers, source.seed
+            torch_compat.set_worker_info, start.id, source.options.num_workers, source.seed
         )
         set_info(None)
         self._modules.close()
@@ -102,7 +102,7 @@ def main() -> NoReturn:
     requests, replies = _take_standard_streams()
     inbox: queue.SimpleQueue[Start | Load] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests, inbox], daemon=True).start()
-    torch_private.collate_in_private_memory()
+    torch_compat.collate_in_private_memory()
     gc.freeze()  # A collection then skips what the imports made, and takes no time.
     server = _Server(replies)
     messages.send(replies, Hello(os.getpid()))

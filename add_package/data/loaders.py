@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.data import generators, messages
 from add_package.data.child import Child, Exchange, Patience
 from add_package.data.messages import Failed, Load, Setup, Start
@@ -290,7 +290,7 @@ def pinned(batches: Iterable[Any]) -> Iterator[Any]:
     with ThreadPoolExecutor(1) as pinner:
         ahead = deque[Any]()
         for batch in batches:
-            ahead.append(pinner.submit(torch_private.pin_memory, batch))
+            ahead.append(pinner.submit(torch_compat.pin_memory, batch))
             if len(ahead) > 1:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from add_package import torch_compat
 from add_package.errors import BadType, Error
 from add_package.master.comparison import Comparison
 from add_package.master.wrapper import Distributed
@@ -73,10 +73,12 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     calls measure how much of that is rounding.
 
     Parameters, gradients, buffers and the random generators are left as they were. Dropout is off
-    in all calls, because the workers' masks are not PyTorch's.
+    in all calls, because the largest masks are not PyTorch's.
     """
     if not isinstance(fast, Distributed):
         raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
+    if lack := torch_compat.lacking("distribute"):
+        raise Error(f"There is nothing to verify: every call is the plain one, because {lack}.")
     model = fast._add_package.model
 
     def without_dropout(*args: Any, **kwargs: Any) -> Any:
@@ -199,15 +201,14 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise Error("The model's lazy layers have no weights yet. Call it once first.")
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    buffers = [(module, list(module._buffers.items())) for module in model.modules()]
+    buffers = [(table, dict(table)) for table in map(torch_compat.buffer_table, model.modules())]
     values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     for parameter, _ in gradients:
         parameter.grad = None
     # An optimizer may be stepped from these.
-    hooks = [
-        (table, dict(table)) for p in model.parameters() if (table := p._post_accumulate_grad_hooks)
-    ]
+    tables = map(torch_compat.accumulation_hook_table, model.parameters())
+    hooks: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
     for table, _ in hooks:
         table.clear()
     generators = random.getstate(), np.random.get_state()
@@ -220,11 +221,8 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
         np.random.set_state(generators[1])
         for table, _ in attributes:
             table.clear()
-        for table, saved in (*hooks, *attributes):
+        for table, saved in hooks + attributes + buffers:
             table.update(saved)
-        for module, named in buffers:
-            for name, buffer in named:
-                module._buffers[name] = buffer
         for tensor, value in values:
             tensor.data.copy_(value)
         for parameter, gradient in gradients:
@@ -239,7 +237,7 @@ def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
         sources.extend([leaf] if leaf.requires_grad else [])
         return leaf.clone()
 
-    return tree_map_only(torch.Tensor, fresh, arguments)
+    return torch_compat.map_tensors(fresh, arguments)
 
 
 def _trial(

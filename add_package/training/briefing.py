@@ -84,6 +84,7 @@ class Briefing:
             spare=[*self.script.blobs, *self.data.blobs] if opening else (),
             holds=[partner.hold],
             pin=member.id,
+            may_be_stolen=False,
             max_crashes=1,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",

@@ -1,6 +1,7 @@
 """`train_epoch`. Every epoch begins as the plain loop, and stays that unless spreading pays."""
 
 import contextlib
+import logging
 import time
 import weakref
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.cluster.open import default_cluster
 from add_package.cluster.tasks.executor import TaskExecutor
 from add_package.errors import BadOption, Error
@@ -31,6 +32,8 @@ from add_package.training.tally import Tally
 from add_package.training.team import Team
 from add_package.worker.copies.stepping import LossFunction, Stepper
 
+log = logging.getLogger(__name__)
+
 # The plain loop is timed for this long, after a first step that sets things up.
 _TIMING_SECONDS, _TIMED_BATCHES = 0.1, 2
 
@@ -46,6 +49,7 @@ class _Memory:
     busy: float = 1.0
     # Whether the last epoch was the plain loop.
     has_stayed: bool = False
+    has_warned_of_torch: bool = False
 
 
 _memories: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
@@ -124,7 +128,10 @@ class _Epoch:
 
     def run(self) -> None:
         memory, optimizer = self._memory, self._stepper.optimizer
-        if sum(w.ready and not w.is_relief for w in self._ledger.queue.workers) < 2:
+        if (lack := torch_compat.lacking("train_epoch")) and not memory.has_warned_of_torch:
+            memory.has_warned_of_torch = True
+            log.warning("train_epoch: This is the plain loop, on this computer, because %s.", lack)
+        if lack or sum(w.ready and not w.is_relief for w in self._ledger.queue.workers) < 2:
             self._train_plainly(iter(self._loader))
             return
         if not memory.has_stayed:
@@ -191,7 +198,7 @@ class _Epoch:
     ) -> bool:
         loader, stepper = self._loader, self._stepper
         # The loader's own iterator says what is left, so a sampler runs once, as it would plainly.
-        indices = torch_private.remaining_indices(batches)
+        indices = torch_compat.remaining_indices(batches)
         # Those that its processes have read ahead.
         if self._train_plainly(batches):
             script = self._pack_script(data)

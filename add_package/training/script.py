@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.data.generators import Streams
 from add_package.errors import CannotTravel
 from add_package.training import pieces
@@ -79,7 +79,7 @@ class _Skeleton:
         self.constants: list[torch.Tensor] = []
         self._met: set[int] = set()
         self._in_model: set[int] = set()
-        hooks = [torch_private.gradient_hooks(parameter) for parameter in trained]
+        hooks = [torch_compat.gradient_hooks(parameter) for parameter in trained]
         model = stepper.model, stepper.loss_fn, self._keras.filling(), _EndOfModel()
         parts = model, stepper.optimizer, hooks, self._keras.filling()
         self.pickled = pieces.pickled(parts, "The model, its loss or its optimizer", self._reduce)
@@ -132,5 +132,5 @@ def _step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
 def _new_optimizer(kind: type[torch.optim.Optimizer]) -> torch.optim.Optimizer:
     optimizer = object.__new__(kind)
     optimizer.state = defaultdict(dict)
-    torch_private.enable_step_hooks(optimizer)
+    torch_compat.enable_step_hooks(optimizer)
     return optimizer

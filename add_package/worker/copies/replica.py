@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.data import generators
 from add_package.data.loaders import pinned
 from add_package.tiling import precision
@@ -195,9 +195,9 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
 
 
-def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_private.Hooks]) -> None:
+def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_compat.Hooks]) -> None:
     for parameter, (on_gradient, on_accumulated) in zip(parameters, hooks, strict=True):
-        torch_private.clear_gradient_hooks(parameter)
+        torch_compat.clear_gradient_hooks(parameter)
         for hook in on_gradient:
             parameter.register_hook(hook)
         for hook in on_accumulated:

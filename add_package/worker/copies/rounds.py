@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from add_package import torch_compat
 from add_package.broker.worker_queue import Claim
 from add_package.data.loaders import LoadingFailed, Waiting
 from add_package.wire import objects
@@ -67,6 +68,8 @@ class RoundJobs:
         if claim.body["worker"] != self._id:
             return partial(_trouble, "lost")
         if serial == 0 and key not in self._copies:
+            if lack := torch_compat.lacking("train_epoch"):
+                return partial(_trouble, "error", text=lack)
             samples = Samples(self._stock, self._folder, self._waiting)
             self._copies[key] = _Copy(claim.master, Replica(self._device), samples)
         copy = self._copies.get(key)

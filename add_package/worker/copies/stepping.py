@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import nn
 
-from add_package import torch_private
+from add_package import torch_compat
 from add_package.errors import BadType
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
@@ -35,7 +35,7 @@ class Stepper:
     ) -> tuple[torch.Tensor, int]:
         """Returns the loss, still on the device, and the number of samples."""
         check_form(batch)
-        x, y = torch_private.tree_map(self._moved, tuple(batch), lambda item: hasattr(item, "to"))
+        x, y = torch_compat.tree_map(self._moved, tuple(batch), lambda item: hasattr(item, "to"))
         kind, is_cast = self.device.type, self.autocast is not None
         # The caller's own autocast may enclose this. It must not reach backward, and its cache
         # would keep the weights of the first step for ever.
@@ -73,7 +73,7 @@ def check_form(batch: Any) -> None:
 def _count(x: Any, y: Any) -> int:
     if isinstance(x, torch.Tensor) and x.dim():
         return len(x)
-    leaves = torch_private.tree_leaves((y, x))
+    leaves = torch_compat.tree_leaves((y, x))
     arrays = (t for t in leaves if isinstance(t, torch.Tensor | numpy.ndarray) and t.ndim)
     return next(map(len, arrays), 1)
 
