@@ -92,10 +92,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--samples", type=int, default=12_800, help="in one epoch")
+    parser.add_argument("--samples", type=int, default=6_400, help="in one epoch")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     samples = use_one_worker()
+    torch.set_num_threads(1)  # Idle threads would spin on the cores that the plain loader needs.
     with ap.local(2, device="cpu") as cluster:
         for name, side in (("Python-heavy, 32x32", 32), ("Python-heavy, 224x224", 224)):
             data = Pictures(options.samples, side, steps=30_000)
