@@ -380,7 +380,63 @@ class Delegating(Base):
         return self.cache[index]
 
 
-LAZY = [Base, Flagged, Sharded, Cached, ByProcess, Delegating]
+class GuardedByItsCaller(Flagged):
+    def open(self):
+        self.connection = connect()
+
+    def value(self, index):
+        if not self.is_open:
+            self.open()
+            self.is_open = True
+        return ask(self.connection, index)
+
+
+class Listed(Base):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.connections, self.settings = [None] * 2, {"step": 1}
+
+    def value(self, index):
+        settings = self.settings
+        if "spare" not in settings:
+            settings["spare"] = connect()
+        if self.connections[index % 2] is None:
+            self.connections[index % 2] = connect()
+        return ask(self.connections[index % 2], index) * ask(settings["spare"], settings["step"])
+
+
+class Configured(Base):
+    """Its setting is assigned beside its handle, and must stay the user's."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.connection, self.error = None, 1000
+
+    def use(self, error):
+        self.connection, self.error = connect(), error
+        return self
+
+    def value(self, index):
+        if self.connection is None:
+            self.use(self.error)
+        return ask(self.connection, index) + (1000 if self.error else 0)
+
+
+def configured(folder):
+    return Configured(folder).use(0)
+
+
+LAZY = [
+    Base,
+    Flagged,
+    Sharded,
+    Cached,
+    ByProcess,
+    Delegating,
+    GuardedByItsCaller,
+    Listed,
+    configured,
+]
 
 
 class Mixture(Drawing):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 import os
 
@@ -158,7 +159,23 @@ def with_attribute(model):
     return LOSS
 
 
+def with_rebound_dict(model):
+    def count(self, x):
+        self.totals = {name: total + len(x) for name, total in self.totals.items()}
+        return x.relu()
+
+    model[2] = Net(count, totals={"samples": 0})
+    return LOSS
+
+
+def with_iterator(model):
+    steps = itertools.count(1)
+    return lambda output, target: next(steps) and LOSS(output, target)
+
+
 SIDE_EFFECTS = {
+    "model.2 (Net: totals)": with_rebound_dict,
+    "steps (count": with_iterator,
     "loss_fn's losses (list)": with_list_in_closure,
     "loss_fn's right (Tensor)": with_sum_in_tensor,
     "loss_fn's metric (MulticlassAccuracy": with_metric,

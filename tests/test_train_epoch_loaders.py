@@ -1,5 +1,6 @@
 """A copy of the user's data set and loader behaves as the original would."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -184,9 +185,43 @@ def test_only_what_loading_opens_is_left_behind(count, tmp_path, lazy):
     data = lazy(tmp_path)
     assert data[3] == (3, 3)
     count(loader(data, 2))
+    data = lazy(tmp_path)
     data.lock = threading.Lock()
     with pytest.raises(ap.Error, match=r"The data set cannot be pickled.*lock"):
         count(loader(data, 2))
+
+
+def test_a_handle_out_of_reach_leaves_the_workers_the_earlier_data_set(count, tmp_path, caplog):
+    class Data(stateful.Base):
+        connection = None
+
+        @functools.cached_property
+        def factor(self):
+            return 1
+
+        def value(self, index):
+            Data.connection = Data.connection or stateful.connect()
+            return stateful.ask(Data.connection, index) * self.factor
+
+    batches = loader(Data(tmp_path), 2)
+    for _ in range(3):
+        count(batches)
+    (warning,) = caplog.messages
+    assert "will not see your changes" in warning and "sqlite3.Connection" in warning
+
+
+def test_what_a_data_set_writes_to_its_arrays_lasts_no_longer_than_the_rest(count, tmp_path):
+    class Data(stateful.Base):
+        def value(self, index):
+            if not self.is_halved[index]:
+                self.table[index] /= 2
+                self.is_halved[index] = True
+            return int(self.table[index, 0])
+
+    data = Data(tmp_path)
+    data.table, data.is_halved = 2 * table_of(120), np.zeros(120, bool)
+    for _ in range(3):
+        count(loader(data, 2, shuffle=False))
 
 
 @pytest.fixture

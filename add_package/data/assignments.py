@@ -1,4 +1,4 @@
-"""Reads from a class's bytecode which attributes some of its methods assign."""
+"""Reads from a class's bytecode which attributes some of its methods assign and test."""
 
 import dis
 import functools
@@ -6,6 +6,7 @@ import inspect
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 # The value of an assignment that is not a constant.
@@ -21,10 +22,12 @@ class Assignments(NamedTuple):
     by_function: list[dict[str, Any]]
     # The attributes that they put an item into, as in `self.files[path] = file`.
     filled: set[str]
+    # The attributes that a condition reads, as in `if not self.is_open`.
+    tested: set[str]
 
 
 def assignments_of(kind: type, methods: Iterable[str]) -> Assignments:
-    found, seen = Assignments(set(), [], set()), set()
+    found, seen = Assignments(set(), [], set(), set()), set()
     pending = deque(member for name in methods for member in _definitions(kind, name))
     while pending:
         if (member := pending.popleft()) in seen:
@@ -40,6 +43,7 @@ def assignments_of(kind: type, methods: Iterable[str]) -> Assignments:
         found.names.update(function.__code__.co_names)
         found.by_function.append(_assigned(instructions))
         found.filled.update(_filled(instructions))
+        found.tested.update(_tested(instructions))
         for name in function.__code__.co_names:
             pending += _definitions(kind, name)
             helper = function.__globals__.get(name)
@@ -89,4 +93,23 @@ def _filled(instructions: list[dis.Instruction]) -> set[str]:
     stores = {
         start(s) for s in instructions if s.opname == "STORE_SUBSCR" or s.argval == "setdefault"
     }
-    return {s.argval for s in instructions if s.opname == "LOAD_ATTR" and start(s) in stores}
+    # It may also be filled under another name, after `files = self.files`.
+    return {
+        step.argval
+        for step, following in pairwise(instructions)
+        if step.opname == "LOAD_ATTR"
+        and (start(step) in stores or (stores and following.opname.startswith("STORE_FAST")))
+    }
+
+
+def _tested(instructions: list[dis.Instruction]) -> set[str]:
+    """Strings count too, because of `hasattr(self, "file")`."""
+    tested, read = set[str](), set[str]()
+    for step in instructions:
+        if step.opname in ("LOAD_ATTR", "LOAD_CONST") and isinstance(step.argval, str):
+            read.add(step.argval)
+        elif "JUMP" in step.opname and "_IF_" in step.opname:
+            tested |= read
+        if step.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_ITER")):
+            read.clear()
+    return tested

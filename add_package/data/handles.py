@@ -6,8 +6,9 @@
 
 After one sample, in an earlier epoch or because the user looked at `dataset[0]`, the object holds a
 handle that cannot be pickled. The bytecode that loads samples says which attributes it assigns. If
-one of those cannot be pickled, it and the attributes that are assigned beside it (`is_open`,
-`current_shard`) get the values that `__init__` gave them. The user's own object is not changed.
+one of those cannot be pickled, it gets the value that `__init__` gave it. Where loading tests
+something else to know whether to open it (`is_open`, `current_shard`), so does that guard. Any
+other attribute may be a setting of the user's, and stays. The user's own object is not changed.
 """
 
 import types
@@ -17,6 +18,8 @@ from typing import Any
 from add_package.data.assignments import UNKNOWN, Assignments, assignments_of
 
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__call__")
+# The values with which a guard starts, as text.
+_NOT_YET = ("None", "False", "0", "-1", "''")
 
 
 class Unopener:
@@ -43,7 +46,7 @@ class Unopener:
         reduced = item.__reduce_ex__(5)
         if len(reduced) < 3 or type(reduced[2]) is not dict:
             return NotImplemented
-        state = _unopened(kind, reduced[2], handles, self._loading[kind])
+        state = self._unopened(kind, reduced[2], handles, self._loading[kind])
         return *reduced[:2], state, *reduced[3:]
 
     def _handles(self, item: Any, loading: Assignments) -> set[str]:
@@ -53,29 +56,37 @@ class Unopener:
             return {
                 name
                 for name, value in getattr(item, "__dict__", {}).items()
-                if name in assigned or (name in loading.filled and isinstance(value, dict))
+                if name in assigned or (name in loading.filled and isinstance(value, dict | list))
                 if not self._can_be_pickled(value)
             }
         finally:
             self._examining.remove(id(item))
 
+    def _unopened(
+        self, kind: type, state: dict[str, Any], handles: set[str], loading: Assignments
+    ) -> dict[str, Any]:
+        constructors = assignments_of(kind, ["__init__", "__post_init__"]).by_function
+        # `__init__` itself comes first, and its value wins over that of a method which it calls.
+        initial = {
+            name: value for values in reversed(constructors) for name, value in values.items()
+        }
+        assigned = set[str]().union(*loading.by_function)
+        guards = set() if handles & loading.tested else assigned & loading.tested
+        guards = {name for name in guards if repr(initial.get(name)) in _NOT_YET}
+        unopened = dict(state)
+        for name in state.keys() & (handles | guards):
+            if name not in assigned:
+                unopened[name] = self._without_handles(state[name])
+            elif name not in initial:
+                del unopened[name]
+            else:
+                unopened[name] = None if initial[name] is UNKNOWN else initial[name]
+        return unopened
 
-def _unopened(
-    kind: type, state: dict[str, Any], handles: set[str], loading: Assignments
-) -> dict[str, Any]:
-    constructors = assignments_of(kind, ["__init__", "__post_init__"]).by_function
-    # `__init__` itself comes first, and its value wins over that of a method which it calls.
-    initial = {name: value for values in reversed(constructors) for name, value in values.items()}
-    beside = {name for values in loading.by_function if handles & values.keys() for name in values}
-    unopened = dict(state)
-    for name in state.keys() & (handles | beside):
-        if name not in beside:  # A dict of handles, which loading fills.
-            unopened[name] = state[name].copy()
-            unopened[name].clear()
-        elif name not in initial:
-            del unopened[name]
-        elif initial[name] is not UNKNOWN:
-            unopened[name] = initial[name]
-        elif name in handles:
-            unopened[name] = None
-    return unopened
+    def _without_handles(self, filled: dict[Any, Any] | list[Any]) -> Any:
+        if isinstance(filled, list):
+            return [item if self._can_be_pickled(item) else None for item in filled]
+        rest = filled.copy()
+        for key in [key for key, item in filled.items() if not self._can_be_pickled(item)]:
+            del rest[key]
+        return rest

@@ -9,6 +9,7 @@ import os
 import secrets
 import sys
 import weakref
+import zlib
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -91,6 +92,7 @@ class Tables:
         else:
             self.memory = numpy.empty(layout.nbytes, numpy.uint8)
         self._rows = layout.rows(self.memory)
+        self._checksum: int | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -102,6 +104,12 @@ class Tables:
             part = rows[number :: self.layout.blocks]
             part[:], data = data[: part.size].reshape(part.shape), data[part.size :]
         self.arrived |= 1 << number
+        if self.is_complete:
+            self._checksum = zlib.crc32(self.memory.data)
+
+    def were_changed(self) -> bool:
+        """Whether a data set in this process has written to them, as it may once they are whole."""
+        return self._checksum is not None and self._checksum != zlib.crc32(self.memory.data)
 
     def shared(self, folder: Path) -> "Tables":
         """Returns these tables in memory that other processes can map."""
@@ -109,6 +117,7 @@ class Tables:
             return self
         shared = Tables(self.layout, folder)
         shared.memory[:], shared.arrived = self.memory, self.arrived
+        shared._checksum = self._checksum
         return shared
 
 

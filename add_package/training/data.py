@@ -1,8 +1,10 @@
 """A data set, packed: its large arrays in blocks, and all the rest as one description."""
 
+import copy
 import hashlib
 import io
 import mmap
+import operator
 import zlib
 from typing import Any
 
@@ -31,7 +33,7 @@ class PackedData:
     def __init__(self, loader: DataLoader[Any]) -> None:
         """Packed anew for every epoch, because the user may have changed it."""
         self._dataset, self.options = loader.dataset, source.Options.of(loader)
-        parts = source.parts_of(loader)
+        self._parts = parts = source.parts_of(loader)
         # Whether a copy may start before all blocks are there. A `worker_init_fn` runs only once.
         self.may_start_early = parts[2] is None
         self._unopener: Unopener | None = None
@@ -45,6 +47,11 @@ class PackedData:
         longest = max(map(len, self._rows), default=0)
         self.blocks = min(-(-size // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         self._checksums: object = None
+
+    def again_for(self, loader: DataLoader[Any]) -> "PackedData | None":
+        """Returns this description for another epoch, if it is of that loader's very objects."""
+        is_same = all(map(operator.is_, self._parts, source.parts_of(loader)))
+        return copy.copy(self) if is_same and self.options == source.Options.of(loader) else None
 
     def _pack(self, parts: object) -> None:
         self._tables: list[Table] = []

@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from add_package import torch_compat
 from add_package.cluster.open import default_cluster
 from add_package.cluster.tasks.executor import TaskExecutor
-from add_package.errors import BadOption, Error
+from add_package.errors import BadOption, CannotTravel, Error
 from add_package.master.wrapper import Distributed
 from add_package.training import pacing
 from add_package.training.batches import Batches
@@ -49,6 +49,8 @@ class _Memory:
     busy: float = 1.0
     # Whether the last epoch was the plain loop.
     has_stayed: bool = False
+    # The latest description of the data set.
+    data: PackedData | None = None
     has_warned_of_torch: bool = False
 
 
@@ -136,7 +138,7 @@ class _Epoch:
             return
         if not memory.has_stayed:
             # Before a sample changes it. And what cannot travel is refused before any step.
-            self._data = PackedData(self._loader)
+            self._data = self._pack_data()
         if memory.team and memory.team.job == self._job():
             memory.team.notice_changes(optimizer)
         batches = iter(self._loader)
@@ -176,7 +178,7 @@ class _Epoch:
         team.probe()
         if not (objection := team.objection(work)):
             started = time.perf_counter()
-            team.adopt(data := self._data or PackedData(self._loader))
+            team.adopt(data := self._data or self._pack_data())
             script = self._pack_script(data)
             team.has_bytecode = script.has_bytecode or data.has_bytecode
             work = work._replace(start_bytes=sum(b.size for b in (*script.blobs, *data.blobs)))
@@ -186,6 +188,22 @@ class _Epoch:
                 return
         team.say_once("plain", f"This is the plain loop, on this computer, because {objection}.")
         self._stay(batches)
+
+    def _pack_data(self) -> PackedData:
+        memory = self._memory
+        try:
+            memory.data = PackedData(self._loader)
+        except CannotTravel as error:
+            # Loading may have opened a file and kept it out of our reach, as in a global.
+            if not (memory.team and memory.data and (same := memory.data.again_for(self._loader))):
+                raise
+            memory.data = same
+            memory.team.say_once(
+                "earlier data",
+                "The workers keep the data set as it was before, and will not see your changes to "
+                f"it. {error}",
+            )
+        return memory.data
 
     def _pack_script(self, data: PackedData) -> PackedScript:
         script = PackedScript(self._stepper, None if data.options.num_workers else data.streams)

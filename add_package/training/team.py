@@ -70,8 +70,8 @@ class Team:
             log.warning(
                 "train_epoch: training changes %s on the workers, and that does not come back. "
                 "Here it sees only a part of the samples. For metrics, use the mean loss that "
-                "train_epoch returns, or evaluate the model after the call. Keep a count or an "
-                "average that must come back in a buffer of the model (register_buffer).",
+                "train_epoch returns, or evaluate the model after the call. Of buffers, an "
+                "average comes back, and so does an integer count of samples or batches.",
                 ", ".join(new[:_NAMED_OBJECTS]) + more,
             )
 

@@ -24,6 +24,8 @@ def reduce(item: Any) -> Any:
         return _reduce_tensor(item)
     if type(item) is _CACHED and (item.__module__ == "__main__" or "<" in item.__qualname__):
         return _cached, (item.__wrapped__, item.cache_parameters())
+    if type(item) is functools.cached_property:  # On Python 3.11 it holds a lock.
+        return type(item), (item.func,), {"attrname": item.attrname}
     return NotImplemented
 
 

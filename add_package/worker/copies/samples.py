@@ -58,7 +58,7 @@ class Samples:
             self._processes = ProcessLoader(folder, self._waiting)
 
         layout = Layout(data.tables, data.blocks)
-        if not (self._tables and earlier and earlier.digest == data.digest):
+        if not (self._tables and earlier and _can_stay(self._tables, earlier, data)):
             self._tables = None  # Its memory is free for the new ones.
             self._tables = Tables(layout, self._parent if self._processes else None)
         source = Source(self._pickled, layout, data.options, opening.seed)
@@ -115,6 +115,13 @@ class Samples:
     def _name(self, number: int) -> str:
         assert self._data
         return f"{self._data.digest.hex()}-{number}"
+
+
+def _can_stay(tables: Tables, earlier: Data, data: Data) -> bool:
+    """The rest of a data set starts each epoch afresh, so what it did to its tables must go too.
+    Loader processes write only to copies of their own."""
+    is_same = earlier.digest == data.digest
+    return is_same and bool(earlier.options.num_workers or not tables.were_changed())
 
 
 @contextlib.contextmanager

@@ -5,12 +5,13 @@ attributes, items, closures and the globals that the user's own code names. Late
 """
 
 import functools
+import io
+import itertools
 import sys
 import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy
@@ -117,8 +118,12 @@ class SideEffects:
             return is_derived or _values(old) == _values(new)
         if isinstance(old, numpy.ndarray) and isinstance(new, numpy.ndarray):
             return _values(old) == _values(new)
+        if isinstance(old, dict) and isinstance(new, dict) and depth:
+            keys = itertools.islice(old.keys() & new.keys(), _MAX_ITEMS)
+            is_alike = abs(len(old) - len(new)) <= _CACHE_KEYS
+            return is_alike and all(self._is_same(old[k], new[k], depth - 1) for k in keys)
         if isinstance(old, _SEQUENCES) and isinstance(new, _SEQUENCES) and depth:
-            pairs = islice(zip(old, new, strict=False), _MAX_ITEMS)
+            pairs = itertools.islice(zip(old, new, strict=False), _MAX_ITEMS)
             return len(old) == len(new) and all(self._is_same(*p, depth - 1) for p in pairs)
         return True  # A cache that is filled on first use, or an object that each step makes anew.
 
@@ -130,14 +135,18 @@ def _values(array: Any) -> bytes:
 
 
 def _size(item: Any) -> int | None:
-    return len(item) if isinstance(item, (*_SEQUENCES, dict, set)) else None
+    return len(item) if isinstance(item, (*_SEQUENCES, dict, set, bytearray)) else None
 
 
 def _contents(item: Any) -> dict[Any, Any]:
     if isinstance(item, _SEQUENCES):
-        return dict(enumerate(islice(item, _MAX_ITEMS)))
+        return dict(enumerate(itertools.islice(item, _MAX_ITEMS)))
     if isinstance(item, dict):
-        return dict(islice(item.items(), _MAX_ITEMS))
+        return dict(itertools.islice(item.items(), _MAX_ITEMS))
+    if isinstance(item, itertools.count):
+        return {"value": repr(item)}
+    if isinstance(item, io.StringIO | io.BytesIO):
+        return {} if item.closed else {"position": item.tell()}
     if isinstance(item, types.FunctionType):
         return _variables(item)
     if isinstance(item, types.MethodType):
