@@ -254,7 +254,7 @@ def graph_is_retained() -> bool:
 
 
 def backward_pass_id() -> int:
-    """During a backward pass: a number that no other has."""
+    """Returns a number that only the running backward pass has, or -1 outside one."""
     return torch._C._current_graph_task_id()
 
 
@@ -265,7 +265,7 @@ def active_transform() -> str | None:
     if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined]
         return "the model is being traced or exported"
     if _is_in_selective_checkpoint():
-        return "it is inside a selective checkpoint, which must see each op"
+        return "a selective checkpoint, or another dispatch mode with saved-tensor hooks, is active"
     return None
 
 

@@ -65,7 +65,9 @@ def test_the_decision_may_change_before_the_recomputation(cluster, decide, first
 
     compare(model, fast, around, x)
     assert (jobs[0] > 0) == (first == "spread")
-    assert (fast.last_run.jobs > 0) == ((first if again == "as before" else again) == "spread")
+    is_spread_again = (first if again == "as before" else again) == "spread"
+    # A reentrant checkpoint's second run is a call of its own. Any other adds to the first.
+    assert (fast.last_run.jobs > 0) == (is_spread_again or (jobs[0] > 0 and not reentrant))
 
 
 @pytest.mark.parametrize("split", ["auto", "batch"])
@@ -80,6 +82,38 @@ def test_running_statistics_are_updated_as_often_as_in_a_plain_checkpoint(cluste
 
     compare(model, fast, around, randn(4, 3, 8, 8))
     assert fast[1].num_batches_tracked == 3
+
+
+@pytest.mark.parametrize("split", ["auto", "batch"])
+def test_other_state_changes_as_often_as_in_a_plain_checkpoint(cluster, split):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.head(torch.fft.fft(self.stem(x.detach())).real)
+
+    model = Net(forward, stem=small_cnn(norm=True).requires_grad_(False), head=conv(2, 2))
+    model.register_buffer("calls", torch.tensor(0))
+    fast = ap.distribute(copy.deepcopy(model), cluster, split=split)
+    compare(model, fast, partial(checkpoint, use_reentrant=False), randn(4, 3, 8, 8))
+    assert fast.calls == fast.stem[1].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize(("first", "again"), list(itertools.product(DECISIONS[:2], repeat=2)))
+def test_a_gradient_penalty_may_be_inside_a_checkpoint(cluster, decide, first, again):
+    model = nn.Sequential(conv(), nn.Tanh(), conv())
+    fast = ap.distribute(copy.deepcopy(model), cluster)
+
+    def around(net, x):
+        def penalty(t):
+            (slope,) = torch.autograd.grad((y := net(t)).square().sum(), t, create_graph=True)
+            return y + slope.square()
+
+        decide(first)
+        y = checkpoint(penalty, x, use_reentrant=False)
+        decide(again)
+        return y
+
+    compare(model, fast, around, randn(2, 3, 6, 6))
+    assert (fast.last_run.jobs > 0) == ("spread" in (first, again))
 
 
 def test_a_checkpointed_call_that_stays_local_keeps_no_activation(cluster, monkeypatch):

@@ -97,11 +97,26 @@ def test_a_call_that_stays_local_runs_compiled_as_the_user_asked(cluster):
 
 
 def test_compiled_dropout_never_replaces_the_mask_of_the_recorded_call(cluster):
-    model, backend = nn.Sequential(conv(), nn.Dropout()), Backend()
+    model, backend, x = nn.Sequential(conv(), nn.Dropout(0)), Backend(), randn(2, 3, 8, 8)
     fast = ap.distribute(torch.compile(model, backend=backend), cluster)
+    fast(x)
+    model[1].p = 0.5
+    assert ap.verify(fast, x)
+    backend.runs = 0
     for _ in range(3):
-        fast(randn(2, 3, 8, 8))
+        fast(x)
     assert backend.runs == 0
+
+
+def test_a_compiled_checkpoint_updates_its_statistics_alike_in_every_call(cluster):
+    def forward(self, x):
+        return checkpoint(self.block, self.a(x), use_reentrant=False)
+
+    model = Net(forward, a=conv(), block=small_cnn(norm=True))
+    fast = ap.distribute(torch.compile(model, backend="aot_eager"), cluster)
+    for _ in range(3):
+        fast(randn(2, 3, 8, 8)).sum().backward()
+    assert model.block[1].num_batches_tracked == 6
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

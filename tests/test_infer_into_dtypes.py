@@ -140,3 +140,10 @@ def test_later_layers_read_the_result_before_it_is_rounded(cluster, monkeypatch)
     ap.infer_into(ap.distribute(model, cluster, split="channel"), x, out)
     np.testing.assert_array_equal(out, model(x)[0].round().clamp(0, 255).detach())
     torch.testing.assert_close(*scores, **EXACT)
+
+
+def test_large_labels_pass_exactly_through_a_model_without_weights(cluster):
+    source = np.arange(2**25, 2**25 + 64, dtype="int32").reshape(8, 8)
+    out = np.zeros((4, 4), "int32")
+    ap.infer_into(ap.distribute(nn.MaxPool2d(2), cluster), source, out)
+    assert (out == source[1::2, 1::2]).all()

@@ -93,3 +93,13 @@ def test_a_handler_that_forward_installs_stays(cluster, ctrl_c_raises):
 
     y = ap.distribute(Net(forward, a=conv()), cluster, split="batch")(randn(2, 3, 4, 4))
     assert (signal.getsignal(signal.SIGINT), type(y)) == (sys.exit, torch.Tensor)
+
+
+def test_explain_restores_the_whole_model_before_it_is_interrupted(
+    cluster, ctrl_c_raises, monkeypatch
+):
+    model = Net(lambda self, x: setattr(self, "calls", 1) or self.a(x), a=conv(), calls=0)
+    monkeypatch.setattr("numpy.random.set_state", lambda state: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        ap.explain(ap.distribute(model, cluster, split="batch"), randn(2, 3, 4, 4))
+    assert model.calls == 0

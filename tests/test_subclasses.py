@@ -28,7 +28,17 @@ class Constructing(torch.Tensor):
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-        return cls(result) if type(result) is not cls and func is F.conv2d else result
+        is_plain = isinstance(result, torch.Tensor) and not isinstance(result, cls)
+        return cls(result) if is_plain and func in (F.conv2d, F.dropout) else result
+
+
+class Particular(torch.Tensor):
+    """Asks for its operand's exact class."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result * 2 if func is F.conv2d and type(args[0]) is Particular else result
 
 
 class OwnParameter(nn.Parameter):
@@ -39,7 +49,7 @@ def call_both(model, cluster, x, **options):
     """Returns the distributed result and the plain one, whose numbers are equal, and the run."""
     twin = copy.deepcopy(model)
     fast = ap.distribute(twin, cluster, **options)
-    actual, expected = fast(x), model(x)
+    actual, expected = ((torch.manual_seed(0), net(x))[1] for net in (fast, model))
     assert type(actual) is type(expected)
     for y in (actual, expected):
         y.square().sum().backward()
@@ -98,10 +108,11 @@ def test_a_subclass_hears_of_each_op(cluster, kind, split):
     assert run.remote_fraction == (split == "space")
 
 
-def test_a_subclass_that_needs_real_tensors_gets_them(cluster):
-    x = randn(2, 3, 8, 8).as_subclass(Constructing)
-    _, _, run = call_both(nn.Sequential(conv(), conv()), cluster, x, split="space")
-    assert "Constructing, which needs real tensors" in run.on_master["conv2d"]
+@pytest.mark.parametrize("kind", [Constructing, Particular])
+def test_a_subclass_that_needs_real_tensors_gets_them_and_no_op_runs_twice(cluster, kind):
+    model, x = nn.Sequential(nn.Dropout(), conv(), conv()), randn(2, 3, 8, 8).as_subclass(kind)
+    _, _, run = call_both(model, cluster, x, split="space")
+    assert f"{kind.__name__}, which needs real tensors" in run.on_master["conv2d"]
 
 
 def test_a_subclass_of_parameter_is_a_weight(cluster):

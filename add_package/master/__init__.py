@@ -13,5 +13,5 @@ dispatch     sends jobs, to our queue or a `foreign` Executor, and waits for the
 `staying` skips all that for a call that stays local, except under `checkpointing`.
 `report` is `last_run`, with its `trace` and its `display` in a notebook.
 `explanation`, `streaming` and `verification` are `explain`, `infer_into` and `verify`.
-`casting` and `comparison` serve the last two.
+`trials`, `casting` and `comparison` serve them.
 """

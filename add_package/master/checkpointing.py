@@ -6,14 +6,12 @@ hidden from the hooks. They see only the ops that have no rule, which are the sa
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from add_package import torch_compat
-from add_package.tiling.execute import Tensors
 
 
 def hidden_from_hooks() -> contextlib.AbstractContextManager[Any]:
@@ -23,20 +21,10 @@ def hidden_from_hooks() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
 
 
-def keeping_nothing(compute: Callable[[], Tensors]) -> Tensors:
-    """Computes a segment on the master, and again in backward: the user wants to save memory."""
-
-    def unobserved() -> Tensors:
-        with torch_compat.unobserved():
-            return compute()
-
-    return checkpoint(unobserved, use_reentrant=False, preserve_rng_state=False)
-
-
 class Recomputation:
-    """Makes the checkpoint run a call again if the call updates running statistics.
+    """Makes the checkpoint run a call again in backward, although no gradient may need that.
 
-    Nothing else may need that. But plain PyTorch does it, and so updates the statistics twice.
+    Plain PyTorch does, and so updates running statistics and other state of the model twice.
     """
 
     def __init__(self) -> None:

@@ -32,5 +32,7 @@ class Context:
     draws_as_plain: bool = True
     # Whether it has run a function of `torch.compile` uncompiled.
     skipped_compiling: bool = False
+    # Whether a BatchNorm in training has run on the master, as it does inside a checkpoint.
+    has_norm_on_master: bool = False
     # The options that it could not honour, each with the reason.
     ignored: set[str] = field(default_factory=set)

@@ -54,7 +54,7 @@ class Promise:
 
 # By the tensor's id. Not in its `__dict__`, which subclasses copy from one tensor to another.
 _promises: dict[int, tuple[Promise, weakref.ref[torch.Tensor]]] = {}
-# Its `is_in_subclass` is true while a subclass's `__torch_function__` runs for the recorder.
+# Its `subclass_results` is a dict while a subclass's `__torch_function__` runs for the recorder.
 thread_state = threading.local()
 
 
@@ -77,7 +77,7 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from compiled code. If that wants a gradient, `_Tripwire` objects."""
-        if getattr(thread_state, "is_in_subclass", False):
+        if getattr(thread_state, "subclass_results", None) is not None:
             raise Unrecordable
         args, kwargs = torch_compat.map_tensors(
             lambda x: _value_of(x).detach(), (args, kwargs or {}), Deferred

@@ -47,13 +47,16 @@ class Distribution:
     cluster: Executor | None
     weights: Weights = field(default_factory=Weights)
     last_run: LastRun = field(default_factory=LastRun)
-    staying: Staying = field(default_factory=Staying)
+    staying: Staying = field(init=False)
     # The cluster of the latest call, and what belongs to it.
     _executor: Executor | None = None
     _transport: Transport | None = None
     _planner: Planner | None = None
     _switching: threading.Lock = field(default_factory=threading.Lock)
     _warnings: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.staying = Staying(self.model)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.options.split == "none":  # Nothing need be hidden from torch.compile then.
@@ -65,7 +68,7 @@ class Distribution:
         if reason := self.reason_to_stay():
             self._warn_of_no_job(reason)
             return self._run_plainly({"forward": reason}, function, args, kwargs)
-        context, signature = self._context(), Staying.signature(self.model, (args, kwargs))
+        context, signature = self._context(), self.staying.signature((args, kwargs))
         if (reasons := self.staying.reasons(signature, context)) is not None:
             return self._run_plainly(reasons, function, args, kwargs)
         self.last_run, before = context.report, generator_states()
@@ -162,7 +165,10 @@ class Distribution:
                 self._planner = Planner(speeds_of(self._transport), self.options.wire)
             parts = cluster, self._transport, self._planner, self.options, self.weights
         is_checkpointed = torch_compat.saved_tensor_hooks() is not None
-        return Context(*parts, LastRun(), evaluate, is_checkpointed=is_checkpointed)
+        # A checkpoint's recomputation counts as a part of the latest call's backward pass.
+        is_repeat = is_checkpointed and torch_compat.backward_pass_id() != -1
+        report = self.last_run if is_repeat else LastRun()
+        return Context(*parts, report, evaluate, is_checkpointed=is_checkpointed)
 
 
 @shielded

@@ -11,10 +11,10 @@ from typing import Any, cast
 import torch
 
 from add_package import torch_compat
-from add_package.master.checkpointing import hidden_from_hooks, keeping_nothing
+from add_package.master.checkpointing import hidden_from_hooks
 from add_package.master.choice import Choice, Step
 from add_package.master.context import Context
-from add_package.master.functions import RemoteSegment, run_here
+from add_package.master.functions import RemoteSegment, run_here, run_here_leanly
 from add_package.master.passes import Passes
 from add_package.master.pending import Leaf, Pending
 from add_package.master.speeds import masters_flops
@@ -171,10 +171,9 @@ class _Runner:
                 if origins[v] in self.exposed
             }
         if not step.forecast:
-            compute = partial(run_here, program, leaves)
             is_lean = self.context.is_checkpointed and program.has_backward and not are_views
             with self.context.report._trace.span("on the master"):
-                outputs = keeping_nothing(compute) if is_lean else compute()
+                outputs = (run_here_leanly if is_lean else run_here)(program, leaves)
             return outputs if are_views else _in_own_memory(outputs, strides, leaves)
 
         guards = {v: pending.guards.get(origin, []) for v, origin in enumerate(origins)}

@@ -12,7 +12,7 @@ from add_package.master.evaluation import device_of, note_where, request_for
 from add_package.master.forecast import TRY_TRAIN_EPOCH, Forecast, limit_of
 from add_package.master.pending import Pending
 from add_package.master.report import readable_size
-from add_package.master.verification import state_restored, with_fresh_tensors
+from add_package.master.trials import state_restored, with_fresh_tensors
 from add_package.master.wrapper import Distributed
 from add_package.tiling.execute import Tensors
 

@@ -8,6 +8,7 @@ import torch
 
 from add_package import torch_compat
 from add_package.errors import Error
+from add_package.master.checkpointing import hidden_from_hooks
 from add_package.master.interrupts import guarded, interruptible
 from add_package.master.passes import Passes
 from add_package.master.pending import Guard, Leaf
@@ -43,6 +44,57 @@ class _Earlier(torch.autograd.Function):
         return gradients[0], None
 
 
+def run_here_leanly(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    """As `run_here`, but keeps no activation, and computes them again in backward."""
+    trained = [value for value in leaves if program.graph[value].grad]
+    outputs = _Lean.apply(program, leaves, trained, *(leaves[value].tensor for value in trained))
+    return dict(zip(program.outputs, outputs, strict=True))
+
+
+class _Lean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, leaves: Any, trained: list[int], *edges: Any) -> Any:
+        ctx.parts = program, leaves, trained
+        ctx.set_materialize_grads(False)
+        values = {v: (leaf.snapshot or leaf).tensor.detach() for v, leaf in leaves.items()}
+        found = run_here(program, {value: Leaf(tensor) for value, tensor in values.items()})
+        # Copies, because a rule may return a view of its operand.
+        outputs = {value: found[value].clone() for value in program.outputs}
+        ctx.mark_non_differentiable(*(x for v, x in outputs.items() if not program.graph[v].grad))
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        program, leaves, trained = ctx.parts
+        given = {v: g for v, g in zip(program.outputs, gradients, strict=True) if g is not None}
+        with torch_compat.unobserved(), hidden_from_hooks():
+            found = _computed_again(partial(run_here, program), leaves, trained, given)
+        return None, None, None, *map(found.get, trained)
+
+
+def _computed_again(
+    run: Callable[[dict[int, Leaf]], Tensors],
+    leaves: dict[int, Leaf],
+    trained: list[int],
+    gradients: Tensors,
+) -> Tensors:
+    """Returns the gradients of the `trained` leaves by another forward pass, and autograd."""
+    if not gradients:
+        return {}
+    with torch.enable_grad():
+        # Views, so that a leaf that is computed from another does not pass its gradient on.
+        views = {v: x._replace(tensor=x.tensor.view_as(x.tensor)) for v, x in leaves.items()}
+        outputs = run(views)
+    found = torch.autograd.grad(
+        [outputs[value] for value in gradients],
+        [views[value].tensor for value in trained],
+        list(gradients.values()),
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    return dict(zip(trained, found, strict=True))
+
+
 class RemoteSegment:
     """Lives as long as autograd's graph does, and lets go of its tensors when that would."""
 
@@ -75,7 +127,7 @@ class RemoteSegment:
         return [outputs[value].to(devices[value]) for value in self.program.outputs]
 
     def backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
-        with torch_compat.unobserved(), self.report._timing():
+        with torch_compat.unobserved(), hidden_from_hooks(), self.report._timing():
             return self._backward(gradients)
 
     def _backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
@@ -87,13 +139,17 @@ class RemoteSegment:
         assert self._passes
         if torch.is_grad_enabled():
             self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
-            found = self._computed_again(partial(run_here, self.program), gradients)
+            found = _computed_again(
+                partial(run_here, self.program), self._leaves, self._trained, gradients
+            )
         else:
             try:
                 found = self._passes.backward(gradients)
                 found = {v: g.to(self._leaves[v].tensor.device) for v, g in found.items()}
             except TooLarge:
-                found = self._computed_again(self._in_smaller_tiles, gradients)
+                found = _computed_again(
+                    self._in_smaller_tiles, self._leaves, self._trained, gradients
+                )
         if not torch_compat.graph_is_retained():
             self._spent |= reached
             ends = (value for value in self.program.outputs if graph[value].grad)
@@ -118,26 +174,6 @@ class RemoteSegment:
                     f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
                     f"{torch_compat.version(tensor)}; expected version {version} instead."
                 )
-
-    def _computed_again(
-        self, run: Callable[[dict[int, Leaf]], Tensors], gradients: Tensors
-    ) -> Tensors:
-        """The gradients by way of another forward pass, and ordinary autograd."""
-        with torch.enable_grad():
-            # Views, so that a leaf that is computed from another does not pass its gradient on.
-            leaves = {
-                v: leaf._replace(tensor=leaf.tensor.view_as(leaf.tensor))
-                for v, leaf in self._leaves.items()
-            }
-            outputs = run(leaves)
-        found = torch.autograd.grad(
-            [outputs[value] for value in gradients],
-            [leaves[value].tensor for value in self._trained],
-            list(gradients.values()),
-            create_graph=torch.is_grad_enabled(),
-            allow_unused=True,
-        )
-        return dict(zip(self._trained, found, strict=True))
 
 
 class _Remote(torch.autograd.Function):

@@ -28,7 +28,6 @@ from add_package.master.deferred import (
     FACTORIES,
     METADATA,
     Deferred,
-    Unrecordable,
     is_pending,
     settle,
     settled,
@@ -92,10 +91,12 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         try:
             if func in CAPTURES and (subclass := subclasses.in_charge(types)):
-                with contextlib.suppress(Unrecordable), self:
-                    return subclasses.dispatch(subclass, func, types, args, kwargs)
+                result = subclasses.dispatch(self, subclass, func, types, args, kwargs)
+                if any(map(self._is_activation, tensors_in((args, kwargs)))):
+                    self.mark(tensors_in(result))
+                return result
             with self.standing_by():
-                return self._call(func, types, args, kwargs)
+                return subclasses.noted(func, self._call(func, types, args, kwargs))
         finally:
             deliver()
 
@@ -135,7 +136,7 @@ class Recorder(TorchFunctionMode):
                 return
             pending.on_value = lambda value, tensor: self._settle(held.pop(value, []), tensor)
             values = self._context.evaluate(self._context, pending, set(held))
-            if pending.updates and self._context.is_checkpointed:
+            if self._context.is_checkpointed:
                 self.recomputation.trigger_from(values.values())
             for value in list(held):
                 if isinstance(values[value], torch.Tensor):
@@ -240,8 +241,10 @@ class Recorder(TorchFunctionMode):
         self.mark(results)
         if reason and (results or was_waiting):
             self._context.report.on_master.setdefault(name, reason)
-        if func is F.batch_norm and kwargs.get("training") and self._context.options.norm_group:
-            self._context.ignored.add(f"a BatchNorm did not get norm='tile', because {reason}")
+        if _is_live_batch_norm(func, args, kwargs):
+            self._context.has_norm_on_master = True
+            if self._context.options.norm_group:
+                self._context.ignored.add(f"a BatchNorm did not get norm='tile', because {reason}")
         if is_convolution and not result.is_meta:
             self._context.report._flops[False] += convolution_flops(
                 tensors[0].shape, tensors[1].shape, result.shape, transposed=is_transposed
@@ -293,6 +296,11 @@ class Recorder(TorchFunctionMode):
                 raise BadOption(
                     f"tile is {tile}, but this input has {axes} spatial axes. Give {axes}."
                 )
+
+
+def _is_live_batch_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_batch_norm = func is F.batch_norm or func is torch.batch_norm
+    return is_batch_norm and bool(args[5] if len(args) > 5 else kwargs.get("training"))
 
 
 def _name(func: Any) -> str:

@@ -20,38 +20,43 @@ class _Verdict(NamedTuple):
     on_master: dict[str, str]
     workers: list[str]
     until: float
+    # Of a compiled model: its modules' `_settings`, which decide whether it draws random numbers.
+    settings: list[object] | None
 
 
 class Staying:
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
         self._verdicts: dict[Hashable, _Verdict] = {}
 
-    @staticmethod
-    def signature(model: torch.nn.Module, arguments: Any) -> Hashable:
-        """A wrong match costs speed, never a wrong number: the model itself is what runs."""
+    def signature(self, arguments: Any) -> Hashable:
+        """A wrong match only costs speed, because the model itself is what runs."""
         tensors = tensors_in(arguments, deep=True)
         forms = ((x.shape, x.dtype, x.device) for x in tensors if not x.is_nested)
-        return model.training, torch.is_grad_enabled(), *forms
+        return self._model.training, torch.is_grad_enabled(), *forms
 
     def reasons(self, signature: Hashable, context: Context) -> dict[str, str] | None:
         verdict = None if context.is_checkpointed else self._verdicts.get(signature)
-        if verdict and time.monotonic() < verdict.until and verdict.workers == _ready(context):
-            return dict(verdict.on_master)
-        return None
+        if not verdict or time.monotonic() >= verdict.until or verdict.workers != _ready(context):
+            return None
+        is_same = verdict.settings is None or verdict.settings == _settings(self._model)
+        return dict(verdict.on_master) if is_same else None
 
     def note(self, signature: Hashable, context: Context, has_drawn: bool) -> None:
-        """`has_drawn` says whether the call took random numbers, which compiled code draws in a
-        way of its own."""
+        """`has_drawn` says whether the call took random numbers. Compiled code draws them in a way
+        of its own, and updates the statistics inside a checkpoint once instead of twice."""
         is_plain = (
             context.draws_as_plain
             and not context.options.norm_group
-            and not (context.skipped_compiling and has_drawn)
+            and not (context.skipped_compiling and (has_drawn or context.has_norm_on_master))
         )
         if is_plain and context.choices and all(c.is_settled for c in context.choices):
             if len(self._verdicts) >= _REMEMBERED:
                 self._verdicts.clear()
             until = time.monotonic() + _SECONDS
-            self._verdicts[signature] = _Verdict(context.report.on_master, _ready(context), until)
+            settings = _settings(self._model) if context.skipped_compiling else None
+            reasons = context.report.on_master
+            self._verdicts[signature] = _Verdict(reasons, _ready(context), until, settings)
 
 
 def generator_states() -> list[bytes]:
@@ -62,6 +67,12 @@ def generator_states() -> list[bytes]:
     elif torch.mps.is_available():
         states.append(torch.mps.get_rng_state())
     return [state.numpy().tobytes() for state in states]
+
+
+def _settings(model: torch.nn.Module) -> list[object]:
+    """Returns the switches and rates of all its modules, such as `training` and dropout's `p`."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in values if isinstance(value, int | float)]
 
 
 def _ready(context: Context) -> list[str]:

@@ -171,7 +171,9 @@ class _Stream:
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
         shape = _with_leading_axes(tuple(self._source.shape), model)
         like = weights[0] if weights else torch.empty(0)
-        if not weights and "64" in str(self._source.dtype):
+        if not weights and str(self._source.dtype).endswith(
+            ("64", "int32")
+        ):  # float32 would round.
             like = like.double()
         node = Node(INPUT, (), (), shape, like.dtype, False)
         return recorder.placeholder(node, like.device, self._window(self._source, node))

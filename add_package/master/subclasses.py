@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from add_package import torch_compat
-from add_package.master.deferred import Unrecordable, real_class, thread_state
+from add_package.master.deferred import Unrecordable, real_class, settled, thread_state
 
 # Those whose `__torch_function__` has turned out to need real tensors.
 _unrecordable: weakref.WeakSet[type] = weakref.WeakSet()
@@ -33,7 +34,15 @@ def can_defer(kind: Any) -> bool:
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
         and not any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
         and kind not in _unrecordable
+        and not _asks_for_exact_classes(kind)
     )
+
+
+def _asks_for_exact_classes(kind: Any) -> bool:
+    """`type(x) is cls` would be false of a deferred tensor, whose class only derives from it."""
+    methods = (vars(base).get("__torch_function__") for base in kind.__mro__)
+    codes = [getattr(getattr(method, "__func__", None), "__code__", None) for method in methods]
+    return any(code and {"type", "__class__"} & {*code.co_names} for code in codes)
 
 
 def in_charge(types: Iterable[type]) -> Any:
@@ -50,16 +59,41 @@ def objection(types: Iterable[type]) -> str | None:
     return f"an operand is a {names}, which needs real tensors" if names else None
 
 
-def dispatch(kind: Any, func: Any, types: Iterable[type], args: Any, kwargs: Any) -> Any:
-    """Raises `Unrecordable` if the call must run on the master after all."""
-    before, thread_state.is_in_subclass = getattr(thread_state, "is_in_subclass", False), True
+def dispatch(
+    recorder: TorchFunctionMode, kind: Any, func: Any, types: Iterable[type], args: Any, kwargs: Any
+) -> Any:
+    """Calls the subclass's `__torch_function__`, with the recorder listening."""
+    types, results = tuple({*map(real_class, types)}), dict[Any, Any]()
+    outer, thread_state.subclass_results = getattr(thread_state, "subclass_results", None), results
     try:
-        result = kind.__torch_function__(func, tuple({*map(real_class, types)}), args, kwargs)
-        if result is NotImplemented:
-            raise Unrecordable
+        with recorder:
+            if (result := kind.__torch_function__(func, types, args, kwargs)) is not NotImplemented:
+                return result
     except Unrecordable:
         _unrecordable.add(kind)
-        raise
     finally:
-        thread_state.is_in_subclass = before
+        thread_state.subclass_results = outer
+    # Once more, with real tensors. The op itself must not run twice: it may draw or work in place.
+    args, kwargs, results = settled((args, kwargs, results))
+    with _Replaying(results):
+        if (result := kind.__torch_function__(func, types, args, kwargs)) is not NotImplemented:
+            return result
+    return func(*args, **kwargs)  # PyTorch then says that the subclass does not support it.
+
+
+def noted(func: Any, result: Any) -> Any:
+    """Keeps the result of an op that a subclass has made, until its `dispatch` is over."""
+    if (results := getattr(thread_state, "subclass_results", None)) is not None:
+        results.setdefault(func, result)
     return result
+
+
+class _Replaying(TorchFunctionMode):
+    """Answers the first call of each function with the result that it has had before."""
+
+    def __init__(self, results: dict[Any, Any]) -> None:
+        super().__init__()
+        self._results = results
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._results.pop(func) if func in self._results else func(*args, **(kwargs or {}))

@@ -9,13 +9,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from add_package import torch_compat
 from add_package.errors import BadType, Error
 from add_package.master.comparison import Comparison
+from add_package.master.staying import Staying
+from add_package.master.trials import state_restored, with_fresh_tensors
 from add_package.master.wrapper import Distributed
 from add_package.tiling.capture import CAPTURES
 from add_package.tiling.rules.dropout import dropout
@@ -102,7 +103,13 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     plain = _trial(model, watched, args, kwargs)
     if not plain.outputs:
         raise Error("The model returns no tensor that verify can find. Return a tuple or a dict.")
-    spread = _trial(model, partial(fast._add_package.forward, without_dropout), args, kwargs)
+    own = fast._add_package
+    # What this call teaches about staying local does not hold for one with dropout.
+    usual, own.staying = own.staying, Staying(model)
+    try:
+        spread = _trial(model, partial(own.forward, without_dropout), args, kwargs)
+    finally:
+        own.staying = usual
     remote_fraction = fast.last_run.remote_fraction
     expected, actual = plain.tensors, spread.tensors
     comparisons = [
@@ -182,7 +189,9 @@ class _Precision(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+        is_narrow = getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+        # A mere cast, or a new tensor, is no arithmetic.
+        if is_narrow and sum(isinstance(operand, torch.Tensor) for operand in args) > 1:
             self.narrow = self.narrow if self.narrow == torch.bfloat16 else result.dtype
         return result
 
@@ -193,51 +202,12 @@ class _Precision(TorchFunctionMode):
 
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if CAPTURES.get(func) is dropout else func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def state_restored(model: torch.nn.Module) -> Iterator[None]:
-    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
-        raise Error("The model's lazy layers have no weights yet. Call it once first.")
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    buffers = [(table, dict(table)) for table in map(torch_compat.buffer_table, model.modules())]
-    values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    for parameter, _ in gradients:
-        parameter.grad = None
-    # An optimizer may be stepped from these.
-    tables = map(torch_compat.accumulation_hook_table, model.parameters())
-    hooks: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
-    for table, _ in hooks:
-        table.clear()
-    generators = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        for table, _ in attributes:
-            table.clear()
-        for table, saved in hooks + attributes + buffers:
-            table.update(saved)
-        for tensor, value in values:
-            tensor.data.copy_(value)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-
-
-def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
-    """Copies, for a model to change as it likes. Those that get a gradient join `sources`."""
-
-    def fresh(tensor: torch.Tensor) -> torch.Tensor:
-        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
-        sources.extend([leaf] if leaf.requires_grad else [])
-        return leaf.clone()
-
-    return torch_compat.map_tensors(fresh, arguments)
+        # Inside a checkpoint it stays on, as it will be in the recomputation. Its masks are plain.
+        if CAPTURES.get(func) is dropout and (
+            torch.compiler.is_dynamo_compiling() or not torch_compat.saved_tensor_hooks()
+        ):
+            return args[0]
+        return func(*args, **(kwargs or {}))
 
 
 def _trial(
