@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -133,8 +133,8 @@ def defer(node: Node, strides: Shape, device: torch.device, kind: type = torch.T
 
 
 def bind(deferred: Deferred, promise: Promise) -> None:
-    key, forget = id(deferred), _promises.pop
-    _promises[key] = promise, weakref.ref(deferred, lambda _: forget(key, None))
+    # A callback in Python would swallow a Ctrl-C that came while it ran.
+    _promises[id(deferred)] = promise, weakref.ref(deferred, partial(_promises.pop, id(deferred)))
 
 
 def promise_of(deferred: torch.Tensor) -> Promise:
