@@ -118,7 +118,11 @@ def source(tmp_path):
     tools = [*PIP, "download", "-d", tmp_path / "tools", "setuptools"]
     if subprocess.run(tools, capture_output=True).returncode:
         pytest.skip("the build tools cannot be downloaded")
-    litter = shutil.ignore_patterns(".*", "build", "data", "*.egg-info", "__pycache__")
+    anywhere = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+
+    def litter(folder, names):
+        return anywhere(folder, names) | ({"data"} if Path(folder) == ROOT else set())
+
     return shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
 
 

@@ -11,7 +11,7 @@ import add_package as ap
 from support import Net, conv, python, randn
 
 SCRIPT = """
-    import gc, random, signal, sys, threading
+    import gc, random, signal, sys
     import torch
     from torch import nn
     import add_package as ap
@@ -32,11 +32,12 @@ SCRIPT = """
             nonlocal steps
             if (steps := steps - 1) == 0:
                 sys.setprofile(None)
-                threading.Thread(target=signal.raise_signal, args=[signal.SIGINT]).start()
+                signal.raise_signal(signal.SIGINT)
         sys.setprofile(count)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.setswitchinterval(1e-5)
+    # Between two calls Python may run a finalizer, and drop what that raises. A user presses again.
+    sys.unraisablehook = lambda ignored: press_ctrl_c_after(50)
     random.seed(0)
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)
     model, caught = nn.Sequential(*layers).double(), 0
@@ -48,7 +49,7 @@ SCRIPT = """
             x = torch.randn(2, 3, 6 + trial % 20, 6 + trial // 20).double()
             try:
                 press_ctrl_c_after(int(2 ** random.uniform(2, 14)))
-                while True:
+                for _ in range(1000):
                     wrappers[trial % 2](x)
             except KeyboardInterrupt:
                 caught += 1
@@ -62,7 +63,10 @@ SCRIPT = """
 
 def test_two_hundred_interrupts_in_calls_with_new_shapes_leave_no_trace(cluster):
     process = python(SCRIPT, stdin=-1)
-    output, _ = process.communicate(cluster._address.url() + "\n", timeout=280)
+    try:
+        output, _ = process.communicate(cluster._address.url() + "\n", timeout=280)
+    finally:
+        process.kill()
     assert (process.returncode, output.split()) == (0, ["200", "1.0"])
 
 

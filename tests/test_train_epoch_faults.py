@@ -147,6 +147,26 @@ def test_with_every_worker_held_by_a_task_the_master_trains(spread, caplog, tmp_
     assert spread == [] and "this computer finishes the epoch" in caplog.text
 
 
+def test_copies_that_wait_behind_long_tasks_are_given_up(
+    cluster, master, spread, caplog, monkeypatch, tmp_path
+):
+    model, meet = pupils.Counter(), pupils.waiting_for(2, tmp_path)
+    batches = loader(Numbers(400, meet), 4)
+    ap.train_epoch(model, batches, mean_target, sgd(model), master)
+    held = [cluster.submit(errands.unheard_of(errands.hold), tmp_path, name) for name in "ab"]
+    try:
+        wait_until(lambda: all(errands.runs(tmp_path, name) for name in "ab"))
+        monkeypatch.setattr("add_package.training.partner._GRACE_SECONDS", 0)
+        monkeypatch.setattr("add_package.training.attendance._STANDSTILL_SECONDS", 0)
+        model.seen.zero_()
+        loss = ap.train_epoch(model, batches, mean_target, sgd(model), master)
+    finally:
+        errands.release(tmp_path)
+    pupils.assert_saw_once(model, loss, range(400))
+    assert [future.result() for future in held] == ["a", "b"]
+    assert "busy with other work" in caplog.text
+
+
 def test_a_bad_sample_raises_its_own_error(cluster, spread):
     model, data = cnn(), pupils.patterns()
     data.tensors[1][300] = 9

@@ -86,7 +86,15 @@ def _is_shielded(frame: FrameType | None) -> bool:
     """A handler that outlasts its call, because the user's code has put it back, holds nothing."""
     verdict = None
     while frame and frame.f_code is not guarded.__code__:
-        if verdict is None and frame.f_code in (interruptible.__code__, *_shielded):
-            verdict = frame.f_code is not interruptible.__code__
+        if verdict is None and frame.f_code is interruptible.__code__:
+            verdict = False
+        elif verdict is None and (frame.f_code in _shielded or _is_finalizer(frame)):
+            verdict = True
         frame = frame.f_back
     return frame is not None and verdict is not False
+
+
+def _is_finalizer(frame: FrameType) -> bool:
+    """Python prints an exception that is raised in one of those, and goes on."""
+    module = frame.f_globals.get("__name__")
+    return frame.f_code.co_name == "__del__" or module in ("weakref", "_weakrefset")

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 # How often a worker may lose its copy, and how often copies may diverge.
 _MAX_LOSSES = _MAX_DIVERGENCES = 3
 _RECRUIT_SECONDS = 0.5
+# For how long all copies may be overdue at once. A link that stalls is back sooner than that.
+_STANDSTILL_SECONDS = 30.0
 
 
 class Attendance:
@@ -93,11 +95,17 @@ class Attendance:
         self.lose(partner)
 
     def give_up_on_stragglers(self) -> None:
-        """Only once others wait: the queue takes ten seconds to notice a closed lid."""
+        """Only once others wait: the queue takes ten seconds to notice a closed lid. Or once none
+        has moved for long, as when tasks hold every worker."""
         partners = list(self._team.partners.values())
-        if not self._batches and not all(partner.rounds for partner in partners):
+        if all(partner.seconds_overdue > _STANDSTILL_SECONDS for partner in partners):
             for partner in partners:
-                if partner.is_overdue and any(round_.is_needed for round_ in partner.rounds):
+                self._leave_out(partner, "it is busy with other work, or cut off.")
+        elif not self._batches and not all(partner.rounds for partner in partners):
+            for partner in partners:
+                if partner.seconds_overdue > 0 and any(
+                    round_.is_needed for round_ in partner.rounds
+                ):
                     self._give_up_on(partner)
 
     def _give_up_on(self, partner: Partner) -> None:

@@ -84,7 +84,8 @@ class Briefing:
             spare=[*self.script.blobs, *self.data.blobs] if opening else (),
             holds=[partner.hold],
             pin=member.id,
-            may_be_stolen=False,
+            # A copy that has trained nothing is not worth waiting for, behind a long task.
+            may_be_stolen=not partner.is_measured,
             max_crashes=1,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",

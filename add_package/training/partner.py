@@ -99,11 +99,12 @@ class Partner:
         return sum(round_.seconds for round_ in self.rounds) - spent
 
     @property
-    def is_overdue(self) -> bool:
+    def seconds_overdue(self) -> float:
+        """Is negative or 0 while its oldest round is still expected."""
         if not (self.rounds and self.is_measured):
-            return False
+            return 0.0
         grace = _GRACE_SECONDS + self.loader_seconds
-        return time.monotonic() - self._head_started > 2 * self.rounds[0].seconds + grace
+        return time.monotonic() - self._head_started - 2 * self.rounds[0].seconds - grace
 
     @property
     def loader_seconds(self) -> float:
