@@ -30,7 +30,8 @@ SCRIPT = """
     def press_ctrl_c_after(steps):
         def count(frame, event, arg):
             nonlocal steps
-            if (steps := steps - 1) == 0:
+            # Where a real signal is handled too: on entering a Python function.
+            if event == "call" and (steps := steps - 1) == 0:
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)
         sys.setprofile(count)
@@ -48,7 +49,7 @@ SCRIPT = """
         for trial in range(200):
             x = torch.randn(2, 3, 6 + trial % 20, 6 + trial // 20).double()
             try:
-                press_ctrl_c_after(int(2 ** random.uniform(2, 14)))
+                press_ctrl_c_after(int(2 ** random.uniform(1, 12.5)))
                 for _ in range(1000):
                     wrappers[trial % 2](x)
             except KeyboardInterrupt:
