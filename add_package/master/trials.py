@@ -34,7 +34,8 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
             table.clear()
             table.update(saved)
         for table, saved in buffers:
-            table.update(saved)
+            for name, buffer in saved.items():  # TorchScript's table has no `update`.
+                table[name] = buffer
         for tensor, value in values:
             if tensor.layout != torch.strided or not torch.equal(tensor, value):
                 tensor.data.copy_(value)
