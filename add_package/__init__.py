@@ -11,14 +11,14 @@ from add_package import joblib_hook
 from add_package.errors import Error, NoWorkers, WorkerLost
 
 if TYPE_CHECKING:
+    from add_package.api.explain import explain
+    from add_package.api.infer_into import infer_into
+    from add_package.api.verify import verify
+    from add_package.api.wrapper import distribute
     from add_package.cluster.client import Cluster
-    from add_package.cluster.open import connect, local
-    from add_package.master.explanation import explain
-    from add_package.master.streaming import infer_into
-    from add_package.master.verification import verify
-    from add_package.master.wrapper import distribute
-    from add_package.training.epoch import train_epoch
-    from add_package.worker.context import device
+    from add_package.cluster.connect import connect, local
+    from add_package.tasks.context import device
+    from add_package.training.train_epoch import train_epoch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,14 +39,14 @@ __all__ = [
 # Imported on first use: supervisors and the reporting commands must start without torch.
 _HOMES = {
     "Cluster": "cluster.client",
-    "connect": "cluster.open",
-    "local": "cluster.open",
-    "device": "worker.context",
-    "distribute": "master.wrapper",
-    "explain": "master.explanation",
-    "infer_into": "master.streaming",
-    "verify": "master.verification",
-    "train_epoch": "training.epoch",
+    "connect": "cluster.connect",
+    "local": "cluster.connect",
+    "device": "tasks.context",
+    "distribute": "api.wrapper",
+    "explain": "api.explain",
+    "infer_into": "api.infer_into",
+    "verify": "api.verify",
+    "train_epoch": "training.train_epoch",
 }
 
 joblib_hook.install()

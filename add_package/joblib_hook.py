@@ -19,9 +19,7 @@ def install() -> None:
 
 def _register(joblib: ModuleType) -> None:
     def make(**options: Any) -> object:
-        return importlib.import_module(f"{__package__}.cluster.tasks.joblib_backend").Backend(
-            **options
-        )
+        return importlib.import_module(f"{__package__}.api.joblib_backend").Backend(**options)
 
     if hasattr(joblib, "register_parallel_backend"):
         joblib.register_parallel_backend("add_package", make)

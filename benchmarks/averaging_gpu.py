@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import add_package as ap
 from add_package.bench.models import resnet18
-from add_package.cluster.open import running_or_local
+from add_package.cluster.connect import running_or_local
 from fashion import curve, fashion_mnist, plain_epoch
 
 

@@ -11,8 +11,8 @@ import torch
 import add_package as ap
 from add_package.bench.scaling import shares
 from add_package.bench.timing import median_seconds
-from add_package.bench.works import PIXELS, WORKS, check, difference, tuned
-from add_package.cluster import messages
+from add_package.bench.workloads import PIXELS, WORKS, check, difference, tuned
+from add_package.cluster import json_lines
 from emulated_hosts import ADDRESSES
 from peers import torch_peers
 
@@ -94,6 +94,6 @@ def contest(name: str, names: list[str], rounds: int, warm_ups: int) -> list[dic
 if __name__ == "__main__":
     torch_peers.join(0)
     with contextlib.suppress(KeyboardInterrupt):
-        while order := messages.receive(sys.stdin.buffer):
-            messages.send(sys.stdout.buffer, rows=contest(**order))
+        while order := json_lines.receive(sys.stdin.buffer):
+            json_lines.send(sys.stdout.buffer, rows=contest(**order))
     os._exit(0)

@@ -20,7 +20,7 @@ import redis
 import torch
 
 import add_package as ap
-from add_package.broker.scripts import scripts
+from add_package.broker.lua_scripts import scripts
 from browser import open_chromium
 
 

@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import add_package as ap
-from add_package.training import pacing
-from add_package.training.tally import Tally
-from add_package.training.team import Team
+from add_package.training.coordinator import round_sizing
+from add_package.training.coordinator.metrics import EpochMetrics
+from add_package.training.coordinator.replica_group import ReplicaGroup
 
 
 class Pictures(Dataset):
@@ -44,17 +44,21 @@ class Glance(nn.Linear):
 
 def use_one_worker() -> Counter:
     """Makes train_epoch spread to a single worker, and counts the samples by who trained them."""
-    candidates, add, samples = Team.candidates, Tally.add, Counter()
+    candidates, add, samples = ReplicaGroup.candidates, EpochMetrics.add, Counter()
 
-    def first_candidate(team: Team, work: pacing.Work) -> dict:
+    def first_candidate(team: ReplicaGroup, work: round_sizing.Work) -> dict:
         return dict(sorted(candidates(team, work).items(), key=lambda pair: pair[0].name)[:1])
 
-    def count(tally: Tally, worker: str, batches: int, trained: int, loss: float) -> None:
+    def count(tally: EpochMetrics, worker: str, batches: int, trained: int, loss: float) -> None:
         samples[worker != "this computer"] += trained
         add(tally, worker, batches, trained, loss)
 
-    Team.candidates, Team.objection, Tally.add = first_candidate, lambda team, work: None, count
-    pacing.SHORTEST_EPOCH_SECONDS = 0
+    ReplicaGroup.candidates, ReplicaGroup.objection, EpochMetrics.add = (
+        first_candidate,
+        lambda team, work: None,
+        count,
+    )
+    round_sizing.SHORTEST_EPOCH_SECONDS = 0
     return samples
 
 

@@ -13,16 +13,16 @@ import sys
 import torch
 
 import add_package as ap
-from add_package.bench import works
+from add_package.bench import workloads
 from add_package.bench.timing import median_seconds
 
 
 @torch.no_grad()
 def measure(name: str, cluster: ap.Cluster, device: str, rounds: int) -> None:
-    work = works.WORKS[name]
+    work = workloads.WORKS[name]
     name, model, x = work.title, work.model(), work.input()
     plain = copy.deepcopy(model).to(device)
-    tuned = works.tuned(copy.deepcopy(plain))
+    tuned = workloads.tuned(copy.deepcopy(plain))
     fast = ap.distribute(model, cluster)
     contestants = {
         "plain": lambda: plain(x.to(device)).cpu(),

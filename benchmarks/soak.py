@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import add_package as ap
-from add_package.broker.link import Link
+from add_package.broker.connection import RedisConnection
 
 _DEADLINE_SECONDS = 1800
 
@@ -45,7 +45,7 @@ class Processes:
 
     def harm(self, fault: str, chance: random.Random) -> None:
         if fault == "connections broken":
-            with contextlib.closing(Link(self._cluster._address)) as link:
+            with contextlib.closing(RedisConnection(self._cluster._address)) as link:
                 link.call("CLIENT", "KILL", "TYPE", "normal")
             return
         victim = chance.choice(self.named()[fault.split()[0]])

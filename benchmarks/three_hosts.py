@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from add_package import system
 from add_package.bench.results import Results
-from add_package.bench.works import WORKS
-from add_package.cluster import messages
+from add_package.bench.workloads import WORKS
+from add_package.cluster import json_lines
 from emulated_hosts import ADDRESSES, EmulatedHosts
 
 HERE = Path(__file__).resolve().parent
@@ -103,14 +103,14 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
         if "Ray" in heat.names and needs_ray:
             start_ray(hosts)
             needs_ray = False
-        messages.send(
+        json_lines.send(
             center.stdin.buffer,
             name=heat.work,
             names=heat.names,
             rounds=heat.rounds,
             warm_ups=heat.warm_ups,
         )
-        if not (answer := messages.receive(center.stdout.buffer)):
+        if not (answer := json_lines.receive(center.stdout.buffer)):
             sys.exit(f"{heat.title} failed.")
         plain = next((row["seconds"] for row in answer["rows"] if row["who"] == "plain"), None)
         yield [

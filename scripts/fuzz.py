@@ -1,4 +1,4 @@
-"""Fuzzes a decoder, guided by coverage. A crash belongs in tests/test_trust.py, as an example.
+"""Fuzzes one decoder with atheris. Findings become examples in test_untrusted_input.py.
 
 pip install atheris
 python scripts/fuzz.py record|tensors|program|invitation|hosts [SECONDS]

@@ -1,7 +1,7 @@
 import contextlib
 import math
 import os
-from types import SimpleNamespace
+from functools import partial
 
 import psutil
 import pytest
@@ -10,14 +10,16 @@ from hypothesis import HealthCheck, settings
 
 import add_package as ap
 from add_package import system
-from add_package.master import choice, dispatch, planner, search, speeds, staying
-from add_package.training import epoch, pacing, partner
-from add_package.training.spreading import Spreading
-from add_package.training.tally import Tally
-from center import Center
+from add_package.planning.profiler import Profiler, profiled_by
+from add_package.training import train_epoch
+from add_package.training.coordinator import replica_handle, round_sizing
+from add_package.training.coordinator.coordinator import Coordinator
+from add_package.training.coordinator.metrics import EpochMetrics
+from center_fixture import Center
+from fixed_profiler import FixedProfiler
 from support import OwnRedis, wait_for_workers, wait_until
 
-# Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/test_properties.py
+# Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/tiling/test_properties.py
 settings.register_profile(
     "seeded",
     derandomize="EXAMPLES" not in os.environ,
@@ -49,43 +51,39 @@ def isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def steady(request, monkeypatch):
-    """Workers keep their nominal speeds and no tile is raced, so that a busy machine changes no
-    plan and no count of jobs. A test of those two mechanisms asks for `adaptive`."""
-    monkeypatch.setattr(speeds, "_by_transport", type(speeds._by_transport)())
-    if "adaptive" not in request.fixturenames:
-        monkeypatch.setattr(speeds.Speeds, "_set", lambda *measurement: None)
-        monkeypatch.setattr(dispatch, "_STRAGGLER_SECONDS", math.inf)
+def new_profiler():
+    """The scheduler runs as it ships, and has learnt nothing from an earlier test."""
+    with profiled_by(Profiler):
+        yield
 
 
 @pytest.fixture
-def adaptive():
-    """Turns `steady` off."""
+def pin_plan(new_profiler):
+    """`pin_plan(**figures)` gives the planner a `FixedProfiler` from now on."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **figures: stack.enter_context(profiled_by(partial(FixedProfiler, **figures)))
 
 
 @pytest.fixture
-def dealt(monkeypatch):
-    """Each worker is dealt tiles, so that a quick one cannot take them all from the common list."""
-    monkeypatch.setattr("add_package.master.dealer._ABOUT_EQUAL", 0)
+def pinned(pin_plan):
+    """For a test that counts jobs or bytes: a busy machine changes no plan, and races no tile."""
+    pin_plan()
 
 
 @pytest.fixture
-def decide(monkeypatch):
-    """Sets what `split="auto"` does from now on. "local" and "spread" also let its earlier
-    decisions expire; "as before" leaves it those."""
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(staying, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(planner, "_REPLAN_SECONDS", -1)
-    monkeypatch.setattr(speeds.Speeds, "probe", lambda speeds: None)
-    monkeypatch.setattr(search, "masters_flops", lambda device, threads: 1e-3)
-    monkeypatch.setattr(search, "_RECORDING_EFFORT", 0)
-    monkeypatch.setattr(search, "_COMPARING_EFFORT", 0)
-    monkeypatch.setattr(choice.Lessons, "local_factor", 1.0)
+def dealt(pin_plan):
+    """As `pinned`, and every worker gets tiles: a quick one cannot take them all from one list."""
+    pin_plan(share_a_list=False)
+
+
+@pytest.fixture
+def decide(pin_plan):
+    """Sets what `split="auto"` does from now on. "local" and "spread" also end its earlier
+    decisions, and "as before" leaves it those."""
 
     def decide(where):
         if where != "as before":
-            clock.now += 1000
-            monkeypatch.setattr(search, "_TRIVIAL_EFFORT", {"local": math.inf, "spread": 0}[where])
+            pin_plan(force=where)
 
     decide("local")
     return decide
@@ -144,10 +142,10 @@ def master(cluster):
 
 
 @pytest.fixture
-def spread(monkeypatch):
+def spread(monkeypatch, pinned):
     """`train_epoch` uses the workers, however small the work, and waits for one that is slow to
     start. Lists each merged round."""
-    rounds, add, take = [], Tally.add, Spreading._take
+    rounds, add, take = [], EpochMetrics.add, Coordinator._take
 
     def take_once_all_are_there(spreading, copy):
         are_there = all(other.blocks is not None for other in spreading._team.partners.values())
@@ -158,12 +156,11 @@ def spread(monkeypatch):
             rounds.append((worker, batches))
         add(tally, worker, batches, *rest)
 
-    monkeypatch.setattr(Tally, "add", note)
-    monkeypatch.setattr(Spreading, "_take", take_once_all_are_there)
-    monkeypatch.setattr(pacing, "SHORTEST_EPOCH_SECONDS", 0)
-    monkeypatch.setattr(pacing, "WORTH_SPREADING", 0)
-    monkeypatch.setattr(pacing, "can_keep_up", lambda *conditions: True)
-    monkeypatch.setattr(epoch, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr(partner, "_GRACE_SECONDS", math.inf)
-    monkeypatch.setattr(speeds.Speeds, "probe", lambda speeds: None)
+    monkeypatch.setattr(EpochMetrics, "add", note)
+    monkeypatch.setattr(Coordinator, "_take", take_once_all_are_there)
+    monkeypatch.setattr(round_sizing, "SHORTEST_EPOCH_SECONDS", 0)
+    monkeypatch.setattr(round_sizing, "WORTH_SPREADING", 0)
+    monkeypatch.setattr(round_sizing, "can_keep_up", lambda *conditions: True)
+    monkeypatch.setattr(train_epoch, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(replica_handle, "_GRACE_SECONDS", math.inf)
     return rounds

@@ -8,8 +8,8 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 import add_package as ap
+from model_zoo import ZOO
 from support import EXACT, outcome, randn, randomize
-from zoo import ZOO
 
 CASES = [(training, split) for training in (False, True) for split in ("batch", "space")]
 

@@ -60,7 +60,7 @@ def quoted_in_first_column(text):
 def test_the_code_of_a_page_runs_from_top_to_bottom(master, monkeypatch, tmp_path, capsys, name):
     """Whichever way it gets a cluster, it gets the tests' own."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("add_package.cluster.open._default", master)
+    monkeypatch.setattr("add_package.cluster.connect._default", master)
     with contextlib.ExitStack() as opened:
 
         def connect(*args, real=ap.connect, **kwargs):
@@ -80,13 +80,13 @@ def test_an_op_can_be_added_as_contributing_says(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__py*"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (rule,), (row,) = blocks("contributing.md"), blocks("contributing.md", "text")
-    rules, table = tmp_path / "add_package/tiling/rules", tmp_path / "tests/test_ops.py"
+    rules, table = tmp_path / "add_package/tiling/rules", tmp_path / "tests/op_cases.py"
     (rules / "triangle.py").write_text(rule)
     with (rules / "__init__.py").open("a") as file:
         file.write("from add_package.tiling.rules import triangle\n")
     table.write_text(table.read_text().replace("\nOPS = {\n", f"\nOPS = {{\n{row}"))
 
-    tests = ["tests/test_ops.py", "tests/test_devices.py", "-k", "tril", "-m", "not gpu"]
+    tests = ["tests/tiling/test_ops.py", "-k", "tril", "-m", "not gpu"]
     command = [sys.executable, "-m", "pytest", "--basetemp", tmp_path / "temp", *tests]
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import add_package as ap
-import pupils
+import training_fixtures
 from add_package import torch_compat
 from support import EXACT, randn, small_cnn
 
@@ -87,11 +87,12 @@ def test_without_one_the_call_is_plain_and_says_why(cluster, monkeypatch, caplog
 def test_without_one_an_epoch_is_the_plain_loop_and_says_why(
     cluster, spread, monkeypatch, caplog, name
 ):
-    model = pupils.cnn()
-    twin, batches = copy.deepcopy(model), pupils.loader(shuffle=False)
-    optimizer = pupils.sgd(model)
+    model = training_fixtures.cnn()
+    twin, batches = copy.deepcopy(model), training_fixtures.loader(shuffle=False)
+    optimizer = training_fixtures.sgd(model)
     expected = [
-        pupils.plain_epoch(twin, batches, F.cross_entropy, o) for o in [pupils.sgd(twin)] * 2
+        training_fixtures.plain_epoch(twin, batches, F.cross_entropy, o)
+        for o in [training_fixtures.sgd(twin)] * 2
     ]
     monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: None)
     remove(monkeypatch, name)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from add_package.api.wrapper import distribute
 from add_package.bench.timing import median_seconds
-from add_package.bench.works import Work, check, difference
+from add_package.bench.workloads import Work, check, difference
 from add_package.cluster.client import Cluster
-from add_package.master.report import LastRun
-from add_package.master.speeds import speeds_of
-from add_package.master.wrapper import distribute
-from add_package.worker.context import device
+from add_package.planning.profiler import profiler_of
+from add_package.reporting.last_run import LastRun
+from add_package.tasks.context import device
 
 
 def rows(
@@ -20,7 +20,7 @@ def rows(
     """Each split on all workers, and the first also on fewer."""
     workers = sorted(cluster.workers(), key=lambda worker: not worker.is_at_center)
     fewer = [count for count in range(1, len(workers)) if count <= 4 or count.bit_count() == 1]
-    here, speeds = device(), speeds_of(cluster._queue)
+    here, profiler = device(), profiler_of(cluster._queue)
     model = work.model().to(here)
     plain = work.call(model, lambda x: model(x.to(here)))
     expected = [tensor.clone() for tensor in plain()]
@@ -38,7 +38,7 @@ def rows(
             gaps.append(difference(result, expected))
             check(name, work, gaps[-1], on_gpu=on_gpu)
 
-        with speeds.restricted_to({worker.id for worker in workers[:count]}):
+        with profiler.restricted_to({worker.id for worker in workers[:count]}):
             ways["ours"]()
             seconds, _ = median_seconds(ways, rounds, inspect, warm_ups=0)
         return {

@@ -7,6 +7,6 @@
                                     roster <---------- heartbeat - its supervisor
 
 The master keeps each job until it has the result, so Redis may lose anything at any time.
-While a dashboard is `watching`, each master also sends it a `bulletin`.
+While a dashboard is `watching`, each master also sends it a `report`.
 `keys.py` describes every key; `lua/` holds every change that must be atomic.
 """

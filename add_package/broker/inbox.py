@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from add_package.broker.address import Address
+from add_package.broker.connection import RedisConnection
 from add_package.broker.jobs import MARK, PART, PART_HEADER, to_master
-from add_package.broker.link import Link
 from add_package.errors import Error, Malformed, RedisUnavailable
+from add_package.storage.host_cache import HostCache
 from add_package.wire.blob import CHUNK_BYTES, Ref, allocate
-from add_package.wire.shelf import Shelf
 from add_package.wire.signing import unseal
 
 log = logging.getLogger(__name__)
@@ -58,9 +58,9 @@ class Inbox:
         on_failure: Callable[[str | None, Error], None],
     ) -> None:
         """The items are messages and audit marks. A failure names its job, if it is known."""
-        self._link = Link(address, timeout=15)
+        self._connection = RedisConnection(address, timeout=15)
         self._context = to_master(master)
-        self._key = self._link.keys("inbox", master=master)
+        self._key = self._connection.keys("inbox", master=master)
         self._on_items, self._on_failure = on_items, on_failure
         self._arrivals: dict[bytes, _Arrival] = {}
         # Why the latest read failed, or None if it did not.
@@ -83,11 +83,11 @@ class Inbox:
             except Exception as error:  # Out of memory, most likely. Nobody may wait for ever.
                 self._arrivals.clear()
                 self._on_failure(None, Error(f"The master could not receive a result: {error!r}."))
-        self._link.close()
+        self._connection.close()
 
     def _read(self) -> None:
         reads = [("BLPOP", self._key, 1), ("LPOP", self._key, _MESSAGES_PER_READ)]
-        first, rest = self._link.send(reads)
+        first, rest = self._connection.send(reads)
         items = []
         for raw in [*(first or ())[1:], *(rest or ())]:
             try:
@@ -107,12 +107,12 @@ class Inbox:
             if token in self._arrivals:  # Only a signed record makes the master set memory aside.
                 self._arrivals[token].add(index, memoryview(raw)[PART_HEADER.size :])
             return None
-        job_id, body = unseal(self._link.address.key, self._context, raw)
+        job_id, body = unseal(self._connection.address.key, self._context, raw)
         if "inline" in body:
             return Message(job_id, body, memoryview(bytearray(body["inline"])), len(raw))
-        if "shelf" in body:
+        if "host_cache" in body:
             try:
-                data = Shelf(Path(body["shelf"])).take_result(job_id + body["token"])
+                data = HostCache(Path(body["host_cache"])).take_result(job_id + body["token"])
             except OSError as error:
                 raise Malformed(
                     f"a result's file is gone ({error}), so its job will run again"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from add_package.broker.board import Board
 from add_package.broker.lanes import TILES
+from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.blob import Blob
 
@@ -103,7 +103,7 @@ class Job:
     name: str = "A job"
     advice: str = "If memory ran out, use a smaller tile."
     # The tile map that a dashboard shows from this job on.
-    board: Board | None = None
+    tile_map: TileMap | None = None
 
     id: str = field(init=False)
     retries: int = field(default=0, init=False)

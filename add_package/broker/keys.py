@@ -40,7 +40,7 @@ KEYS = {
     # String, which exists while somebody has a dashboard open.
     "watched": "watched",
     # Stream: the latest signed accounts of what the masters do. Written only while `watched`.
-    "bulletins": f"bulletins:{PROTOCOL}",
+    "telemetry": f"telemetry:{PROTOCOL}",
     # List of job records for any worker that serves the lane (see lanes.py).
     "lane": "master:{master}:{lane}",
     # List of job records for the worker that holds their state.

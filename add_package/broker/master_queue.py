@@ -22,17 +22,18 @@ from typing import NamedTuple
 
 from add_package.broker import roster
 from add_package.broker.address import Address
+from add_package.broker.availability import Availability
 from add_package.broker.backlog import Backlog
-from add_package.broker.bulletin import Reporter
+from add_package.broker.blob_store import BlobStore, read_budget
+from add_package.broker.connection import Command, CommandRefused, RedisConnection
 from add_package.broker.inbox import Inbox, Message
 from add_package.broker.jobs import INLINE_BYTES, MARK, TILE_FAMILY, Job, Result, to_worker
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
-from add_package.broker.link import Command, CommandRefused, Link
 from add_package.broker.outage import Outage, configured_wait
 from add_package.broker.outbox import Outbox
-from add_package.broker.staffing import Staffing
-from add_package.broker.store import BlobStore, read_budget
+from add_package.broker.telemetry import TelemetryCollector
+from add_package.broker.transport import Transport
 from add_package.errors import Error, RedisUnavailable, ShutDown, TimeLimit, WorkerError, WorkerLost
 from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.signing import new_id, seal
@@ -55,20 +56,20 @@ class _Audit(NamedTuple):
     recalled: set[str]
 
 
-class MasterQueue:
+class MasterQueue(Transport):
     def __init__(self, address: Address) -> None:
-        self.address = address
+        self.address, self.is_at_center = address, address.is_loopback
         self.id = new_id()
         # As of the latest heartbeat: the workers of this version, and whether Redis answered.
         self.workers: list[roster.Worker] = []
         self.is_connected = True
         self._pid = os.getpid()
-        self._link = Link(address, timeout=8)
-        self._outbox = Outbox(self._link)
-        self._store = BlobStore(self._link, self._outbox, self.id)
-        self._no_redis, self._staffing = Outage(configured_wait()), Staffing(address)
+        self._connection = RedisConnection(address, timeout=8)
+        self._outbox = Outbox(self._connection)
+        self._store = BlobStore(self._connection, self._outbox, self.id)
+        self._no_redis, self._availability = Outage(configured_wait()), Availability(address)
         self._no_inbox = Outage(configured_wait())
-        self._reporter = Reporter(address.key, self.id)
+        self._telemetry = TelemetryCollector(address.key, self.id)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiting = Backlog()
         self._open: dict[str, Job] = {}
@@ -83,8 +84,8 @@ class MasterQueue:
         # Orders submitting with closing, and admitting with retracting.
         self._lock = threading.RLock()
 
-        self._link.check_commands()
-        self._budget = read_budget(self._link)
+        self._connection.check_commands()
+        self._budget = read_budget(self._connection)
         self._heartbeat()
         self._inbox = Inbox(
             address,
@@ -96,10 +97,10 @@ class MasterQueue:
         self._thread.start()
 
     @property
-    def shelf(self) -> str | None:
+    def host_cache(self) -> str | None:
         """The folder in which workers on this computer may leave large results."""
-        shelf = self._store.shelf
-        return str(shelf.folder) if shelf else None
+        host_cache = self._store.host_cache
+        return str(host_cache.folder) if host_cache else None
 
     def submit(self, job: Job) -> None:
         if os.getpid() != self._pid:
@@ -170,9 +171,9 @@ class MasterQueue:
             self._run_calls(0)
             self._fail_all(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                last_words = self._reporter.bulletin((), 0, is_last=True)
-                self._link.run("master_leave", self.id, *self._lists(), last_words)
-            self._link.close()
+                last_words = self._telemetry.report((), 0, is_last=True)
+                self._connection.run("master_leave", self.id, *self._lists(), last_words)
+            self._connection.close()
 
     def _run_calls(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
@@ -216,8 +217,8 @@ class MasterQueue:
             self._lanes[job.lane], self._next_heartbeat = None, 0  # Can any worker serve it?
         if job.lane == TILES and not may_wait:
             self._tiles_moved = time.monotonic()
-        if job.board:
-            self._reporter.board = job.board
+        if job.tile_map:
+            self._telemetry.tile_map = job.tile_map
         self._open[job.id] = job
         self._send(job)
         return True
@@ -230,8 +231,8 @@ class MasterQueue:
 
     def _list(self, job: Job) -> str:
         if job.pin:
-            return self._link.keys("pinned", master=self.id, worker=job.pin)
-        return self._link.keys("lane", master=self.id, lane=job.lane)
+            return self._connection.keys("pinned", master=self.id, worker=job.pin)
+        return self._connection.keys("lane", master=self.id, lane=job.lane)
 
     def _lists(self) -> tuple[str, str]:
         """All that may hold our jobs, as scripts take them: the lanes, and the pins."""
@@ -271,13 +272,13 @@ class MasterQueue:
         busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
         mark, stored = MARK + new_id().encode(), self._store.stored
         room = self._budget, stored, self._budget if busy else stored
-        bulletin = self._reporter.bulletin(self._open.values(), len(self._waiting))
+        report = self._telemetry.report(self._open.values(), len(self._waiting))
         must_wait = " ".join(job.id for job in self._open.values() if not job.may_be_stolen)
-        arguments = self.id, mark, int(self._recall), *room, *self._lists(), bulletin, must_wait
-        reply = self._link.run("master_heartbeat", *arguments)
+        arguments = self.id, mark, int(self._recall), *room, *self._lists(), report, must_wait
+        reply = self._connection.run("master_heartbeat", *arguments)
         self.is_connected = True
         was_known, has_live, self._store.granted, queued, watched_at, *job_ids, workers = reply
-        self._reporter.note_watcher(watched_at)
+        self._telemetry.note_watcher(watched_at)
         held, revoked, vanished, recalled = (
             {i.decode(errors="replace") for i in ids} for ids in job_ids
         )
@@ -306,7 +307,7 @@ class MasterQueue:
         everyone = roster.parse(self.address.key, workers, with_failed=True)
         self.workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
         self._store.note_workers(self.workers, is_at_center=self.address.is_loopback)
-        for lane, error in self._staffing.hopeless(self._waiting.lanes(), everyone):
+        for lane, error in self._availability.hopeless(self._waiting.lanes(), everyone):
             self._fail_all(error, lane)
         self._watch_tiles(held)
 
@@ -315,7 +316,7 @@ class MasterQueue:
         if not has_tiles or any(i.startswith(TILE_FAMILY) for i in held):
             self._tiles_moved = time.monotonic()
         elif time.monotonic() - self._tiles_moved > _STARVING_SECONDS:
-            self._outbox.add(lambda: ("SET", self._link.keys("starving"), 1, "PX", 1500))
+            self._outbox.add(lambda: ("SET", self._connection.keys("starving"), 1, "PX", 1500))
 
     def _audit(self, mark: bytes) -> None:
         audit = next((audit for audit in self._audits if audit.mark == mark), None)
@@ -378,18 +379,18 @@ class MasterQueue:
         if job.lane == TILES:
             self._tiles_moved = time.monotonic()
         self._close_job(job)
-        if self._reporter.is_watched:
-            self._reporter.note(job, outcome)
+        if self._telemetry.is_watched:
+            self._telemetry.note(job, outcome)
         job.on_done(job, outcome)
 
     def _leased(self, jobs: list[Job]) -> list[Job]:
-        key = self._link.keys("leases", master=self.id)
-        return [job for job in jobs if self._link.call("HGET", key, job.id)]
+        key = self._connection.keys("leases", master=self.id)
+        return [job for job in jobs if self._connection.call("HGET", key, job.id)]
 
     def _retract(self, jobs: list[Job]) -> list[Job]:
         jobs = [job for job in jobs if not job.may_have_run]
         sent = [job for job in jobs if job.id in self._sent]
-        removed = self._link.send([("LREM", self._list(j), 0, self._record(j)) for j in sent])
+        removed = self._connection.send([("LREM", self._list(j), 0, self._record(j)) for j in sent])
         taken = {job for job, count in zip(sent, removed, strict=True) if not count}
         jobs = [job for job in jobs if job not in taken]
         for job in jobs:
@@ -399,7 +400,9 @@ class MasterQueue:
 
     def _withdraw(self, jobs: list[Job]) -> None:
         if sent := [job.id for job in jobs if job.id in self._sent]:
-            self._outbox.add(lambda: ("HDEL", self._link.keys("leases", master=self.id), *sent))
+            self._outbox.add(
+                lambda: ("HDEL", self._connection.keys("leases", master=self.id), *sent)
+            )
             self._recall, self._next_heartbeat = True, 0
         for job in jobs:
             job.is_withdrawn = True
@@ -414,7 +417,7 @@ class MasterQueue:
 
     def _fail(self, jobs: list[Job], error: Error) -> None:
         self._withdraw(jobs)
-        if jobs and self._reporter.is_watched and not self._closed:
-            self._reporter.note(jobs[0], error)
+        if jobs and self._telemetry.is_watched and not self._closed:
+            self._telemetry.note(jobs[0], error)
         for job in jobs:
             job.on_done(job, type(error)(str(error)))  # Raising one object twice mixes tracebacks.

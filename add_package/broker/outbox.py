@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from add_package.broker.link import Command, Link, expiring
+from add_package.broker.connection import Command, RedisConnection, expiring
 
 _BATCH_BYTES = 2 << 20
 _PUSHES = ("RPUSH", "LPUSH")
@@ -18,8 +18,8 @@ class _Write(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: RedisConnection) -> None:
+        self._connection = connection
         self._writes: deque[_Write] = deque()
 
     def __bool__(self) -> bool:
@@ -47,9 +47,9 @@ class Outbox:
         for command in map(tuple, merged):
             commands += expiring(command) if command[0] in (*_PUSHES, "HSET") else [command]
         if any(command[0] in _PUSHES for command in merged):
-            commands.append(self._link.script("ring"))
+            commands.append(self._connection.script("ring"))
         try:
-            self._link.send(commands)
+            self._connection.send(commands)
         except BaseException:
             self._writes.extendleft(write for write in reversed(batch) if write.repeatable)
             raise

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
+from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import PYTHON
-from add_package.broker.link import Link
 from add_package.errors import Malformed
 from add_package.wire.signing import seal, unseal
 
@@ -29,7 +29,7 @@ class Worker:
     # The bytes of its device that were free for it at its start.
     memory: int = field(default=0, repr=False)
     # Its host's `Shelf`, if a master on the same computer may use that instead of Redis.
-    shelf: str = field(default="", repr=False)
+    host_cache: str = field(default="", repr=False)
     is_at_center: bool = field(default=False, repr=False)
     python: str = field(default=PYTHON, repr=False)
     # Started for a while, to run tiles while the host's other workers are held by long tasks.
@@ -41,7 +41,9 @@ class Worker:
     failure: str = field(default="", repr=False)
 
 
-def heartbeat(link: Link, workers: Iterable[Worker], retired: Iterable[str] = ()) -> bool:
+def heartbeat(
+    connection: RedisConnection, workers: Iterable[Worker], retired: Iterable[str] = ()
+) -> bool:
     """Renews the leases of `workers`, and ends those of the `retired` ids at once.
 
     Returns whether some master's tiles find no free worker.
@@ -50,12 +52,12 @@ def heartbeat(link: Link, workers: Iterable[Worker], retired: Iterable[str] = ()
     for worker_id in retired:
         pairs += [worker_id, ""]
     for worker in workers:
-        pairs += [worker.id, seal(link.address.key, "roster", worker.id, asdict(worker))]
-    return bool(link.run("worker_heartbeat", *pairs))
+        pairs += [worker.id, seal(connection.address.key, "roster", worker.id, asdict(worker))]
+    return bool(connection.run("worker_heartbeat", *pairs))
 
 
-def read(link: Link) -> list[Worker]:
-    return [w for w in parse(link.address.key, link.run("workers")) if not w.is_relief]
+def read(connection: RedisConnection) -> list[Worker]:
+    return [w for w in parse(connection.address.key, connection.run("workers")) if not w.is_relief]
 
 
 def parse(key: bytes, records: list[bytes], *, with_failed: bool = False) -> list[Worker]:

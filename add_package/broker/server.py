@@ -12,7 +12,7 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.link import Link
+from add_package.broker.connection import RedisConnection
 from add_package.errors import RedisUnavailable
 
 _START_SECONDS = 20
@@ -133,15 +133,15 @@ class Server:
             (self._folder / self._address.socket_name).unlink(missing_ok=True)
 
     def _wait_until_ready(self) -> bool:
-        link = Link(self._address, timeout=2)
+        connection = RedisConnection(self._address, timeout=2)
         deadline = time.monotonic() + _START_SECONDS
         while self.is_running() and time.monotonic() < deadline:
             try:
-                link.call("PING")
+                connection.call("PING")
             except RedisUnavailable:
                 time.sleep(0.01)
             else:
-                link.close()
+                connection.close()
                 return True
         return False
 

@@ -41,8 +41,8 @@ def run(options: argparse.Namespace) -> int:
         raise BadOption(f"There is no work {unknown.pop()!r}. Choose from {', '.join(_WORKS)}.")
     from add_package.bench import scaling
     from add_package.bench.results import Results
-    from add_package.bench.works import SMALL_WORKS, WORKS
-    from add_package.cluster.open import running_or_local
+    from add_package.bench.workloads import SMALL_WORKS, WORKS
+    from add_package.cluster.connect import running_or_local
 
     folder = options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
     table = sys.stderr if options.json else sys.stdout

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from add_package.cluster.survey import current
+    from add_package.cluster.commands.status import current
     from add_package.dashboard.monitor import in_words
     from add_package.dashboard.server import Dashboard
 

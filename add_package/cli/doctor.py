@@ -10,7 +10,7 @@ add_arguments = add_host_options
 
 def run(options: argparse.Namespace) -> int:
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.checkup import check_up
+    from add_package.cluster.commands.doctor import check_up
 
     with Terminal() as terminal:
         findings = check_up(read_wishes(options), terminal)

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.teardown import tear_down
+    from add_package.cluster.commands.down import tear_down
 
     with Terminal() as terminal:
         outcome = tear_down(terminal)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from add_package.errors import BadOption
 
 if TYPE_CHECKING:
-    from add_package.cluster.wishes import Wishes
+    from add_package.cluster.commands.up_options import UpOptions
 
 
 def bounded(largest: int) -> Callable[[str], int]:
@@ -53,9 +53,9 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the result as JSON")
 
 
-def read_wishes(options: argparse.Namespace) -> "Wishes":
+def read_wishes(options: argparse.Namespace) -> "UpOptions":
+    from add_package.cluster.commands.up_options import UpOptions
     from add_package.cluster.host_list import read_hosts
-    from add_package.cluster.wishes import Wishes
 
     def absolute(path: Path | None) -> str | None:
         return str(path.expanduser().absolute()) if path else None
@@ -71,7 +71,7 @@ def read_wishes(options: argparse.Namespace) -> "Wishes":
     for key in filter(None, {absolute(options.key), *(host.key for host in hosts)}):
         if not Path(key).is_file():
             raise BadOption(f"There is no key file {key}. Check the path.")
-    return Wishes(
+    return UpOptions(
         hosts,
         center_works=not options.no_center_worker,
         workers=options.workers_per_host,

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from add_package.cluster.invitation import invite
+    from add_package.cluster.commands.invite import invite
 
     invitation = invite(options.address)
     if options.json:

@@ -14,13 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package.broker import hosts
-    from add_package.broker.link import Link
+    from add_package.broker.connection import RedisConnection
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.survey import current
-    from add_package.cluster.visit import visit
+    from add_package.cluster.commands.status import current
+    from add_package.cluster.remote.ssh_call import visit
 
     address, members = current()
-    with contextlib.closing(Link(address, timeout=4)) as link:
+    with contextlib.closing(RedisConnection(address, timeout=4)) as link:
         live = [host.name for host in hosts.read(link)]
         names = list(dict.fromkeys([*live, *members]))
         if options.host:

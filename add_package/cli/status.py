@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(as_json: bool) -> str:
-    from add_package.cluster.survey import current, survey
+    from add_package.cluster.commands.status import current, survey
 
     report = survey(*current())
     return json.dumps(report) if as_json else describe_cluster(report)

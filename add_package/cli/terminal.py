@@ -11,10 +11,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from add_package.cluster.launch import Audience
+from add_package.cluster.commands.host_launch import ProgressListener
 
 
-class Terminal(Audience):
+class Terminal(ProgressListener):
     """Writes to standard error. In a pipe, each change is a line of its own."""
 
     def __init__(self) -> None:

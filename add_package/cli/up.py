@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from add_package.broker.keys import PROTOCOL
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.setup_scripts import write_scripts
-    from add_package.cluster.startup import Startup
-    from add_package.cluster.survey import survey
+    from add_package.cluster.commands.setup_scripts import write_scripts
+    from add_package.cluster.commands.status import survey
+    from add_package.cluster.commands.up import Startup
 
     if options.write_scripts:
         if options.host or options.hosts:

@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from add_package.cluster.state import find_address
     from add_package.wire.signing import new_id
     from add_package.worker.agent import Agent, configured_linger, serve
-    from add_package.worker.assignment import check_devices
+    from add_package.worker.device_assignment import check_devices
 
     check_devices(options.device)
     address, linger = find_address(options.url), configured_linger()

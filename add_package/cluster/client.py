@@ -15,13 +15,13 @@ from typing import Self
 
 from add_package.broker import roster
 from add_package.broker.address import Address
-from add_package.broker.link import Link
+from add_package.broker.connection import RedisConnection
 from add_package.broker.master_queue import MasterQueue
-from add_package.cluster.tasks.executor import DEFAULTS, TaskExecutor, check_settings
-from add_package.cluster.tasks.futures import Ledger
-from add_package.cluster.tasks.parcels import Parcels
 from add_package.errors import Error
-from add_package.wire.objects import Handle
+from add_package.tasks.executor import DEFAULTS, TaskExecutor, check_settings
+from add_package.tasks.futures import FutureRegistry
+from add_package.tasks.task_codec import TaskCodec
+from add_package.wire.pickling import Handle
 
 # Oldest first.
 _clusters: list[weakref.ref["Cluster"]] = []
@@ -46,9 +46,9 @@ class Cluster(TaskExecutor):
         # Once it is in a `with` block: the thread that entered it, and a number that tells when.
         self._block: tuple[int, int] | None = None
         self._queue = MasterQueue(address)
-        super().__init__(Ledger(self._queue, Parcels(spool)), DEFAULTS, parent=None)
+        super().__init__(FutureRegistry(self._queue, TaskCodec(spool)), DEFAULTS, parent=None)
         self._pid = os.getpid()
-        self._closer = weakref.finalize(self, _close, self._ledger, stop_processes, self._pid)
+        self._closer = weakref.finalize(self, _close, self._registry, stop_processes, self._pid)
         self._closing = threading.Lock()
         _clusters.append(weakref.ref(self, _clusters.remove))
         # Registered after the finalizers' own hook, so that it runs before them.
@@ -63,14 +63,14 @@ class Cluster(TaskExecutor):
         """The live workers, each with `name`, `host`, `pid` and `device`."""
         if not self._closer.alive:
             return []
-        with contextlib.closing(Link(self._address, timeout=8)) as link:
+        with contextlib.closing(RedisConnection(self._address, timeout=8)) as link:
             return [worker for worker in roster.read(link) if worker.ready]
 
     def put(self, value: object) -> Handle:
         """Stores `value` as it is now. The handle arrives in a task as the value, from any depth
         of its arguments. It crosses to each host once, and is freed with the handle."""
         self._check()
-        return self._parcels.put(value)
+        return self._codec.put(value)
 
     def options(
         self, *, retries: int | None = None, time_limit: float | None = None, gpu: bool = False
@@ -84,7 +84,7 @@ class Cluster(TaskExecutor):
         """
         self._check()
         settings = check_settings(retries, time_limit, gpu)
-        return TaskExecutor(self._ledger, settings, parent=self)
+        return TaskExecutor(self._registry, settings, parent=self)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """After this object's tasks, ends the processes that `local` started. A cluster that was
@@ -153,12 +153,12 @@ def _finish_tasks() -> None:
             cluster.shutdown()
 
 
-def _close(ledger: Ledger, stop_processes: Callable[[], None] | None, owner: int) -> None:
+def _close(registry: FutureRegistry, stop_processes: Callable[[], None] | None, owner: int) -> None:
     if os.getpid() != owner:
         return  # A forked child is exiting.
     try:
-        ledger.queue.close()
-        ledger.close()
+        registry.queue.close()
+        registry.close()
     finally:
         if stop_processes:
             stop_processes()

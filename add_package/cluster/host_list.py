@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from add_package.errors import BadOption
-from add_package.worker.assignment import check_devices
+from add_package.worker.device_assignment import check_devices
 
 _FORMAT_VERSION = "1"
 _SYNONYMS = {

@@ -25,7 +25,7 @@ class Damaged(Error):
 
 
 @dataclass
-class Member:
+class KnownHost:
     """A host that was started over SSH."""
 
     spec: HostSpec
@@ -46,7 +46,7 @@ class State:
     control_token: str
     # The server that the user named, without secrets; None if we started it.
     users_redis: str | None = None
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, KnownHost] = field(default_factory=dict)
 
     @property
     def address(self) -> Address:
@@ -75,7 +75,7 @@ def load() -> State | None:
         if version > _FORMAT_VERSION:
             raise Error(f"{path()} was written by a newer add_package. Upgrade this one.")
         members = {
-            name: Member(**{**member, "spec": HostSpec(**member["spec"])})
+            name: KnownHost(**{**member, "spec": HostSpec(**member["spec"])})
             for name, member in data.pop("members").items()
         }
         state = State(**data, members=members)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
-from add_package.broker.bulletin import TICK_SECONDS, TICKS
 from add_package.broker.hosts import Host
 from add_package.broker.keys import WATCH_MS
 from add_package.broker.roster import Worker
-from add_package.broker.watching import Sight
+from add_package.broker.telemetry import TICK_SECONDS, TICKS
+from add_package.broker.watcher import ClusterSnapshot
 from add_package.dashboard.timeline import HOLDING, LOST, PRESENT, Timeline
 
 _TRAFFIC_SECONDS = 5.0
@@ -43,7 +43,7 @@ class Fleet:
         self._heard: dict[str, float] = {}
         self._time = 0.0
 
-    def update(self, sight: Sight) -> None:
+    def update(self, sight: ClusterSnapshot) -> None:
         self._hosts |= {host.name: host for host in sight.hosts}
         self._live_hosts = {host.name for host in sight.hosts}
         self._heard |= dict.fromkeys(self._live_hosts, sight.time)
@@ -52,11 +52,11 @@ class Fleet:
             seat.restarts += seat.worker.ready and seat.worker.id != worker.id
             seat.worker = worker
         self._mark(sight)
-        for bulletin in sight.bulletins:
-            for name in bulletin.computing.keys() & self._seats.keys():
+        for report in sight.reports:
+            for name in report.computing.keys() & self._seats.keys():
                 seat = self._seats[name]
-                seat.timeline.add(bulletin.computing[name], bulletin.transferring[name])
-                seat.traffic.append((bulletin.time, bulletin.traffic[name]))
+                seat.timeline.add(report.computing[name], report.transferring[name])
+                seat.traffic.append((report.time, report.traffic[name]))
         self._time = sight.time
 
     def _new_seat(self, worker: Worker) -> _Seat:
@@ -64,7 +64,7 @@ class Fleet:
         seat = self._seats[worker.name] = _Seat(worker, min({*range(len(taken) + 1)} - taken))
         return seat
 
-    def _mark(self, sight: Sight) -> None:
+    def _mark(self, sight: ClusterSnapshot) -> None:
         # After a longer gap, the masters had stopped reporting.
         was_watched = 0 <= sight.time - self._time < WATCH_MS / 1000
         ticks = range(_tick(self._time if was_watched else sight.time), _tick(sight.time) + 1)

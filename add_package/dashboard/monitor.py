@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from add_package.broker.address import Address
-from add_package.broker.bulletin import TICK_SECONDS
-from add_package.broker.watching import Watcher
-from add_package.cluster.survey import current, why_lost
+from add_package.broker.telemetry import TICK_SECONDS
+from add_package.broker.watcher import Watcher
+from add_package.cluster.commands.status import current, why_lost
 from add_package.dashboard.fleet import Fleet
 from add_package.dashboard.programs import Programs
 from add_package.dashboard.verdict import what_limits
@@ -47,7 +47,7 @@ class _Cluster:
             "workers": workers,
             "tick_seconds": TICK_SECONDS,
             "queue": queue,
-            "board": self._programs.board(),
+            "board": self._programs.tile_map(),
             "errors": self._programs.errors(),
         }
 

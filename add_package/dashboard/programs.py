@@ -5,8 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from add_package.broker.bulletin import Bulletin
-from add_package.broker.watching import Sight
+from add_package.broker.telemetry import TelemetryReport
+from add_package.broker.watcher import ClusterSnapshot
 
 _RATE_SECONDS = 5.0
 # With two programs at work, the map would otherwise jump between them.
@@ -33,35 +33,35 @@ class Programs:
         # The latest of each text, with its time and its program, oldest first.
         self._errors: dict[str, tuple[float, str]] = {}
         # The one that the map is from, and the latest map of each master since then.
-        self._shown: Bulletin | None = None
-        self._boards: dict[str, Bulletin] = {}
+        self._shown: TelemetryReport | None = None
+        self._boards: dict[str, TelemetryReport] = {}
         self._time = 0.0
 
-    def update(self, sight: Sight) -> None:
+    def update(self, sight: ClusterSnapshot) -> None:
         self._time = sight.time
-        for bulletin in sight.bulletins:
-            self._read(bulletin)
+        for report in sight.reports:
+            self._read(report)
         self._holders = sight.holders
         self._programs = {m: known for m, known in self._programs.items() if m in self._holders}
         self._errors = dict(list(self._errors.items())[-5:])
         if self._shown:
             self._shown = self._boards.pop(self._shown.master, self._shown)
         if self._boards and not (self._shown and self._shown.time > self._time - _BOARD_SECONDS):
-            self._shown = max(self._boards.values(), key=lambda bulletin: bulletin.time)
+            self._shown = max(self._boards.values(), key=lambda report: report.time)
             self._boards.clear()
 
-    def _read(self, bulletin: Bulletin) -> None:
-        program = self._programs.setdefault(bulletin.master, _Program(bulletin.program))
-        program.unanswered = bulletin.unanswered
-        program.done.update(bulletin.done)
-        program.recent.append((bulletin.time, sum(bulletin.done.values())))
-        if bulletin.is_measuring:
-            self._measured = bulletin.time
-        for text in bulletin.errors:
+    def _read(self, report: TelemetryReport) -> None:
+        program = self._programs.setdefault(report.master, _Program(report.program))
+        program.unanswered = report.unanswered
+        program.done.update(report.done)
+        program.recent.append((report.time, sum(report.done.values())))
+        if report.is_measuring:
+            self._measured = report.time
+        for text in report.errors:
             self._errors.pop(text, None)
-            self._errors[text] = bulletin.time, bulletin.program
-        if bulletin.board:
-            self._boards[bulletin.master] = bulletin
+            self._errors[text] = report.time, report.program
+        if report.tile_map:
+            self._boards[report.master] = report
 
     def queue(self) -> list[dict[str, Any]]:
         since = self._time - _RATE_SECONDS
@@ -88,11 +88,11 @@ class Programs:
             for text, (time, program) in reversed(self._errors.items())
         ]
 
-    def board(self) -> dict[str, Any] | None:
-        if not (self._shown and self._shown.board):
+    def tile_map(self) -> dict[str, Any] | None:
+        if not (self._shown and self._shown.tile_map):
             return None
         return {
-            **self._shown.board,
+            **self._shown.tile_map,
             "program": self._shown.program,
             "has_left": self._shown.master not in self._holders,
             "minutes_ago": self._minutes_since(self._shown.time),

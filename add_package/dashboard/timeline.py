@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from add_package.broker.bulletin import TICK_SECONDS
+from add_package.broker.telemetry import TICK_SECONDS
 
 # A job tells its times only when it ends. Until then, its worker is known to hold it, and no more.
 UNSEEN, PRESENT, HOLDING, LOST = " ", ".", "h", "x"

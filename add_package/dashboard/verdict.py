@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from add_package.broker.bulletin import TICK_SECONDS
+from add_package.broker.telemetry import TICK_SECONDS
 from add_package.dashboard.timeline import HOLDING, LOST, PRESENT
 
 _JUDGED_TICKS = round(15 / TICK_SECONDS)

@@ -24,7 +24,8 @@ from add_package.data import messages, tables
 from add_package.data.messages import Done, Failed, Hello, Load, Start
 from add_package.data.source import DatasetCopy
 from add_package.data.tables import NotArrived
-from add_package.wire import objects, spool
+from add_package.storage import files
+from add_package.wire import pickling
 
 _ALIVE_SECONDS = 1.0
 # A larger batch would not fit in the pipe, and its every part would wait for the worker's GIL.
@@ -84,11 +85,11 @@ class _Server:
 
     def _load(self, load: Load) -> Done:
         assert self._copy
-        indices = objects.loads(bytearray(load.pickled_indices))
+        indices = pickling.loads(bytearray(load.pickled_indices))
         batch = self._copy.load(indices, load.arrived, self._show_life)
-        pickled = objects.dumps(batch, is_reply=True)
+        pickled = pickling.dumps(batch, is_reply=True)
         path = self._folder / f"{os.getpid()}-{next(self._numbers)}"
-        if pickled.size > _PIPE_BYTES and spool.write(path, pickled.buffers):
+        if pickled.size > _PIPE_BYTES and files.write(path, pickled.buffers):
             return Done(path)
         return Done(bytearray().join(pickled.buffers))  # It is small, or the disk is full.
 

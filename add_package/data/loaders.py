@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from add_package import torch_compat
-from add_package.data import generators, messages
-from add_package.data.child import Child, Exchange, Patience
+from add_package.data import messages, rng
+from add_package.data.loader_handle import Exchange, LoaderHandle, Patience
 from add_package.data.messages import Failed, Load, Setup, Start
 from add_package.data.source import DatasetCopy, Source
 from add_package.data.tables import NotArrived, Tables
 from add_package.errors import Error
-from add_package.wire import objects
+from add_package.wire import pickling
 
 # How many processes may die or hang on one batch. Each gets this many times the last one's time,
 # so that a sample which is merely slow gets through.
@@ -63,7 +63,7 @@ class _Request:
 class _Slot:
     """The process that has one id, and what it was last started with."""
 
-    child: Child
+    child: LoaderHandle
     epoch: _Epoch | None = None
     # Whether it has served an earlier epoch, and has loaded nothing in this one yet.
     may_be_stale: bool = False
@@ -154,7 +154,7 @@ class ProcessLoader:
             epoch, requests = self._epoch, list[_Request]()
             assert epoch
             for indices in batches:
-                load = Load(b"".join(objects.dumps(indices).buffers), epoch.tables.arrived)
+                load = Load(b"".join(pickling.dumps(indices).buffers), epoch.tables.arrived)
                 requests.append(_Request(epoch, self._turn, load))
                 self._turn = (self._turn + 1) % epoch.source.options.num_workers
             starts, self._starting = self._starting, []
@@ -167,7 +167,7 @@ class ProcessLoader:
                     self._take(starts.pop(0))
 
         def take(request: _Request) -> Callable[[], Any]:
-            return lambda: objects.loads(self._take(request))
+            return lambda: pickling.loads(self._take(request))
 
         cancelled = starts + requests
         return Batches(
@@ -210,7 +210,7 @@ class ProcessLoader:
 
     def _send(self, request: _Request) -> None:
         if request.process not in self._slots:
-            self._slots[request.process] = _Slot(Child(self._changed))
+            self._slots[request.process] = _Slot(LoaderHandle(self._changed))
         slot, epoch = self._slots[request.process], request.epoch
         if slot.epoch is not epoch:
             slot.epoch, slot.may_be_stale = epoch, slot.epoch is not None
@@ -224,7 +224,7 @@ class ProcessLoader:
         """As in PyTorch, a process's seed is a base plus its id. A replacement has a new base."""
         earlier = epoch.starts.get(process, 0)
         epoch.starts[process] = earlier + 1
-        seed = generators.derive_seed(epoch.source.seed, -2, earlier) + process
+        seed = rng.derive_seed(epoch.source.seed, -2, earlier) + process
         source, tables = epoch.source._replace(seed=seed), epoch.tables
         return Start(source, epoch.setup, process, tables.path, tables.arrived, self._folder)
 

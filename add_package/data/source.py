@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from add_package.data import generators
+from add_package.data import rng
 from add_package.data.tables import Bytes, Layout, NotArrived, PartialTable
-from add_package.wire import objects
+from add_package.wire import pickling
 
 log = logging.getLogger(__name__)
 
@@ -114,14 +114,16 @@ class DatasetCopy:
         if not is_complete:
             tables = [PartialTable(table, source.layout.blocks, arrived) for table in tables]
         # A second copy in one epoch must not repeat the numbers of the first.
-        seed = generators.derive_seed(source.seed, self._copies) if self._copies else source.seed
-        with generators.seeded(seed):
-            dataset, collate, init_fn = objects.loads(bytearray(source.pickled), tables.__getitem__)
+        seed = rng.derive_seed(source.seed, self._copies) if self._copies else source.seed
+        with rng.seeded(seed):
+            dataset, collate, init_fn = pickling.loads(
+                bytearray(source.pickled), tables.__getitem__
+            )
         if init_fn and not is_complete:
             raise NotArrived  # It runs once in an epoch, on the copy that stays.
         self._copies += 1
         # Only now: the unpickling imports the user's modules, which may set seeds.
-        generators.seed_globals(seed)
+        rng.seed_globals(seed)
         if self._initialize:
             self._initialize(dataset, init_fn)
         self._stand_ins = [] if is_complete else tables

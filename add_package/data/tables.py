@@ -19,7 +19,7 @@ import numpy
 import torch
 
 from add_package import system
-from add_package.wire import spool
+from add_package.storage import files
 
 Bytes = numpy.ndarray[Any, Any]
 
@@ -144,12 +144,12 @@ class _Keeper:
 def _create_file(size: int, folder: Path) -> tuple[str, object]:
     path = folder / f"{secrets.token_hex(16)}.tables"
     zeros = (bytes(min(size - start, _ZEROS_BYTES)) for start in range(0, size, _ZEROS_BYTES))
-    if not spool.write(path, zeros):
+    if not files.write(path, zeros):
         raise OSError(
             f"{folder} has no room for the data set's {size / 1e9:.1f} GB. "
             "Free some of that disk, or use num_workers=0"
         )
-    weakref.finalize(keeper := _Keeper(), spool.remove, path)
+    weakref.finalize(keeper := _Keeper(), files.remove, path)
     return str(path), keeper
 
 

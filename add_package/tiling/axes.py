@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from add_package.tiling.graph import Graph, operand_shapes
-from add_package.tiling.rule import RULES, Link, Roles
+from add_package.tiling.rule import RULES, AxisLink, Roles
 
 Split = Literal["batch", "space", "channel"]
 # Axis -> dimension. Axes count from the end: batch and channel have only -1; an image, -2 and -1.
 Labels = dict[int, int]
 
 
-def links(graph: Graph, value: int) -> Iterator[tuple[int, int, Link]]:
+def links(graph: Graph, value: int) -> Iterator[tuple[int, int, AxisLink]]:
     """Each output dimension that can be cut, with each operand and link that it follows."""
     node = graph[value]
     for dim, axis in RULES[node.op].axes(node, operand_shapes(graph, value)).items():

@@ -9,8 +9,8 @@ from itertools import accumulate
 from add_package.tiling.axes import Labels, Split, links
 from add_package.tiling.graph import Graph
 from add_package.tiling.program import Cut
-from add_package.tiling.rule import RULES, Link, Reduction
-from add_package.tiling.sizing import Crew, Load, even_tiles, fewest_tiles, tile_count
+from add_package.tiling.rule import RULES, AxisLink, Reduction
+from add_package.tiling.sizing import Load, TileSizing, even_tiles, fewest_tiles, tile_count
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Cutting:
     # The user's tile size along each axis, in the elements of `input_extent`.
     tile: dict[int, int] | None
     input_extent: dict[int, int]
-    crew: Crew
+    sizing: TileSizing
     # The values that depend on no input. Each run computes those that it needs.
     constants: frozenset[int]
     # Whether the tile size is part of the result, as with BatchNorm's groups.
@@ -31,7 +31,7 @@ class Cutting:
 
     @cached_property
     def fits_uncut(self) -> bool:
-        return 4 * sum(node.nbytes for node in self.graph) < self.crew.memory
+        return 4 * sum(node.nbytes for node in self.graph) < self.sizing.memory
 
     def cuttable(self, value: int) -> Labels:
         shape = self.graph[value].shape
@@ -125,7 +125,7 @@ class Run:
 
     def _tile_sizes(self) -> dict[int, int]:
         cutting = self.cutting
-        fewest = fewest_tiles(self.load, cutting.crew)
+        fewest = fewest_tiles(self.load, cutting.sizing)
         if cutting.tile:
             sizes = {axis: cutting.tile[axis] for axis in self.extent}
             if fewest == 1 or cutting.is_tile_fixed:
@@ -134,8 +134,8 @@ class Run:
             return {axis: min(size, fitting[axis]) for axis, size in sizes.items()}
         # A channel tile reads the whole input, so more tiles than workers only add traffic.
         if cutting.split == "channel":
-            return even_tiles(self.extent, max(cutting.crew.size, fewest))
-        return even_tiles(self.extent, tile_count(self.load, cutting.crew))
+            return even_tiles(self.extent, max(cutting.sizing.size, fewest))
+        return even_tiles(self.extent, tile_count(self.load, cutting.sizing))
 
     def grid(
         self, outputs: Sequence[int]
@@ -152,7 +152,7 @@ class Run:
         barriers = [value for value in self.halos if cutting.is_barrier(value, list(counts))]
 
         def bounds(axis: int) -> list[int]:
-            reference, shares = self._reference(axis), cutting.crew.shares
+            reference, shares = self._reference(axis), cutting.sizing.shares
             if [len(shares)] == [*counts.values()] and not cutting.tile:
                 return [round(reference * s / sum(shares)) for s in accumulate(shares, initial=0)]
             return [min(i * tile_sizes[axis], reference) for i in range(counts[axis] + 1)]
@@ -180,7 +180,7 @@ class Run:
         return max(round(self._reference(axis) / min(sizes, default=math.inf)), 1)
 
 
-def _added_halo(link: Link, operand_size: int, size: int) -> float:
+def _added_halo(link: AxisLink, operand_size: int, size: int) -> float:
     """What one output element reads beyond its own share, as a fraction of the operand."""
     spans = [link.span(place, place + 1) for place in (0, size // 2)]
     read = max(stop - start for start, stop in spans)

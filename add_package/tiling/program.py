@@ -72,7 +72,7 @@ class Program:
         return stages
 
     @cached_property
-    def steps(self) -> list[int]:
+    def schedule(self) -> list[int]:
         """A tile's whole life: each stage forward, then backward those that gradients reach."""
         forward = list(range(len(self.stages)))
         if not any(self.graph[value].grad for value in self.outputs):
@@ -98,7 +98,7 @@ class Program:
 
     @property
     def has_backward(self) -> bool:
-        return len(self.steps) > len(self.stages)
+        return len(self.schedule) > len(self.stages)
 
     @cached_property
     def tiles(self) -> list[Tile]:

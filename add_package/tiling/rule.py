@@ -12,7 +12,7 @@ from add_package.tiling.regions import Part, Region, Span, clamp, whole
 RULES: dict[str, "Rule"] = {}
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     """A span of an output dimension needs `span(start, stop)` of one operand's `dim`."""
 
     dim: int
@@ -23,7 +23,7 @@ class Axis(NamedTuple):
     """An output dimension that the op can compute a part of."""
 
     # One per operand; None where that operand does not vary along the dimension.
-    links: Sequence[Link | None]
+    links: Sequence[AxisLink | None]
     # Parts begin and end on multiples of this.
     grain: int = 1
 
@@ -37,14 +37,16 @@ class Roles(NamedTuple):
     space: int = 0
 
 
-def scaled(dim: int, operand: int, output: int) -> Link:
+def scaled(dim: int, operand: int, output: int) -> AxisLink:
     """Every `output` elements of the output come from `operand` elements of the operand."""
-    return Link(dim, lambda start, stop: (start * operand // output, -(-stop * operand // output)))
+    return AxisLink(
+        dim, lambda start, stop: (start * operand // output, -(-stop * operand // output))
+    )
 
 
 def passed_through(dims: Iterable[int], operands: int = 1) -> dict[int, Axis]:
     """Dimensions that the first operand shares with the output, and the others lack."""
-    return {dim: Axis([Link(dim), *[None] * (operands - 1)]) for dim in dims}
+    return {dim: Axis([AxisLink(dim), *[None] * (operands - 1)]) for dim in dims}
 
 
 class Rule:

@@ -13,7 +13,7 @@ _GPU_TILE_BYTES = 128 << 20
 _STAGED_FACTOR = 8
 
 
-class Crew(NamedTuple):
+class TileSizing(NamedTuple):
     """The workers, as far as the size of tiles depends on them."""
 
     size: int = 1
@@ -38,21 +38,22 @@ class Load(NamedTuple):
     has_backward: bool = False
 
 
-def fewest_tiles(load: Load, crew: Crew) -> int:
+def fewest_tiles(load: Load, sizing: TileSizing) -> int:
     """That fit in memory."""
     need = 3 * load.largest_value + (load.all_values if load.has_backward else 0)
-    return max(math.ceil(need / crew.memory), 1)
+    return max(math.ceil(need / sizing.memory), 1)
 
 
-def tile_count(load: Load, crew: Crew) -> int:
-    target = (_GPU_TILE_BYTES if crew.all_gpus else _CPU_TILE_BYTES) * crew.scale
+def tile_count(load: Load, sizing: TileSizing) -> int:
+    target = (_GPU_TILE_BYTES if sizing.all_gpus else _CPU_TILE_BYTES) * sizing.scale
     count = load.largest_value / (target * (_STAGED_FACTOR if load.has_barriers else 1))
     # Every tile reads all the weights, which must not become most of its work.
     count = min(count, load.all_values / max(load.weights, 1))
-    if load.has_backward and not (crew.all_gpus or load.has_barriers):
+    if load.has_backward and not (sizing.all_gpus or load.has_barriers):
         count = max(count, load.all_values / _CPU_TRAINING_BYTES)
     return (
-        max(round(count / crew.size), math.ceil(fewest_tiles(load, crew) / crew.size)) * crew.size
+        max(round(count / sizing.size), math.ceil(fewest_tiles(load, sizing) / sizing.size))
+        * sizing.size
     )
 
 

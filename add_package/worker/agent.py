@@ -20,9 +20,9 @@ import psutil
 from add_package import __version__, system
 from add_package.broker import hosts
 from add_package.broker.address import Address
-from add_package.broker.bulletin import excerpt
-from add_package.broker.link import Link
-from add_package.broker.staffing import other_version
+from add_package.broker.availability import other_version
+from add_package.broker.connection import RedisConnection
+from add_package.broker.telemetry import excerpt
 from add_package.errors import BadOption, RedisUnavailable
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
 from add_package.worker.supervisor import Supervisor
@@ -41,7 +41,7 @@ def configured_linger() -> float:
     raise BadOption(f"ADD_PACKAGE_LINGER is {text!r}. Set it to a number of seconds.")
 
 
-class _Backlog(logging.Handler):
+class _LogBuffer(logging.Handler):
     """The log lines that Redis does not have yet, and the latest warnings."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Agent:
     """Its owner calls `tick` every `pause` seconds, and it logs for the whole process."""
 
     def __init__(self, address: Address, name: str, host_id: str, link: str) -> None:
-        self._address, self._link = address, Link(address, timeout=8)
+        self._address, self._link = address, RedisConnection(address, timeout=8)
         self.host = hosts.Host(
             name,
             host_id,
@@ -73,7 +73,7 @@ class Agent:
         )
         self.supervisor: Supervisor | None = None
         self._nvidia_gpus = 0
-        self._backlog = _Backlog()
+        self._backlog = _LogBuffer()
         handlers = [logging.StreamHandler(), self._backlog]
         logging.basicConfig(
             format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=handlers, force=True
@@ -106,7 +106,7 @@ class Agent:
             count,
             devices,
             is_at_center=is_center,
-            shares_shelf=is_center,
+            shares_host_cache=is_center,
         )
         self.host = replace(self.host, ready=False)
         self.supervisor.tick()

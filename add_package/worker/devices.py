@@ -3,7 +3,7 @@
 import torch
 
 from add_package import system
-from add_package.worker.assignment import Hardware, hardware_without_gpus
+from add_package.worker.device_assignment import Hardware, hardware_without_gpus
 
 
 def find_hardware() -> Hardware:

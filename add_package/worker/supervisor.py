@@ -14,12 +14,12 @@ from typing import Any
 from add_package import system
 from add_package.broker import roster
 from add_package.broker.address import Address
-from add_package.broker.link import CommandRefused, Link
+from add_package.broker.connection import CommandRefused, RedisConnection
 from add_package.broker.worker_queue import Claim, WorkerQueue
 from add_package.errors import Error, RedisUnavailable
 from add_package.wire.signing import new_id
-from add_package.worker.assignment import assign, hardware_without_gpus
-from add_package.worker.child import Child, Verdict
+from add_package.worker.device_assignment import assign, hardware_without_gpus
+from add_package.worker.process_handle import ProcessFailure, ProcessHandle
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class _Post:
     """A worker's name, which outlasts its processes."""
 
     name: str
-    child: Child | None = None
+    child: ProcessHandle | None = None
     failed_starts: int = 0
     restart_at: float = 0.0
     # Why its latest start failed, until one succeeds; and the id under which masters hear that.
@@ -65,22 +65,22 @@ class Supervisor:
         devices: Sequence[str],
         *,
         is_at_center: bool,
-        shares_shelf: bool,
+        shares_host_cache: bool,
     ) -> None:
         self._address, self._host = address, host
-        self._shelf = system.temporary_folder()
+        self._host_cache = system.temporary_folder()
         self._settings = {
             "url": address.url(),
             "workers": workers,
             "devices": list(devices),
             "is_at_center": is_at_center,
-            "shares_shelf": shares_shelf,
-            "shelf": self._shelf.name,
+            "shares_host_cache": shares_host_cache,
+            "host_cache": self._host_cache.name,
         }
         # Runs tiles while long tasks hold all the others. Nothing else would ever free a worker.
         self._relief = _Post(f"{host}-relief")
         self._tiles_starve = False
-        self._link = Link(address, timeout=8)
+        self._link = RedisConnection(address, timeout=8)
         count = workers or _likely_count(devices)
         self._posts = [_Post(f"{host}-{index}") for index in range(count)]
         self._announced: list[roster.Worker] = []
@@ -145,11 +145,11 @@ class Supervisor:
             self._dismiss(post)
         self._announce([])
         self._link.close()
-        self._shelf.cleanup()
+        self._host_cache.cleanup()
 
     def _start(self, post: _Post, settings: dict[str, Any]) -> None:
         try:
-            post.child = Child(self._host, post.name, settings)
+            post.child = ProcessHandle(self._host, post.name, settings)
         except Error as error:
             self._note_failure(post, f"could not start: {error}")
             post.restart_at = time.monotonic() + _NO_ROOM_SECONDS
@@ -173,7 +173,7 @@ class Supervisor:
         children = (post.child for post in self._posts)
         return self._tiles_starve and all(child and child.task for child in children)
 
-    def _check_task(self, post: _Post, child: Child) -> None:
+    def _check_task(self, post: _Post, child: ProcessHandle) -> None:
         if not (task := child.task) or child.on_job < _LONG_TASK_SECONDS:
             return
         with self._speaking_for(child) as queue:
@@ -185,7 +185,7 @@ class Supervisor:
                 self._dismiss(post)
 
     @contextlib.contextmanager
-    def _speaking_for(self, child: Child) -> Iterator[WorkerQueue]:
+    def _speaking_for(self, child: ProcessHandle) -> Iterator[WorkerQueue]:
         with self._using_redis():
             yield WorkerQueue(self._link, child.name, child.id)
 
@@ -213,8 +213,8 @@ class Supervisor:
             self._announced, self._refusal = workers, None
             self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
 
-    def _bury(self, post: _Post, child: Child, verdict: Verdict) -> None:
-        culprit, (cause, message) = self._dismiss(post), verdict
+    def _bury(self, post: _Post, child: ProcessHandle, verdict: ProcessFailure) -> None:
+        culprit, (cause, is_overrun) = self._dismiss(post), verdict
         if child.is_ready:
             log.warning("Worker %s %s. Starting it again.", post.name, cause)
         else:
@@ -224,6 +224,6 @@ class Supervisor:
             )
             post.failed_starts += 1
         # Only this job is charged. The others that it held are taken back when it is retired.
-        if culprit and (message == "crashed" or culprit == child.job):
+        if culprit and (not is_overrun or culprit == child.job):
             with self._speaking_for(child) as queue:
-                queue.commit([(culprit, {"type": message, "cause": cause})])
+                queue.report_crash(culprit, cause, is_overrun=is_overrun)

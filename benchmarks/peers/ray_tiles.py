@@ -6,7 +6,7 @@ import ray
 import torch
 from ray.util import ActorPool
 
-from add_package.bench.works import WORKS, Forward, in_tuned_tiles
+from add_package.bench.workloads import WORKS, Forward, in_tuned_tiles
 
 
 @ray.remote(num_cpus=1)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import rpc
 
-from add_package.bench.works import WORKS, Forward
+from add_package.bench.workloads import WORKS, Forward
 from emulated_hosts import ADDRESSES
 
 _HOSTS = len(ADDRESSES)

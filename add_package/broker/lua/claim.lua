@@ -1,5 +1,5 @@
 -- Leases jobs of one list to a worker, and returns {master, jobs left, records}; or notes that it
--- waits. See worker/pace.py for `debtors` and `batches`.
+-- waits. See worker/prefetch.py for `debtors` and `batches`.
 local worker, token, idle, turn = ARGV[2], ARGV[3], ARGV[4] == '1', tonumber(ARGV[5])
 local lanes, debtors, batches = words(ARGV[6]), words(ARGV[7]), {}
 for family, count in string.gmatch(ARGV[8], '(%x+)=(%d+)') do batches[family] = tonumber(count) end

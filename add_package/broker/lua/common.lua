@@ -80,10 +80,10 @@ local function describe_alive(set, roster)
 end
 
 -- With pcall, because no job may fail for the sake of a dashboard.
-local function publish(bulletin)
-  if bulletin == '' then return end
-  redis.pcall('XADD', bulletins_key(), 'MAXLEN', 200, '*', 'record', bulletin)
-  renew(bulletins_key())
+local function publish(report)
+  if report == '' then return end
+  redis.pcall('XADD', telemetry_key(), 'MAXLEN', 200, '*', 'record', report)
+  renew(telemetry_key())
 end
 
 local function set_aside(record)

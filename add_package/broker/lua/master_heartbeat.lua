@@ -1,7 +1,7 @@
 -- Renews a master and its keys, takes jobs back from lost workers, and says what Redis still has.
 local master, mark, recall = ARGV[2], ARGV[3], ARGV[4] == '1'
 local budget, stored, wanted = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-local lanes, pins, bulletin = words(ARGV[8]), words(ARGV[9]), ARGV[10]
+local lanes, pins, report = words(ARGV[8]), words(ARGV[9]), ARGV[10]
 local must_wait = {}
 for _, job in ipairs(words(ARGV[11])) do must_wait[job] = true end
 local IDLE_MS = 250
@@ -74,7 +74,7 @@ redis.call('RPUSH', inbox_key(master), mark)
 renew(masters_key(), budget_key(), leases_key(master), blobs_key(master), inbox_key(master))
 local has_live = redis.call('PEXPIRE', live_key(master), EXPIRY_MS)
 local workers = describe_alive(workers_key(), roster_key())
-publish(bulletin)
+publish(report)
 local watched_at = redis.call('EXISTS', watched_key()) * now
 return {was_known and 1 or 0, has_live, granted, queued, watched_at,
         leased, revoked, vanished, recalled, workers}

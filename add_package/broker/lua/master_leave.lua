@@ -1,7 +1,7 @@
 -- Frees everything that a master has in Redis.
-local master, lanes, pins, bulletin = ARGV[2], words(ARGV[3]), words(ARGV[4]), ARGV[5]
+local master, lanes, pins, report = ARGV[2], words(ARGV[3]), words(ARGV[4]), ARGV[5]
 
-publish(bulletin)
+publish(report)
 redis.call('ZREM', masters_key(), master)
 redis.call('HDEL', budget_key(), master)
 redis.call('UNLINK', leases_key(master), blobs_key(master), live_key(master), inbox_key(master))

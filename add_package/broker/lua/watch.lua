@@ -1,6 +1,6 @@
--- Has the masters send bulletins for a while. Returns all that a dashboard shows: the time, the
--- hosts, the workers, each master with the workers that hold its jobs, and the new bulletins.
-local last_bulletin = ARGV[2]
+-- Has the masters send reports for a while. Returns all that a dashboard shows: the time, the
+-- hosts, the workers, each master with the workers that hold its jobs, and the new reports.
+local last_report = ARGV[2]
 
 redis.call('SET', watched_key(), 1, 'PX', WATCH_MS)
 local masters = {}
@@ -11,7 +11,7 @@ for _, master in ipairs(alive(masters_key())) do
   end
   table.insert(masters, {master, holders})
 end
-local bulletins = redis.pcall('XRANGE', bulletins_key(), '(' .. last_bulletin, '+')
+local reports = redis.pcall('XRANGE', telemetry_key(), '(' .. last_report, '+')
 local hosts = describe_alive(hosts_key(), host_roster_key())
 local workers = describe_alive(workers_key(), roster_key())
-return {now, hosts, workers, masters, bulletins.err and {} or bulletins}
+return {now, hosts, workers, masters, reports.err and {} or reports}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from add_package.api.wrapper import distribute
 from add_package.bench.models import denoiser
 from add_package.bench.timing import median_seconds
-from add_package.cluster.open import running_or_local
-from add_package.master.report import TileDone
-from add_package.master.wrapper import distribute
+from add_package.cluster.connect import running_or_local
+from add_package.reporting.last_run import TileDone
 
 # Leaves room for TF32, which cuDNN uses by default, and is under one step of an 8-bit pixel.
 TOLERANCE = 3e-3

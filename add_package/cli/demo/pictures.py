@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from add_package.errors import BadOption, Error
-from add_package.master.report import TileDone
+from add_package.reporting.last_run import TileDone
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#0072B2", "#D55E00", "#CC79A7")

@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 import psutil
 
 from add_package import errors, system
-from add_package.cluster import messages
+from add_package.cluster import json_lines
 from add_package.cluster.state import State, writing
 from add_package.errors import Error
 
@@ -62,7 +62,7 @@ def found_center(users_url: str | None, port: int | None, public: bool) -> tuple
         )
     assert daemon.stdout
     with daemon.stdout:
-        greeting = messages.receive(daemon.stdout)
+        greeting = json_lines.receive(daemon.stdout)
     if greeting is None or "error" in greeting:
         daemon.wait()
     answer = _checked(greeting)
@@ -91,8 +91,8 @@ class Control:
     def call(self, call: str, **arguments: Any) -> dict[str, Any]:
         with self._lock:
             try:
-                messages.send(self._stream, token=self._token, call=call, **arguments)
-                reply = messages.receive(self._stream)
+                json_lines.send(self._stream, token=self._token, call=call, **arguments)
+                reply = json_lines.receive(self._stream)
             except (OSError, ValueError):
                 reply = None
         return _checked(reply)

@@ -17,17 +17,17 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from add_package import system
 from add_package.broker import hosts
-from add_package.broker.link import Link
-from add_package.cluster import messages, state
+from add_package.broker.connection import RedisConnection
+from add_package.cluster import json_lines, state
 from add_package.cluster.center import control
-from add_package.cluster.center.hub import Hub
-from add_package.cluster.remote import shipping
+from add_package.cluster.center.redis_endpoint import Hub
+from add_package.cluster.remote import package_archive
 from add_package.errors import Error, RedisUnavailable
 from add_package.wire.signing import new_id
 from add_package.worker.agent import Agent
 
 if TYPE_CHECKING:
-    from add_package.cluster.center.holding import Holding
+    from add_package.cluster.center.ssh_keepalive import Holding
 
 log = logging.getLogger("add_package.cluster.center.daemon")
 
@@ -42,7 +42,7 @@ class Center:
         self.holdings: dict[tuple[str, bool], Holding] = {}
         self.stop = threading.Event()
         self.has_founder = self.offers_package = False
-        self._link = Link(hub.address, timeout=4)
+        self._link = RedisConnection(hub.address, timeout=4)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._redis_pid: int | None = 0
 
@@ -63,7 +63,7 @@ class Center:
 
     def offer_package(self) -> None:
         self.offers_package = True
-        hosts.offer_package(self._link, shipping.archive())
+        hosts.offer_package(self._link, package_archive.archive())
 
     def note_processes(self) -> None:
         pid = self.hub.server.pid if self.hub.server else None
@@ -127,14 +127,14 @@ class Transaction:
 
     def offer(self) -> dict[str, Any]:
         self._center.in_main_thread(self._center.offer_package)
-        return {"digest": shipping.digest()}
+        return {"digest": package_archive.digest()}
 
     def hold(
         self, name: str, login: dict[str, Any], agent: dict[str, Any] | None
     ) -> dict[str, Any]:
         """Opens a tunnel; or, with `agent`, starts that in a session which stays open."""
         # paramiko is slow to import, and most clusters need no tunnel.
-        from add_package.cluster.center.holding import Holding
+        from add_package.cluster.center.ssh_keepalive import Holding
         from add_package.cluster.ssh.config import Login
 
         address = self._center.hub.address
@@ -166,14 +166,14 @@ class Transaction:
             self._undo,
             contextlib.suppress(OSError, ValueError, TypeError, AttributeError),
         ):
-            while request := messages.receive(stream):
+            while request := json_lines.receive(stream):
                 if not hmac.compare_digest(request.pop("token", ""), token):
                     return
                 try:
                     reply = getattr(self, request.pop("call"))(**request) or {}
                 except Error as error:
                     reply = _failure(error)
-                messages.send(stream, **reply)
+                json_lines.send(stream, **reply)
 
 
 def _failure(error: Error) -> dict[str, str]:
@@ -203,7 +203,7 @@ def main() -> None:
                 center = cleanup.enter_context(contextlib.closing(Center(hub)))
                 center.note_processes()
         except Error as error:
-            messages.send(sys.stdout.buffer, **_failure(error))
+            json_lines.send(sys.stdout.buffer, **_failure(error))
             return
         system.on_termination(center.stop.set)
         center.agent.tick()
@@ -212,7 +212,7 @@ def main() -> None:
             target=_accept, args=[listener, center, settings["token"]], daemon=True
         ).start()
         port = listener.getsockname()[1]
-        messages.send(
+        json_lines.send(
             sys.stdout.buffer, url=hub.address.url(), process=system.identify(), port=port
         )
         center.run()

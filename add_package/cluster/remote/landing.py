@@ -14,8 +14,8 @@ from typing import Any
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.link import Link
-from add_package.cluster import messages
+from add_package.broker.connection import RedisConnection
+from add_package.cluster import json_lines
 from add_package.errors import RedisUnavailable
 
 
@@ -28,7 +28,7 @@ class Landing:
 
     def reach(self, url: str) -> dict[str, Any]:
         try:
-            with contextlib.closing(Link(Address.of_cluster(url), timeout=2.5)) as link:
+            with contextlib.closing(RedisConnection(Address.of_cluster(url), timeout=2.5)) as link:
                 link.call("PING")
         except RedisUnavailable as error:
             return {"problem": str(error.__cause__).rstrip(".")}
@@ -74,13 +74,13 @@ def main() -> None:
     }
     system.on_termination(sys.exit)
     try:
-        messages.send(output, python=sys.executable)
-        while request := messages.receive(sys.stdin.buffer):
+        json_lines.send(output, python=sys.executable)
+        while request := json_lines.receive(sys.stdin.buffer):
             try:
                 reply = calls[request.pop("call")](**request)  # type: ignore[operator]
             except OSError as error:
                 reply = {"error": f"{error}.\nMake room on its disk, or check the permissions."}
-            messages.send(output, **reply)
+            json_lines.send(output, **reply)
     finally:
         if landing.unkept and (agent := system.find_process(system.identify(landing.unkept.pid))):
             system.end_process(agent, patience=2)

@@ -11,8 +11,8 @@ from importlib import metadata
 from typing import IO, Any, cast
 
 from add_package import system
-from add_package.cluster import messages
-from add_package.cluster.remote import shipping
+from add_package.cluster import json_lines
+from add_package.cluster.remote import package_archive
 from add_package.cluster.remote.shells import Command, python_command
 from add_package.cluster.ssh.connection import SSH_ERRORS, Connection
 from add_package.errors import HostError
@@ -54,7 +54,7 @@ class Session:
         with self._explaining():
             self._start_scout(python)
             request = {
-                "archive": base64.b64encode(shipping.archive()).decode(),
+                "archive": base64.b64encode(package_archive.archive()).decode(),
                 "python": python,
                 "hint": sys.executable,
                 "install": install,
@@ -65,7 +65,7 @@ class Session:
 
     def call(self, call: str, **arguments: Any) -> dict[str, Any]:
         with self._explaining():
-            messages.send(cast(IO[bytes], self._channel.makefile("wb")), call=call, **arguments)
+            json_lines.send(cast(IO[bytes], self._channel.makefile("wb")), call=call, **arguments)
             return self._reply()
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class Session:
             self._channel.close()
 
     def _start_scout(self, python: str | None) -> None:
-        source = shipping.scout_source() + b"\nover_ssh()\n"
+        source = package_archive.scout_source() + b"\nover_ssh()\n"
         # Only characters that mean the same, between double quotes, in every shell.
         arguments = f'-c "import sys;exec(sys.stdin.buffer.read({len(source)}))"'
         if python:
@@ -89,7 +89,7 @@ class Session:
             self._start(command.line)
             with contextlib.suppress(OSError):  # The shell has given up already.
                 self._channel.sendall(command.input + source)
-            if messages.receive(self._output, self._chatter):
+            if json_lines.receive(self._output, self._chatter):
                 return
             self._channel.close()
             if any(line.startswith(("SyntaxError", "AttributeError")) for line in self._chatter):
@@ -118,7 +118,7 @@ class Session:
             return self._output.read().decode(errors="replace")
 
     def _reply(self) -> dict[str, Any]:
-        while (message := messages.receive(self._output, self._chatter)) is not None:
+        while (message := json_lines.receive(self._output, self._chatter)) is not None:
             if "error" in message:
                 raise HostError(message["error"])
             if "say" not in message:

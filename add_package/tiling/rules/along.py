@@ -8,7 +8,7 @@ import torch
 from add_package.tiling.capture import Call, NoRule, Operand, captures, dimensions
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Reduction, Rule
+from add_package.tiling.rule import Axis, AxisLink, Reduction, Rule
 from add_package.tiling.rules.native import describe, function_name, invoke
 
 
@@ -85,7 +85,7 @@ def _other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[in
     others = [dim for dim in range(len(shapes[0])) if dim not in dims]
     places = others if len(node.shape) == len(shapes[0]) else range(len(others))
     rest = [None] * (len(shapes) - 1)
-    return {place: Axis([Link(dim), *rest]) for place, dim in zip(places, others, strict=True)}
+    return {place: Axis([AxisLink(dim), *rest]) for place, dim in zip(places, others, strict=True)}
 
 
 class Along(Rule, op="along"):

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from add_package.tiling.capture import Call, Invalid, Operand, captures, per_axis, spatial_rank
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region, Span, sizes
-from add_package.tiling.rule import Axis, Link, Roles, Rule, passed_through, scaled
+from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through, scaled
 
 CONVOLUTIONS = ("conv", "conv_transpose")
 
@@ -127,15 +127,17 @@ class _Convolving(Rule):
         axes = passed_through(range(channel), count)
         for dim, window in enumerate(self._windows(node, shapes[1]), channel + 1):
             covers = partial(window.covers, shapes[0][dim], node.shape[dim])
-            link = Link(dim, window.readers if self.transposed else covers)
+            link = AxisLink(dim, window.readers if self.transposed else covers)
             axes[dim] = Axis([link, None, None][:count])
         groups = node.attrs[3]
         if groups == 1:
-            axes[channel] = Axis([None, Link(int(self.transposed)), Link(0)][:count])
+            axes[channel] = Axis([None, AxisLink(int(self.transposed)), AxisLink(0)][:count])
         else:
             reads, filters = shapes[0][channel] // groups, node.shape[channel] // groups
-            rows = scaled(0, reads, filters) if self.transposed else Link(0)
-            axes[channel] = Axis([scaled(channel, reads, filters), rows, Link(0)][:count], filters)
+            rows = scaled(0, reads, filters) if self.transposed else AxisLink(0)
+            axes[channel] = Axis(
+                [scaled(channel, reads, filters), rows, AxisLink(0)][:count], filters
+            )
         return axes
 
     def _windows(self, node: Node, weight: Shape) -> list[Window]:

@@ -15,7 +15,7 @@ import torch
 from add_package.tiling.capture import Call, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Rule, passed_through
+from add_package.tiling.rule import Axis, AxisLink, Rule, passed_through
 
 NAMES = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 # The value that SELU saturates at, which alpha dropout drops to.
@@ -87,7 +87,7 @@ class Dropout(Rule, op="dropout"):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         axes = passed_through(range(len(node.shape)), len(shapes))
         masked = range(len(shapes[1]) if shapes[1:] else 0)
-        return axes | {dim: Axis([Link(dim), Link(dim)]) for dim in masked}
+        return axes | {dim: Axis([AxisLink(dim), AxisLink(dim)]) for dim in masked}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         (p, rank, alpha), x = node.attrs, parts[0].tensor

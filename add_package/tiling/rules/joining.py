@@ -7,7 +7,7 @@ import torch
 from add_package.tiling.capture import Call, Operand, captures, dimensions
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Rule
+from add_package.tiling.rule import Axis, AxisLink, Rule
 
 
 @captures("cat concat concatenate", within="torch")
@@ -30,7 +30,7 @@ def stack(
 class Cat(Rule, op="cat"):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         others = (dim for dim in range(len(node.shape)) if dim != node.attrs[0])
-        return {dim: Axis([Link(dim)] * len(shapes)) for dim in others}
+        return {dim: Axis([AxisLink(dim)] * len(shapes)) for dim in others}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return torch.cat([part.tensor for part in parts], node.attrs[0])

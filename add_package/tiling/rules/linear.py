@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Roles, Rule, passed_through
+from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through
 
 
 @captures("linear")
@@ -31,7 +31,7 @@ class Linear(Rule, op="linear"):
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         last = len(node.shape) - 1
-        features = Axis([None, Link(0), Link(0)][: len(shapes)])
+        features = Axis([None, AxisLink(0), AxisLink(0)][: len(shapes)])
         return {**passed_through(range(last), len(shapes)), last: features}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, RunningStats, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Reduction, Roles, Rule, passed_through, scaled
+from add_package.tiling.rule import Axis, AxisLink, Reduction, Roles, Rule, passed_through, scaled
 
 
 def _check(call: Call, x: Operand, *per_channel: Operand | None) -> None:
@@ -141,8 +141,10 @@ def _optional(parts: Iterable[Part], present: Iterable[bool]) -> list[torch.Tens
 
 class _PerChannel(Rule):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        weights = [Link(0) if shape[0] == node.shape[1] else None for shape in shapes[1:]]
-        return passed_through(range(len(node.shape)), len(shapes)) | {1: Axis([Link(1), *weights])}
+        weights = [AxisLink(0) if shape[0] == node.shape[1] else None for shape in shapes[1:]]
+        return passed_through(range(len(node.shape)), len(shapes)) | {
+            1: Axis([AxisLink(1), *weights])
+        }
 
 
 class FixedNorm(_PerChannel, op="batch_norm"):
@@ -231,8 +233,8 @@ class Normalize(Rule, op="normalize"):
         samples, channels = node.attrs[:2]
         affine = len(shapes) - 2
         return passed_through(range(len(node.shape)), len(shapes)) | {
-            0: Axis([Link(0), scaled(1, 1, samples), *[None] * affine]),
-            1: Axis([Link(1), scaled(2, 1, channels), *[Link(0)] * affine]),
+            0: Axis([AxisLink(0), scaled(1, 1, samples), *[None] * affine]),
+            1: Axis([AxisLink(1), scaled(2, 1, channels), *[AxisLink(0)] * affine]),
         }
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 from add_package.tiling.capture import Call, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Link, Rule
+from add_package.tiling.rule import Axis, AxisLink, Rule
 from add_package.tiling.rules.native import describe, function_name, invoke
 
 # To add one, name it here. Its function, method, in-place and operator forms are found by name.
@@ -64,9 +64,9 @@ def detach(call: Call, input: Operand) -> Operand:
 
 class Broadcasting(Rule):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        def link(dim: int, shape: Shape) -> Link | None:
+        def link(dim: int, shape: Shape) -> AxisLink | None:
             own = dim - len(node.shape) + len(shape)
-            return Link(own) if own >= 0 and shape[own] == node.shape[dim] else None
+            return AxisLink(own) if own >= 0 and shape[own] == node.shape[dim] else None
 
         return {dim: Axis([link(dim, shape) for shape in shapes]) for dim in range(len(node.shape))}
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from add_package.tiling.capture import Call, NoRule, Operand, captures, per_axis, spatial_rank
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region, sizes
-from add_package.tiling.rule import Axis, Link, Roles, Rule, passed_through, scaled
+from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through, scaled
 from add_package.tiling.rules.convolution import Window, windows
 from add_package.tiling.rules.pointwise import apply
 
@@ -154,7 +154,7 @@ class Pool(Rule, op="pool"):
             axes[dim] = Axis([self._link(dim, window, shapes[0][dim], node.shape[dim])])
         return axes
 
-    def _link(self, dim: int, window: Window, size: int, count: int) -> Link:
+    def _link(self, dim: int, window: Window, size: int, count: int) -> AxisLink:
         def span(start: int, stop: int) -> tuple[int, int]:
             low, high = window.covers(size, count, start, stop)
             # PyTorch refuses some inputs that are smaller than the kernel.
@@ -162,7 +162,7 @@ class Pool(Rule, op="pool"):
             low -= low % window.stride
             return low, max(high, low + window.extent)
 
-        return Link(dim, span)
+        return AxisLink(dim, span)
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         kind, (kernel, stride, padding, dilation), *rest = node.attrs
@@ -210,7 +210,7 @@ class FractionalPool(Rule, op="fractional_pool"):
     """Its windows lie at random, so space is not cut. Attributes: the kernel, and which result."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return {dim: Axis([Link(dim)] * 2) for dim in (0, 1)}
+        return {dim: Axis([AxisLink(dim)] * 2) for dim in (0, 1)}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         (kernel, result), (x, samples) = node.attrs, parts
@@ -222,7 +222,7 @@ class Unpool(Rule, op="unpool"):
     """An index may point anywhere in its image, so space is not cut. Attribute: the rank."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return {dim: Axis([Link(dim)] * 2) for dim in range(len(node.shape) - node.attrs[0])}
+        return {dim: Axis([AxisLink(dim)] * 2) for dim in range(len(node.shape) - node.attrs[0])}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         rank = node.attrs[0]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region, Span, sizes
-from add_package.tiling.rule import Axis, Link, Roles, Rule, passed_through, scaled
+from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through, scaled
 from add_package.tiling.rules.convolution import Window
 from add_package.tiling.rules.pooling import adaptive_average
 
@@ -69,7 +69,7 @@ class Pad(Rule, op="pad"):
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         shifts = enumerate(node.attrs[0])
-        return {dim: Axis([Link(dim, Window(1, 1, before).reads)]) for dim, before in shifts}
+        return {dim: Axis([AxisLink(dim, Window(1, 1, before).reads)]) for dim, before in shifts}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         spans = zip(out, node.attrs[0], strict=True)
@@ -114,7 +114,9 @@ class _Tapped(Rule):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         tables = self.taps(node, shapes[0])
         axes = passed_through(dim for dim in range(len(node.shape)) if dim not in tables)
-        return axes | {dim: Axis([Link(dim, taps.span)]) for dim, taps in tables.items() if taps}
+        return axes | {
+            dim: Axis([AxisLink(dim, taps.span)]) for dim, taps in tables.items() if taps
+        }
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         x, tables = parts[0], self.taps(node, parts[0].shape)

@@ -9,7 +9,7 @@ import torch
 from add_package.tiling.capture import Call, NoRule, Operand, captures, dimensions
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region, sizes
-from add_package.tiling.rule import Axis, Link, Rule, scaled
+from add_package.tiling.rule import Axis, AxisLink, Rule, scaled
 from add_package.tiling.rules.convolution import Window
 from add_package.tiling.rules.pointwise import Broadcasting
 
@@ -112,7 +112,7 @@ class Reshape(Rule, op="reshape"):
 
 class Permute(Rule, op="permute"):
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return {dim: Axis([Link(source)]) for dim, source in enumerate(node.attrs[0])}
+        return {dim: Axis([AxisLink(source)]) for dim, source in enumerate(node.attrs[0])}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return parts[0].tensor.permute(node.attrs[0])
@@ -127,7 +127,7 @@ class Slice(Rule, op="slice"):
     """Attribute: the start and the step along each dimension."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return {dim: Axis([Link(dim, w.reads)]) for dim, w in enumerate(self._windows(node))}
+        return {dim: Axis([AxisLink(dim, w.reads)]) for dim, w in enumerate(self._windows(node))}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         windows = self._windows(node)

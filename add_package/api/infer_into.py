@@ -1,0 +1,292 @@
+"""`infer_into`: inference from one array to another, neither of which need fit in memory."""
+
+import contextlib
+import logging
+import math
+import mmap
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from add_package import system, torch_compat
+from add_package.api.casting import Cast
+from add_package.api.wrapper import Distributed
+from add_package.errors import BadOption, BadType, Error
+from add_package.execution.context import Context
+from add_package.execution.evaluation import device_of, note_where, request_for, smaller_placements
+from add_package.execution.passes import Passes
+from add_package.execution.stage_runner import TileTooLarge
+from add_package.planning.plan import Placement
+from add_package.recording.deferred import is_pending, promise_of
+from add_package.recording.pending_graph import PendingGraph
+from add_package.recording.recorder import Recorder
+from add_package.recording.scope import active_recorder
+from add_package.tiling.graph import INPUT, Node, Shape
+from add_package.tiling.partition import Request
+
+log = logging.getLogger(__name__)
+
+# A value up to this size may be in the master's memory.
+_SMALL_BYTES = 128 << 20
+_RELEASE_BYTES = 1 << 20
+
+
+class _Window:
+    """An array outside memory, as the tensor of `node`, which may have more leading axes of 1."""
+
+    def __init__(self, array: Any, node: Node) -> None:
+        self._array = array
+        self.reading = Cast(node.dtype, "source")
+        self.writing = Cast(array.dtype, "The model's result")
+        self._added = len(node.shape) - len(array.shape)
+        self._moved = 0
+
+    def __getitem__(self, region: tuple[slice, ...]) -> torch.Tensor:
+        part = self._array[self._own(region)]
+        if not isinstance(part, torch.Tensor):
+            part = np.asarray(part)
+            part = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
+        self._count(part)
+        return self.reading(part).reshape([axis.stop - axis.start for axis in region])
+
+    def __setitem__(self, region: tuple[slice, ...], part: torch.Tensor) -> None:
+        own = self._own(region)
+        part = part.reshape([axis.stop - axis.start for axis in own])
+        self._array[own] = self.writing(part)
+        self._count(part)
+
+    def _own(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        return (slice(0, 1),) * -self._added + region[max(self._added, 0) :]
+
+    def _count(self, part: torch.Tensor) -> None:
+        """The pages of a mapped file would otherwise pile up in this process."""
+        self._moved += part.nbytes
+        if self._moved > _RELEASE_BYTES and isinstance(self._array, np.memmap):
+            self._moved = 0
+            if self._array.mode not in ("c", None):
+                system.release_pages(self._array._mmap)  # type: ignore[attr-defined]
+
+
+def infer_into(fast: Distributed, source: Any, out: Any) -> None:
+    """Computes `out[...] = fast(source)` without gradients, reading and writing tile by tile.
+
+    Both have `shape`, `dtype` and NumPy's slicing, as a memmap, zarr and HDF5 do. Their axes are
+    in the model's order; leading ones of size 1 may be left out.
+
+    Values are never scaled. For an `out` of integers they are rounded to the nearest, and clamped
+    to its range. A warning says where values did not fit.
+    """
+    if not isinstance(fast, Distributed) or fast._add_package.options.split == "none":
+        raise BadType(
+            "infer_into takes the result of ap.distribute, with a split that is not 'none'."
+        )
+    for name, array, method in (("source", source, "__getitem__"), ("out", out, "__setitem__")):
+        if not all(hasattr(array, attribute) for attribute in ("shape", "dtype", method)):
+            raise BadType(f"{name} is a {type(array).__name__}. Give an array, such as a memmap.")
+    if not getattr(getattr(out, "flags", None), "writeable", True):
+        raise BadOption("out is read-only. Open it with mode 'r+' or 'w+'.")
+    if _overlap(source, out):
+        raise BadOption(
+            "out is source, and tiles read their neighbours' pixels. Use another array."
+        )
+    own = fast._add_package
+    if reason := own.reason_to_stay():
+        raise Error(f"The model cannot be cut into tiles, because {reason}.")
+    stream = own.new_context(_Stream, source=source, out=out)
+    with torch.no_grad(), stream.files:
+        own.record(stream, stream.run, [own.model], {})
+    own.last_run = stream.report
+    if isinstance(out, np.memmap):
+        out.flush()
+    for warning in stream.warnings():
+        log.warning("infer_into: %s", warning)
+
+
+def _file_span(array: Any) -> tuple[int, int]:
+    """Of a memmap's whole mapping."""
+    return array.offset, array.offset - array.offset % mmap.ALLOCATIONGRANULARITY + len(array._mmap)
+
+
+def _overlap(source: Any, out: Any) -> bool:
+    """Also as two handles on one file or store."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        if source._mmap is not out._mmap and Path(source.filename).samefile(out.filename):
+            starts, ends = zip(_file_span(source), _file_span(out), strict=True)
+            return max(starts) < min(ends)
+    if all(isinstance(array, torch.Tensor | np.ndarray) for array in (source, out)):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.may_share_memory(np.asarray(source), np.asarray(out))
+    for name in ("id", "store_path"):  # HDF5's and zarr's
+        if hasattr(source, name) and hasattr(out, name):
+            first, second = getattr(source, name), getattr(out, name)
+            return bool(first == second) or (name == "store_path" and str(first) == str(second))
+    return source is out
+
+
+class _Stream(Context):
+    """A call whose large values stay in arrays outside the master's memory."""
+
+    def __init__(self, source: Any, out: Any, **context: Any) -> None:
+        super().__init__(**context)
+        self._source, self._out = source, out
+        self.files = contextlib.ExitStack()
+        self._aliases: list[tuple[torch.Tensor, int]] = []
+        # The value that goes to `out`, once the model has returned it.
+        self._result: int | None = None
+        self._windows: list[_Window] = []
+
+    def warnings(self) -> list[str]:
+        """Says which values of `source` did not fit the model's dtype, or of the result `out`'s."""
+        casts = (cast for window in self._windows for cast in (window.reading, window.writing))
+        return [warning for cast in casts for warning in cast.warnings()]
+
+    def _window(self, array: Any, node: Node) -> _Window:
+        self._windows.append(_Window(array, node))
+        return self._windows[-1]
+
+    def run(self, model: torch.nn.Module) -> None:
+        recorder = active_recorder()
+        result = model(self._placeholder(recorder, model))
+        if not isinstance(result, torch.Tensor):
+            raise BadType(
+                f"The model returns a {type(result).__name__}, and infer_into writes one tensor. "
+                "Wrap the model in one that picks it."
+            )
+        if _without_leading_ones(result.shape) != _without_leading_ones(self._out.shape):
+            shapes = tuple(self._out.shape), tuple(result.shape)
+            raise BadOption("out has the shape {}, and the model's result {}.".format(*shapes))
+        if is_pending(result) and not _is_only_written(result):
+            result = result.clone()
+        if is_pending(result):
+            self._result = promise_of(result).value
+            recorder.flush()
+            self._result = None
+        else:
+            with recorder.standing_by():
+                self._check_aliases()
+                node = Node("", (), (), tuple(result.shape), result.dtype, False)
+                self._window(self._out, node)[_whole(node.shape)] = result.cpu()
+
+    def _placeholder(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
+        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+        shape = _with_leading_axes(tuple(self._source.shape), model)
+        like = weights[0] if weights else torch.empty(0)
+        if not weights and str(self._source.dtype).endswith(
+            ("64", "int32")
+        ):  # float32 would round.
+            like = like.double()
+        node = Node(INPUT, (), (), shape, like.dtype, False)
+        return recorder.placeholder(node, like.device, self._window(self._source, node))
+
+    def evaluate(self, pending: PendingGraph, held: set[int]) -> dict[int, Any]:
+        """Small values become tensors. Large ones stay outside, for later runs of layers."""
+        graph, is_last = pending.graph, self._result is not None
+        if pending.updates:
+            raise BadOption("The model's BatchNorm is in training mode. Call model.eval() first.")
+        bases = Counter(pending.bases.get(value, value) for value in held)
+        aliases = {v for v in held if bases[pending.bases.get(v, v)] > 1 and not is_last}
+        if any(graph[value].nbytes > _SMALL_BYTES for value in aliases):
+            raise Error("The op above has no rule, and large views are held across it.")
+        self._check_aliases()
+        small = {v for v in held if graph[v].nbytes <= _SMALL_BYTES and v != self._result}
+        known: dict[int, Any] = {value: leaf.tensor for value, leaf in pending.leaves.items()}
+        known |= pending.placeholders
+        if self._result is not None:
+            known[self._result] = self._window(self._out, graph[self._result])
+        wanted = {value for value in held if not is_last or value in {*small, self._result}}
+        if computed := {value for value in wanted if not graph[value].is_leaf}:
+            request = request_for(self, pending, computed)
+            request = request._replace(views=frozenset(), all_remote=True)
+            placements = self.planner.choose(request, device_of(pending)).placements
+            self._run(pending, request, placements, known)
+            note_where(self, pending, placements)
+
+        def tensor(value: int) -> torch.Tensor:
+            node, strides, device = graph[value], pending.strides[value], pending.devices[value]
+            fresh = torch.empty_strided(node.shape, strides, dtype=node.dtype, device=device)
+            return fresh.copy_(known[value][_whole(node.shape)])
+
+        values = {
+            v: tensor(v) if v in small and known.get(v) is not None else known.get(v) for v in held
+        }
+        # Detached, because the tensors themselves are about to trade places with deferred ones.
+        self._aliases += [(x := values[v].detach(), torch_compat.version(x)) for v in aliases]  # type: ignore[union-attr]
+        return values
+
+    def _check_aliases(self) -> None:
+        """Here they are copies, which differ from views only once one of them is changed."""
+        if any(torch_compat.version(tensor) != version for tensor, version in self._aliases):
+            raise Error(
+                "The model changes a view in place after an op that has no rule. Avoid that."
+            )
+
+    def _run(
+        self,
+        pending: PendingGraph,
+        request: Request,
+        placements: Sequence[Placement],
+        known: dict[int, Any],
+    ) -> None:
+        for placement in placements:
+            program, origins = placement.segment.program, placement.segment.origins
+            for value in program.outputs:
+                if origins[value] not in known:
+                    known[origins[value]] = self.files.enter_context(_scratch(program.graph[value]))
+            leaves = (pending.leaves[origins[value]] for value in program.weights)
+            weights = {
+                v: leaf.snapshot
+                for v, leaf in zip(program.weights, leaves, strict=True)
+                if leaf.snapshot
+            }
+            inputs, into = (
+                {v: known[origins[v]] for v in ends} for ends in (program.inputs, program.outputs)
+            )
+            try:
+                Passes(self, placement, weights).forward(inputs, {}, into)
+            except TileTooLarge:
+                smaller = smaller_placements(self, request, placement.segment, torch.device("cpu"))
+                self._run(pending, request, smaller, known)
+
+
+def _is_only_written(result: torch.Tensor) -> bool:
+    """Whether an op computes it and none reads it. One that did would find it rounded in `out`."""
+    graph, value = promise_of(result).graph, promise_of(result).value
+    return not graph[value].is_leaf and not any(value in node.args for node in graph)
+
+
+@contextlib.contextmanager
+def _scratch(node: Node) -> Iterator[Any]:
+    """For a value between two runs of layers: in a temporary file, unless it is small."""
+    if node.nbytes <= _SMALL_BYTES:
+        yield torch.empty(node.shape, dtype=node.dtype, device="cpu")
+        return
+    dtype = torch.float32 if node.dtype == torch.bfloat16 else node.dtype
+    with tempfile.TemporaryFile(prefix="add-package-") as file:
+        system.reserve(file, math.prod(node.shape) * dtype.itemsize)
+        array = np.memmap(file, torch.empty(0, dtype=dtype).numpy().dtype, "r+", shape=node.shape)
+        yield _Window(array, node)
+
+
+def _with_leading_axes(shape: Shape, model: torch.nn.Module) -> Shape:
+    """Those that the model's first convolution would need, if the channels then match."""
+    first: Any = next(
+        (m for m in model.modules() if hasattr(m, "kernel_size") and hasattr(m, "in_channels")),
+        None,
+    )
+    rank = 2 + len(first.kernel_size) if first else 4
+    full = (1,) * (rank - len(shape)) + shape
+    fits = full[1] == first.in_channels if first else len(shape) == 2 and not [*model.parameters()]
+    return full if fits else shape
+
+
+def _whole(shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
+
+
+def _without_leading_ones(shape: Sequence[int]) -> Shape:
+    return tuple(shape[next((i for i, size in enumerate(shape) if size != 1), len(shape)) :])

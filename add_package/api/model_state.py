@@ -1,0 +1,65 @@
+"""Lets `verify` and `explain` call a model, and leave it and its arguments as they were."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from add_package import torch_compat
+from add_package.errors import Error
+from add_package.interrupts import guarded
+
+
+@contextlib.contextmanager
+def state_restored(model: torch.nn.Module) -> Iterator[None]:
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise Error("The model's lazy layers have no weights yet. Call it once first.")
+    # An optimizer may be stepped from these.
+    hooks = [*map(torch_compat.accumulation_hook_table, model.parameters())]
+    modules = list(model.modules())
+    tables: list[dict[Any, Any]] = [*hooks, *map(vars, modules)]
+    contents = [(table, dict(table)) for table in tables]
+    buffers = [(table, dict(table)) for table in map(torch_compat.buffer_table, modules)]
+    values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    generators = random.getstate(), np.random.get_state()
+
+    def restore() -> None:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        for table, saved in contents:
+            table.clear()
+            table.update(saved)
+        for table, saved in buffers:
+            for name, buffer in saved.items():  # TorchScript's table has no `update`.
+                table[name] = buffer
+        for tensor, value in values:
+            if tensor.layout != torch.strided or not torch.equal(tensor, value):
+                tensor.data.copy_(value)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        for parameter, _ in gradients:
+            parameter.grad = None
+        for table in hooks:
+            table.clear()
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        guarded(restore)  # Ctrl-C must not leave the model half restored.
+
+
+def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
+    """Copies, for a model to change as it likes. Those that get a gradient join `sources`."""
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        sources.extend([leaf] if leaf.requires_grad else [])
+        return leaf.clone()
+
+    return torch_compat.map_tensors(fresh, arguments)

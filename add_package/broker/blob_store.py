@@ -1,0 +1,153 @@
+"""Which of a master's blobs lie in Redis, within its share of the byte budget.
+
+Redis is only a cache of them. A worker that misses a chunk there asks the master for it. That one
+path serves evicted keys, a restarted server, and blobs that are larger than the whole budget.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from add_package import system
+from add_package.broker.connection import Command, RedisConnection
+from add_package.broker.jobs import INLINE_BYTES, REPLY_HEADER, Hold, Job
+from add_package.broker.keys import EXPIRY_MS, chunk_field
+from add_package.broker.outbox import Outbox
+from add_package.broker.roster import Worker
+from add_package.storage import files
+from add_package.storage.host_cache import HostCache
+from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
+
+_MAX_BUDGET = 256 << 20
+# Where the limit is unknown. It is a quarter of what the smallest managed servers offer.
+CAUTIOUS_BUDGET = 8 << 20
+
+
+def read_budget(connection: RedisConnection) -> int:
+    """The bytes that all masters together may keep in this server.
+
+    A quarter of its limit: the rest is for results, heartbeats and the connections' buffers.
+    """
+    if not (memory := connection.info("memory")):
+        return CAUTIOUS_BUDGET
+    limit = int(memory.get("maxmemory", 0))
+    return min(_MAX_BUDGET, limit // 4) if limit else _MAX_BUDGET
+
+
+class BlobStore:
+    def __init__(self, connection: RedisConnection, outbox: Outbox, master: str) -> None:
+        self._keys, self._outbox, self._master = connection.keys, outbox, master
+        self._key = connection.keys("blobs", master=master)
+        # The bytes that this master may use, and those that it does.
+        self.granted = 0
+        self.stored = 0
+        self._users: Counter[Ref] = Counter()
+        self._inputs: dict[Job, list[Ref]] = {}
+        self._shared: dict[Ref, None] = {}  # in Redis, oldest first
+        self._shared_bytes = 0
+        self._kept: weakref.WeakSet[Blob | Hold] = weakref.WeakSet()
+        self._live: set[bytes] = set()
+        # Of the workers on this computer; and whether there are any others.
+        self.host_cache: HostCache | None = None
+        self._has_far_workers = True
+
+    def note_workers(self, workers: Sequence[Worker], *, is_at_center: bool) -> None:
+        folder = next(
+            (worker.host_cache for worker in workers if worker.host_cache and is_at_center), ""
+        )
+        self.host_cache = (
+            HostCache(Path(folder)) if folder and system.is_private(Path(folder)) else None
+        )
+        self._has_far_workers = not self.host_cache or any(w.host_cache != folder for w in workers)
+
+    def admit(self, job: Job, *, may_wait: bool) -> bool:
+        """Uploads what the job needs, or returns False if it should wait for room."""
+        self._offer_shared(job)
+        large = [blob for blob in job.inputs if blob.ref.size > INLINE_BYTES]
+        size = sum(blob.ref.size for blob in large)
+        if not size:
+            return True
+        if size > self.granted - self.stored:
+            # Where waiting would not help, its worker will ask for the chunks.
+            return size > self.granted - self._shared_bytes or not may_wait
+        self._inputs[job] = [blob.ref for blob in large]
+        for blob in large:
+            self._add(blob, job)
+        return True
+
+    def release(self, job: Job) -> None:
+        for ref in self._inputs.pop(job, ()):
+            self._remove(ref)
+
+    def serve(self, job: Job, token: str, wanted: list[tuple[bytes, int]]) -> None:
+        """Sends chunks straight to the claim that asked for them."""
+        blobs = {blob.ref.digest: blob for blob in (*job.inputs, *job.shared, *job.spare)}
+        key = self._keys("reply", master=self._master, token=token)
+
+        def reply(digest: bytes, index: int) -> Command:
+            chunk = blobs[digest].chunk(index, REPLY_HEADER.pack(digest, index))
+            job.bytes_sent += len(chunk)
+            return "RPUSH", key, chunk
+
+        for digest, index in wanted:
+            self._outbox.add(partial(reply, digest, index), CHUNK_BYTES, repeatable=False)
+
+    def tidy(self, *, republish: bool = False) -> None:
+        """Frees the shared blobs that the master has let go of, or no longer has the room for."""
+        live = {kept.ref.digest if isinstance(kept, Blob) else kept.digest for kept in self._kept}
+        for ref in list(self._shared):
+            if ref.digest not in live or self._shared_bytes > self._shared_limit():
+                del self._shared[ref]
+                self._shared_bytes -= ref.size
+                self._remove(ref)
+        if republish or live != self._live:
+            self._live = live
+            key = self._keys("live", master=self._master)
+            self._outbox.add(lambda: ("SET", key, b"".join(live), "PX", EXPIRY_MS))
+
+    def _shared_limit(self) -> int:
+        """Weights leave room for inputs, while there are any."""
+        return self.granted * 3 // 4 if self._inputs else self.granted
+
+    def _offer_shared(self, job: Job) -> None:
+        """Each is uploaded at most once: after that, workers have it or ask for it."""
+        kept: list[Blob | Hold] = [*job.shared, *job.holds]
+        if all(item in self._kept for item in kept):
+            return
+        new = {blob.ref: blob for blob in job.shared if blob.ref.digest not in self._live}
+        self._kept.update(kept)
+        self.tidy()
+        for ref, blob in new.items():
+            if self.host_cache and ref.size >= files.MIN_BYTES:
+                self._outbox.add(partial(self.host_cache.put, self._master, blob), ref.size)
+                if not self._has_far_workers:
+                    job.bytes_sent += ref.size
+                    continue
+            room = min(self.granted * 3 // 4 - self._shared_bytes, self.granted - self.stored)
+            if ref.size <= room:
+                self._shared[ref] = None
+                self._shared_bytes += ref.size
+                self._add(blob, job)
+
+    def _add(self, blob: Blob, job: Job) -> None:
+        def upload(index: int) -> Command | None:
+            if blob.ref not in self._users:
+                return None
+            return "HSET", self._key, chunk_field(blob.ref.digest, index), blob.chunk(index)
+
+        self._users[blob.ref] += 1
+        if self._users[blob.ref] == 1:
+            self.stored += blob.ref.size
+            job.bytes_sent += blob.ref.size
+            for index in range(blob.ref.chunks):
+                self._outbox.add(partial(upload, index), min(blob.ref.size, CHUNK_BYTES))
+
+    def _remove(self, ref: Ref) -> None:
+        self._users[ref] -= 1
+        if self._users[ref] == 0:
+            del self._users[ref]
+            self.stored -= ref.size
+            fields = [chunk_field(ref.digest, index) for index in range(ref.chunks)]
+            self._outbox.add(lambda: ("HDEL", self._key, *fields))

@@ -1,0 +1,31 @@
+"""The interface through which tile jobs reach workers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from add_package.broker.jobs import Job
+from add_package.broker.roster import Worker
+
+
+class Transport(ABC):
+    """Carries jobs to workers. `MasterQueue` does that through Redis, and `ExecutorTransport`
+    through another system's Executor."""
+
+    # The live workers that speak our protocol, as far as is known.
+    workers: list[Worker]
+    # Whether a job can be pinned to a worker, which keeps a tile's state for the next job.
+    keeps_state = True
+    # Whether this master runs on the center, so that the center's workers are not across a link.
+    is_at_center = True
+
+    @property
+    def host_cache(self) -> str | None:
+        return None
+
+    @abstractmethod
+    def submit(self, job: Job) -> None:
+        """Sends a job without waiting. Its completion arrives on `reply_to`, exactly once."""
+
+    @abstractmethod
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Stops jobs, running or not. Their completions may still arrive for a moment."""

@@ -1,0 +1,122 @@
+"""The cluster's Redis, ours or the user's, and the encrypted way to it from other computers."""
+
+import datetime
+import hashlib
+import secrets
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+from add_package import system
+from add_package.broker.address import Address
+from add_package.broker.server import CERTIFICATE, find_program
+from add_package.cluster.center.redis_restart import RevivingServer
+from add_package.errors import Error, RedisUnavailable
+
+# The set-up scripts open these in the firewall.
+PORTS = range(6390, 6400)
+
+
+class Hub:
+    """For the main thread. It listens on loopback alone until `open` is called."""
+
+    def __init__(self, folder: Path, users_url: str | None, port: int | None, public: bool) -> None:
+        self._folder, self._port = folder, port
+        self._pin = _write_certificate(folder / CERTIFICATE)
+        self._public: Address | None = None
+        self.server: RevivingServer | None = None
+        if users_url:
+            self.address = Address.of_server(users_url)
+            return
+        find_program()
+        plain = Address("127.0.0.1", _free_port(port), secrets.token_hex(24))
+        try:
+            self._start(replace(plain, tls=True, pin=self._pin), public)
+        except RedisUnavailable as error:
+            if "tls" not in str(error).lower():
+                raise
+            self._start(plain, False)
+
+    def _start(self, address: Address, public: bool) -> None:
+        self.address, self.server = address, RevivingServer(address, self._folder)
+        self.server.is_public = public
+        self.server.start()
+
+    def open(self) -> Address:
+        """The address for other computers. Where its host is loopback, they need the center's."""
+        if self.address.tls and not (self.server is None and self.address.is_loopback):
+            if self.server and not self.server.is_public:
+                self._go_public(self.server)
+            return self.address
+        if self.address.tls:
+            raise Error(f"Other computers cannot reach {self.address}. Name it as they know it.")
+        if self._public is None:
+            # It brings asyncio, which is slow to import and rarely needed.
+            from add_package.broker.tls_proxy import TlsProxy
+
+            port, password = _free_port(None if self.server else self._port), secrets.token_hex(24)
+            TlsProxy(_listen(port), self._folder / CERTIFICATE, password, self.address)
+            self._public = Address(
+                "127.0.0.1", port, password, tls=True, pin=self._pin, key=self.address.key
+            )
+        return self._public
+
+    def _go_public(self, server: RevivingServer) -> None:
+        server.stop()
+        server.is_public = True
+        try:
+            server.start()
+        except (RedisUnavailable, OSError) as error:
+            server.is_public = False  # `tick` starts it as it was.
+            raise Error(
+                f"Redis cannot listen to the network on port {self.address.port} "
+                f"({str(error).splitlines()[0]}). Run down, then up with another --port."
+            ) from error
+
+    def tick(self) -> None:
+        if self.server:
+            self.server.tick()
+
+    def close(self) -> None:
+        if self.server:
+            self.server.stop()
+
+
+def _listen(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+def _free_port(chosen: int | None) -> int:
+    for port in [chosen] if chosen else PORTS:
+        try:
+            # Some systems let both succeed only one at a time.
+            socket.create_server(("127.0.0.1", port)).close()
+            socket.create_server(("", port)).close()
+        except OSError:
+            continue
+        return port
+    taken = f"Port {chosen} is" if chosen else f"Ports {PORTS[0]} to {PORTS[-1]} are"
+    raise Error(f"{taken} taken on this computer. Stop what listens there, or give another --port.")
+
+
+def _write_certificate(file: Path) -> str:
+    """Returns its pin. Clients check that alone, so its name and dates mean nothing."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "add-package")])
+    dates = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), *dates
+    )
+    certificate = builder.sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    system.write_private(file, certificate.public_bytes(pem) + private)
+    return hashlib.sha256(certificate.public_bytes(serialization.Encoding.DER)).hexdigest()

@@ -1,0 +1,1 @@
+"""What `up`, `down`, `status`, `doctor` and `invite` do."""

@@ -1,0 +1,164 @@
+"""The ways to get a `Cluster`."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from add_package import errors, system
+from add_package.broker.address import Address
+from add_package.broker.connection import RedisConnection
+from add_package.broker.outage import configured_wait
+from add_package.broker.server import find_program
+from add_package.cluster import json_lines, state
+from add_package.cluster.client import Cluster, open_clusters
+from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnavailable
+from add_package.tasks.context import refuse_in_task
+from add_package.worker.device_assignment import check_devices
+
+# Enough for the center to restart a Redis that has just died.
+_RESTART_SECONDS = 2
+
+# The cluster that was opened for calls that name none, and `_configured()` at that time.
+_default: Cluster | None = None
+_default_source: str | bytes | None = None
+_default_lock = threading.Lock()
+
+
+def local(
+    workers: int | None = None, *, device: Any = None, redis_url: str | None = None
+) -> Cluster:
+    """Starts workers on this computer, and returns when they are ready.
+
+    By default there is one per GPU, or else several that share the CPU's cores. `device` is
+    "cpu", "cuda", "cuda:N" or "mps". Without `redis_url`, a private Redis is started too.
+    The processes end with the cluster's shutdown, or with this program.
+    """
+    if workers is not None and (isinstance(workers, bool) or not hasattr(workers, "__index__")):
+        raise BadType(f"workers is {workers!r}. Give a number, or None for one per GPU or core.")
+    if workers is not None and workers < 1:
+        raise BadOption(f"workers is {workers}. A cluster needs at least 1.")
+    devices = [] if device is None else [str(device)]
+    check_devices(devices)
+    configured_wait()
+    refuse_in_task()
+    url = None
+    if redis_url is None:
+        find_program()
+    else:
+        address = Address.of_server(redis_url)
+        with contextlib.closing(RedisConnection(address, timeout=4)) as link:
+            link.check_commands()
+        url = address.url()
+
+    pipe = subprocess.PIPE
+    keeper = system.start_module(
+        "add_package.cluster.local_daemon", stdin=pipe, stdout=pipe, bufsize=0
+    )
+    settings = {
+        "owner": os.getpid(),
+        "url": url,
+        "workers": workers and int(workers),
+        "devices": devices,
+    }
+    try:
+        answer = _ask(keeper, settings)
+        spool = answer["spool"] and Path(answer["spool"])
+        address = Address.of_cluster(answer["url"])
+        return Cluster(address, partial(_stop, keeper), spool, lambda: keeper.poll() is not None)
+    except BaseException:
+        _stop(keeper)
+        raise
+
+
+def _ask(keeper: subprocess.Popen[bytes], settings: dict[str, Any]) -> dict[str, Any]:
+    assert keeper.stdin and keeper.stdout
+    with contextlib.suppress(OSError):
+        keeper.stdin.write(json.dumps(settings).encode() + b"\n")
+    if (answer := json_lines.receive(keeper.stdout)) is None:
+        ending = system.describe_exit(keeper.wait())
+        raise Error(f"The process that starts local workers {ending}. Its messages are above.")
+    if "error" in answer:
+        raise getattr(errors, answer["kind"], Error)(answer["error"])
+    return answer
+
+
+def _stop(keeper: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        keeper.communicate(b"\n", timeout=15)
+    system.kill_tree(keeper)
+
+
+def connect(url: str | None = None) -> Cluster:
+    """The running cluster: at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py
+    started on this computer. Its shutdown leaves the workers running."""
+    refuse_in_task()
+    address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
+    is_here = _runs_here(address) is True
+    while True:
+        try:
+            return Cluster(address, has_ended=lambda: is_here and _runs_here(address) is False)
+        except RedisUnavailable:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def _runs_here(address: Address) -> bool | None:
+    """Says whether this is the cluster that `up` started here, or None if its state is damaged."""
+    try:
+        return state.running_key() == address.key
+    except Error:
+        return None
+
+
+def running_or_local() -> Cluster:
+    try:
+        return connect()
+    except NotRunning:
+        return local()
+
+
+def default_cluster() -> Cluster:
+    """Returns the cluster for a call that names none. It is cheap enough for every call.
+
+    That is the first live one of: the cluster of an open `with` block, the newest that the program
+    holds, the one at ADD_PACKAGE_URL, the one that `up` started here, and a local one.
+    """
+    global _default, _default_source
+    for cluster in open_clusters():
+        if not (cluster._has_ended() or _was_replaced(cluster)):
+            return cluster
+    with _default_lock:
+        source = _configured()
+        if _default and _default._pid == os.getpid() and not _default._is_shut_down:
+            if _default._has_ended():
+                # In the background, since a Redis that is gone may keep it waiting.
+                threading.Thread(target=_default.shutdown, daemon=True).start()
+            elif source == _default_source:
+                return _default
+        # One that still works may be in use, and so ends only with the last reference to it.
+        _default = None
+        _default, _default_source = running_or_local(), source
+        _default._is_implicit = True
+        return _default
+
+
+def _configured() -> str | bytes | None:
+    """Identifies the cluster that `connect()` would find."""
+    return os.environ.get("ADD_PACKAGE_URL") or state.running_key()
+
+
+def _was_replaced(cluster: Cluster) -> bool:
+    """Says whether a cluster does not answer, while `connect()` would find another.
+
+    Of a cluster on another computer, that is the only sign that it has ended.
+    """
+    if cluster._is_local or cluster._queue.is_connected or not _configured():
+        return False
+    return state.find_address().key != cluster._address.key

@@ -1,0 +1,1 @@
+"""Computes a planned graph on the workers, forward and backward."""

@@ -1,0 +1,198 @@
+"""Joins a segment to autograd, whether the workers compute it or the master does."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from add_package import torch_compat
+from add_package.errors import Error
+from add_package.execution.passes import Passes
+from add_package.execution.stage_runner import TileTooLarge
+from add_package.interrupts import guarded, interruptible
+from add_package.recording.checkpointing import hidden_from_hooks
+from add_package.recording.pending_graph import Guard, Leaf
+from add_package.tiling.execute import Tensors, run_whole
+from add_package.tiling.graph import Shape, ancestors
+from add_package.tiling.program import Program
+
+
+def run_here(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    tensors = {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
+    with torch.set_grad_enabled(torch.is_grad_enabled()):  # Puts it back after an interrupt.
+        return interruptible(run_whole, program, tensors)
+
+
+def _as_recorded(program: Program, value: int, leaf: Leaf) -> torch.Tensor:
+    if leaf.snapshot is None:
+        return leaf.tensor
+    if program.graph[value].grad:
+        return _Earlier.apply(leaf.tensor, [leaf.snapshot.tensor])
+    return leaf.snapshot.tensor
+
+
+class _Earlier(torch.autograd.Function):
+    """A weight with the value that it once had."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, earlier: list[torch.Tensor]) -> torch.Tensor:
+        return earlier[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
+def run_here_leanly(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    """As `run_here`, but keeps no activation, and computes them again in backward."""
+    trained = [value for value in leaves if program.graph[value].grad]
+    outputs = _Lean.apply(program, leaves, trained, *(leaves[value].tensor for value in trained))
+    return dict(zip(program.outputs, outputs, strict=True))
+
+
+class _Lean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, leaves: Any, trained: list[int], *edges: Any) -> Any:
+        ctx.parts = program, leaves, trained
+        ctx.set_materialize_grads(False)
+        values = {v: (leaf.snapshot or leaf).tensor.detach() for v, leaf in leaves.items()}
+        found = run_here(program, {value: Leaf(tensor) for value, tensor in values.items()})
+        # Copies, because a rule may return a view of its operand.
+        outputs = {value: found[value].clone() for value in program.outputs}
+        ctx.mark_non_differentiable(*(x for v, x in outputs.items() if not program.graph[v].grad))
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        program, leaves, trained = ctx.parts
+        given = {v: g for v, g in zip(program.outputs, gradients, strict=True) if g is not None}
+        with torch_compat.unobserved(), hidden_from_hooks():
+            found = _computed_again(partial(run_here, program), leaves, trained, given)
+        return None, None, None, *map(found.get, trained)
+
+
+def _computed_again(
+    run: Callable[[dict[int, Leaf]], Tensors],
+    leaves: dict[int, Leaf],
+    trained: list[int],
+    gradients: Tensors,
+) -> Tensors:
+    """Returns the gradients of the `trained` leaves by another forward pass, and autograd."""
+    if not gradients:
+        return {}
+    with torch.enable_grad():
+        # Views, so that a leaf that is computed from another does not pass its gradient on.
+        views = {v: x._replace(tensor=x.tensor.view_as(x.tensor)) for v, x in leaves.items()}
+        outputs = run(views)
+    found = torch.autograd.grad(
+        [outputs[value] for value in gradients],
+        [views[value].tensor for value in trained],
+        list(gradients.values()),
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    return dict(zip(trained, found, strict=True))
+
+
+class RemoteSegment:
+    """Lives as long as autograd's graph does, and lets go of its tensors when that would."""
+
+    def __init__(
+        self,
+        passes: Passes,
+        leaves: dict[int, Leaf],
+        guards: dict[int, list[Guard]],
+        in_smaller_tiles: Callable[[dict[int, Leaf]], Tensors],
+    ) -> None:
+        self.report, self.program = passes.report, passes.program
+        self._leaves, self._guards, self._in_smaller_tiles = leaves, guards, in_smaller_tiles
+        self._trained = [value for value in leaves if self.program.graph[value].grad]
+        self._passes: Passes | None = passes
+        # The values whose part of the graph a backward pass has used up.
+        self._spent: set[int] = set()
+
+    def run(self, strides: dict[int, Shape], devices: dict[int, torch.device]) -> Tensors:
+        edges = [self._leaves[value].tensor for value in self._trained]
+        return dict(
+            zip(self.program.outputs, _Remote.apply(self, strides, devices, *edges), strict=True)
+        )
+
+    def forward(
+        self, strides: dict[int, Shape], devices: dict[int, torch.device]
+    ) -> list[torch.Tensor]:
+        assert self._passes
+        inputs = {value: self._leaves[value].tensor.detach() for value in self.program.inputs}
+        outputs = self._passes.forward(inputs, strides)
+        return [outputs[value].to(devices[value]) for value in self.program.outputs]
+
+    def backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
+        with torch_compat.unobserved(), hidden_from_hooks(), self.report._timing():
+            return self._backward(gradients)
+
+    def _backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
+        if not gradients:
+            return [None] * len(self._trained)
+        graph = self.program.graph
+        reached = ancestors(graph, gradients, by_gradient=True).difference(self._trained)
+        self._check(reached)
+        assert self._passes
+        if torch.is_grad_enabled():
+            self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
+            found = _computed_again(
+                partial(run_here, self.program), self._leaves, self._trained, gradients
+            )
+        else:
+            try:
+                found = self._passes.backward(gradients)
+                found = {v: g.to(self._leaves[v].tensor.device) for v, g in found.items()}
+            except TileTooLarge:
+                found = _computed_again(
+                    self._in_smaller_tiles, self._leaves, self._trained, gradients
+                )
+        if not torch_compat.graph_is_retained():
+            self._spent |= reached
+            ends = (value for value in self.program.outputs if graph[value].grad)
+            if all(ancestors(graph, [end], by_gradient=True) & self._spent for end in ends):
+                self._passes, self._leaves, self._guards = None, {}, {}
+                del self._in_smaller_tiles
+        return [found.get(value) for value in self._trained]
+
+    def _check(self, reached: set[int]) -> None:
+        """The two mistakes that plain PyTorch reports here, with the same type and first words."""
+        if reached & self._spent:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors were "
+                "freed. Specify retain_graph=True in the first backward pass."
+            )
+        for tensor, version in (
+            guard for value in reached for guard in self._guards.get(value, ())
+        ):
+            if torch_compat.version(tensor) != version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+                    f"{torch_compat.version(tensor)}; expected version {version} instead."
+                )
+
+
+class _Remote(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, segment: RemoteSegment, strides: Any, devices: Any, *edges: Any) -> Any:
+        ctx.segment, program = segment, segment.program
+        ctx.set_materialize_grads(False)
+        outputs = segment.forward(strides, devices)
+        pairs = zip(program.outputs, outputs, strict=True)
+        ctx.mark_non_differentiable(*(x for value, x in pairs if not program.graph[value].grad))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        if torch_compat.active_transform() or any(map(torch_compat.is_batched, gradients)):
+            raise Error(
+                "Batched gradients (is_grads_batched, vectorize=True or vmap) cannot go through "
+                "the workers. Compute them one at a time, or call the model itself for this."
+            )
+        pairs = zip(ctx.segment.program.outputs, gradients, strict=True)
+        found = guarded(ctx.segment.backward, {value: g for value, g in pairs if g is not None})
+        return None, None, None, *found

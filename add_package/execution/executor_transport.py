@@ -1,0 +1,94 @@
+"""Tile jobs on somebody else's Executor, such as Dask's. It schedules; we only pack and unpack.
+
+Its workers keep nothing of a tile, so barriers run on the master and backward recomputes. They do
+keep weights, and say when they lack them. Dask scatters new weights ahead of the first jobs.
+"""
+
+import os
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any
+
+from add_package.broker.jobs import Job, Result
+from add_package.broker.roster import Worker
+from add_package.broker.transport import Transport
+from add_package.errors import WorkerError
+from add_package.execution import executor_worker
+from add_package.wire.blob import Blob
+
+
+class ExecutorTransport(Transport):
+    keeps_state = False
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._name = executor, type(executor).__name__
+        client = getattr(executor, "_client", None)
+        self._dask: Any = client if hasattr(client, "scatter") else None
+        count = (
+            sum(self._dask.nthreads().values())
+            if self._dask
+            else getattr(executor, "_max_workers", 0)
+        )
+        # They are only counted: nothing can be pinned to them.
+        self.workers = [
+            Worker(f"slot-{i}", "executor", 0, "cpu", str(i), ready=True, is_at_center=True)
+            for i in range(count or os.cpu_count() or 1)
+        ]
+        self._scattered: weakref.WeakKeyDictionary[Blob, Any] = weakref.WeakKeyDictionary()
+        # Jobs do not depend on these any more. Dask drops replicas every few seconds, and would
+        # fetch them again for workers that have the weights in their own cache.
+        self._delivered: weakref.WeakSet[Blob] = weakref.WeakSet()
+        self._futures: dict[Job, Future[Any]] = {}
+        self._receiver = ThreadPoolExecutor(1, "add_package foreign")
+
+    def submit(self, job: Job, *, with_weights: bool = False) -> None:
+        weights = [
+            b for b in job.shared if with_weights or (self._dask and b not in self._delivered)
+        ]
+        sent = [*job.inputs, *job.spare, *(() if self._dask else weights)]
+        blobs: list[Any] = [blob.join().obj for blob in sent]
+        job.bytes_sent += sum(blob.ref.size for blob in sent)
+        if self._dask:
+            new = [blob for blob in dict.fromkeys(weights) if not self._is_scattered(blob)]
+            data = [bytes(blob.join()) for blob in new]
+            futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
+            self._scattered.update(zip(new, futures, strict=True))
+            job.bytes_sent += sum(map(len, data))
+            sent += weights
+            blobs += [self._scattered[blob] for blob in weights]
+        digests = b"".join(blob.ref.digest for blob in sent)
+        future = self._executor.submit(
+            executor_worker.run_tile, executor_worker.pack_job(job), digests, blobs
+        )
+        self._futures[job] = future
+        # Not on the executor's own thread: on Dask's, nothing can be scattered.
+        future.add_done_callback(
+            lambda _: self._receiver.submit(self._done, job, with_weights, future)
+        )
+
+    def _is_scattered(self, blob: Blob) -> bool:
+        """Dask cannot make scattered data again when it has lost it."""
+        return blob in self._scattered and self._scattered[blob].status == "finished"
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        for job in list(jobs):
+            if future := self._futures.pop(job, None):
+                future.cancel()
+
+    def _done(self, job: Job, had_weights: bool, future: Future[Any]) -> None:
+        if not self._futures.pop(job, None):
+            return
+        try:
+            if (answer := future.result()) is None and not had_weights:
+                self.submit(job, with_weights=True)
+                return
+            name, body, payload = answer
+        except BaseException as cause:
+            error = WorkerError(f"A tile failed on the {self._name}: {cause!r}")
+            error.__cause__ = cause
+            job.on_done(job, error)
+            return
+        self._delivered.update(job.shared)
+        data = memoryview(bytearray(payload))
+        job.on_done(job, Result(name, name, executor_worker.unpack(body), data, len(data)))

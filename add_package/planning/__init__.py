@@ -1,0 +1,1 @@
+"""Decides how a graph is cut, and who computes each tile."""

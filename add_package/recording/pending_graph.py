@@ -1,0 +1,217 @@
+"""The calls that have been recorded and not yet computed."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from add_package import torch_compat
+from add_package.errors import Error
+from add_package.recording.deferred import Deferred, Promise, bind, defer, is_pending, promise_of
+from add_package.recording.snapshots import Snapshot, same_bits
+from add_package.recording.templates import main_device
+from add_package.tiling.capture import NoRule, RunningStats, Template
+from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape
+from add_package.tiling.rule import RULES
+from add_package.torch_compat import memory
+
+
+class Leaf(NamedTuple):
+    """A plain operand, with the value that it had when its op was recorded."""
+
+    # Where its gradient goes. For an input, a private copy that also holds the value.
+    tensor: torch.Tensor
+    snapshot: Snapshot | None = None
+
+
+class Guard(NamedTuple):
+    """A tensor that plain PyTorch would have saved for backward."""
+
+    tensor: torch.Tensor
+    version: int
+
+
+class Update(NamedTuple):
+    stats: RunningStats
+    mean: torch.Tensor
+    var: torch.Tensor
+
+
+@dataclass
+class PendingGraph:
+    # Computes this graph.
+    compute: Callable[[], None]
+    # Gives a weight's snapshot, or None for an activation.
+    snapshot: Callable[[torch.Tensor], Snapshot | None]
+
+    graph: list[Node] = field(default_factory=list)
+    # By value.
+    leaves: dict[int, Leaf] = field(default_factory=dict)
+    devices: dict[int, torch.device] = field(default_factory=dict)
+    names: dict[int, str] = field(default_factory=dict)
+    strides: dict[int, Shape] = field(default_factory=dict)
+    guards: dict[int, list[Guard]] = field(default_factory=dict)
+    updates: dict[int, Update] = field(default_factory=dict)
+    # For each view, the value whose memory it shares.
+    bases: dict[int, int] = field(default_factory=dict)
+    # Inputs that are too large for the master, each with where it is.
+    placeholders: dict[int, Any] = field(default_factory=dict)
+    # Is given each value as soon as it is computed, and returns the tensor to go on with. A held
+    # value can become its deferred tensor only while no view has been made of it.
+    on_value: Callable[[int, torch.Tensor], torch.Tensor] = field(default=lambda _, x: x)
+
+    _deferred: list[weakref.ref[Deferred]] = field(default_factory=list)
+    _entered: dict[tuple[int, bool], tuple[Guard, int]] = field(default_factory=dict)
+    _updated_memory: set[int] = field(default_factory=set)
+    # The values that have had more than one deferred tensor.
+    _aliased: set[int] = field(default_factory=set)
+
+    def record(
+        self, name: str, template: Template, tensors: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Appends a call, and returns its results."""
+        if template.returns_self:
+            self._check_in_place(tensors[0], template.nodes[template.outputs[0].node])
+        stats = template.running_stats
+        if stats and (is_pending(tensors[stats.mean]) or is_pending(tensors[stats.var])):
+            raise NoRule("it updates running statistics that are themselves computed")
+        device, values = main_device(tensors), list[int]()
+        used = {arg for node in template.nodes for arg in node.args}
+        for index, node in enumerate(template.nodes):
+            if index < len(tensors):
+                values.append(self._enter(tensors[index], node) if index in used else -1)
+                continue
+            values.append(value := len(self.graph))
+            self.graph.append(node._replace(args=tuple(values[arg] for arg in node.args)))
+            self.devices[value], self.names[value] = device, name
+            if node.is_leaf:
+                self.leaves[value] = Leaf(template.draws[index]())
+            elif node.grad:
+                saved = (node.args[place] for place in RULES[node.op].saves)
+                plain = [
+                    tensors[i] for i in saved if i < len(tensors) and not is_pending(tensors[i])
+                ]
+                self.guards[value] = [
+                    Guard(tensor, torch_compat.version(tensor)) for tensor in plain
+                ]
+        if stats:
+            update = Update(stats, tensors[stats.mean], tensors[stats.var])
+            self.updates[values[stats.moments]] = update
+            self._updated_memory.update(map(memory, (update.mean, update.var)))
+
+        results = []
+        for index, strides, is_view in template.outputs:
+            value = values[index]
+            self.strides[value] = strides
+            if is_view:
+                self.bases[value] = self.bases.get(values[0], values[0])
+            if template.returns_self:
+                promise_of(tensors[0]).value = value
+                return tensors[:1]
+            results.append(self._defer(value))
+        return results
+
+    def placeholder(
+        self, node: Node, device: torch.device, place: object, deferred: Deferred | None = None
+    ) -> torch.Tensor:
+        """`deferred` is one that has stood for this value in an earlier graph."""
+        self.placeholders[value := len(self.graph)] = place
+        self.graph.append(node._replace(op=INPUT, args=(), attrs=()))
+        self.devices[value] = device
+        self.strides[value] = (
+            torch.empty(node.shape, device="meta") if deferred is None else deferred
+        ).stride()
+        return self._defer(value, deferred)
+
+    def can_alias(self, deferred: Deferred) -> bool:
+        if not self.owns(deferred) or self.placeholders:
+            return False
+        return torch.is_grad_enabled() or not self.graph[promise_of(deferred).value].grad
+
+    def alias(self, deferred: torch.Tensor, kind: type) -> torch.Tensor:
+        """Returns another tensor for the same value, of that class, as `as_subclass` does."""
+        self._aliased.add(value := self._value_of(deferred))
+        made = defer(self.graph[value], self.strides[value], self.devices[value], kind)
+        return self._defer(value, made)
+
+    def _defer(self, value: int, deferred: Deferred | None = None) -> torch.Tensor:
+        if deferred is None:
+            deferred = defer(self.graph[value], self.strides[value], self.devices[value])
+        bind(deferred, Promise(self.graph, value, self.compute))
+        self._deferred.append(weakref.ref(deferred))
+        return deferred
+
+    def will_update(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether one of them is a running statistic that a recorded call has yet to update."""
+        if not self._updated_memory:
+            return False
+        dense = (x for x in tensors if not isinstance(x, Deferred) and x.layout == torch.strided)
+        return any(memory(tensor) in self._updated_memory for tensor in dense)
+
+    def reads(self, tensor: torch.Tensor) -> bool:
+        return (id(tensor), True) in self._entered
+
+    def owns(self, deferred: Deferred) -> bool:
+        """False for one that is settled, or of another call, or of a graph whose run failed."""
+        return promise_of(deferred).graph is self.graph
+
+    def take_deferred(self) -> dict[int, list[Deferred]]:
+        """Returns those that somebody still holds, by value, the latest first."""
+        held: dict[int, list[Deferred]] = {}
+        for deferred in self._held():
+            held.setdefault(self._value_of(deferred), []).insert(0, deferred)
+        self._deferred.clear()
+        return held
+
+    def _value_of(self, deferred: torch.Tensor) -> int:
+        """A version of torch that slips past `intercepting` must not lose a gradient in silence."""
+        value = promise_of(deferred).value
+        if deferred.requires_grad and not self.graph[value].grad:
+            raise Error(
+                f"In torch {torch.__version__}, an autograd.Function took a tensor that "
+                "the workers had yet to compute. Please report this; split='none' avoids it."
+            )
+        return value
+
+    def _held(self) -> list[Deferred]:
+        held = [deferred for ref in self._deferred if (deferred := ref()) is not None]
+        self._deferred = [*map(weakref.ref, held)]
+        return held
+
+    def _check_in_place(self, target: torch.Tensor, result: Node) -> None:
+        """In place, a deferred tensor just takes a new value. That must be all there is to it."""
+        if not isinstance(target, Deferred):
+            raise NoRule("it changes, in place, a tensor that is on the master")
+        changed = promise_of(target).value
+        if self.graph[changed].grad != result.grad:
+            raise NoRule("it changes a tensor in place, under another grad mode")
+        base = self.bases.get(changed, changed)
+        if base in self._aliased or base in self.bases.values():
+            others = (promise_of(other).value for other in self._held() if other is not target)
+            if any(self.bases.get(value, value) == base for value in others):
+                raise NoRule("it changes, in place, a tensor that shares its memory with another")
+
+    def _enter(self, tensor: torch.Tensor, node: Node) -> int:
+        if isinstance(tensor, Deferred):
+            return self._value_of(tensor)
+        key, version = (id(tensor), node.grad), torch_compat.version(tensor)
+        if key in self._entered:
+            guard, value = self._entered[key]
+            leaf = self.leaves[value]
+            before = leaf.snapshot.tensor if leaf.snapshot else leaf.tensor
+            if (
+                guard.version == version
+                and before.shape == tensor.shape
+                and same_bits(before, tensor)
+            ):
+                return value
+        value, snapshot = len(self.graph), self.snapshot(tensor)
+        # A later change in place would move the tensor in autograd's graph; a copy stays put.
+        is_stable = snapshot is not None and (tensor.is_leaf or not node.grad)
+        self.leaves[value] = Leaf(tensor if is_stable else tensor.clone(), snapshot)
+        self.graph.append(node._replace(op=WEIGHT if snapshot else INPUT))
+        self.devices[value] = tensor.device
+        self._entered[key] = Guard(tensor, version), value
+        return value

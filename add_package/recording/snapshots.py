@@ -1,0 +1,96 @@
+"""Private copies of the weights, so that each is hashed and sent only when it has changed.
+
+PyTorch's version counter misses fused optimizers, `.data` and NumPy. So every call compares every
+weight with its copy, bit for bit.
+"""
+
+import threading
+import weakref
+from collections.abc import Hashable
+
+import numpy
+import torch
+
+from add_package.tiling.program import Program
+from add_package.tiling.regions import Region, slices
+from add_package.wire.blob import Blob
+from add_package.wire.tensors import encode, flat_bytes, memory_order
+
+# A copy is dropped when this many calls have not used it.
+_IDLE_CALLS = 16
+
+
+class Snapshot:
+    """A tensor's value at one moment."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        with torch.inference_mode(False):
+            self.tensor = tensor.detach().clone()
+        self._form = _form(tensor)
+        self._blobs: dict[Region, Blob] = {}
+
+    def matches(self, tensor: torch.Tensor) -> bool:
+        return self._form == _form(tensor) and same_bits(self.tensor, tensor)
+
+    def blob(self, region: Region) -> Blob:
+        if region not in self._blobs:
+            self._blobs[region] = encode(self.tensor[slices(region)])
+        return self._blobs[region]
+
+
+def _form(tensor: torch.Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For tensors of one shape and dtype. NaN equals itself here, and 0 does not equal -0."""
+    if memory_order(first) != memory_order(second):
+        first, second = first.contiguous(), second.contiguous()
+    ours, theirs = flat_bytes(first), flat_bytes(second)
+    if not ours.is_cpu:
+        return torch.equal(ours, theirs)
+    # NumPy, because PyTorch's threads would go on spinning on the cores that local workers need.
+    # Through DLPack, because `Tensor.numpy` would forbid resizing the user's tensor for ever.
+    word = "u8" if len(ours) % 8 == 0 else "u1"
+    return bool((numpy.from_dlpack(ours).view(word) == numpy.from_dlpack(theirs).view(word)).all())
+
+
+class WeightSnapshots:
+    """Of one distributed model."""
+
+    def __init__(self) -> None:
+        self._snapshots: dict[Hashable, tuple[Snapshot, int]] = {}
+        self._manifests: weakref.WeakKeyDictionary[Program, dict[Hashable, Blob]]
+        self._manifests = weakref.WeakKeyDictionary()
+        self._calls = 0
+        self._lock = threading.Lock()
+
+    def begin_call(self) -> None:
+        with self._lock:
+            self._calls += 1
+            if self._calls % _IDLE_CALLS == 0:
+                oldest = self._calls - _IDLE_CALLS
+                self._snapshots = {
+                    k: kept for k, kept in self._snapshots.items() if kept[1] >= oldest
+                }
+
+    def snapshot(self, key: Hashable, tensor: torch.Tensor) -> Snapshot:
+        """`key` only says where to look: a wrong one costs a copy, never a stale value."""
+        snapshot, _ = self._snapshots.get(key, (None, 0))
+        if snapshot is None or not snapshot.matches(tensor):
+            snapshot = Snapshot(tensor)
+        with self._lock:
+            self._snapshots[key] = snapshot, self._calls
+        return snapshot
+
+    def manifest(
+        self, program: Program, regions: dict[int, Region], blobs: dict[int, Blob]
+    ) -> Blob:
+        """Names the blobs of a program's weights. Kept, so workers keep what they made of it."""
+        manifest = encode({value: (blobs[value].ref, regions[value]) for value in regions})
+        with self._lock:
+            kept = self._manifests.setdefault(program, {})
+            key = tuple(regions.values())
+            if key not in kept or kept[key].ref != manifest.ref:
+                kept[key] = manifest
+            return kept[key]

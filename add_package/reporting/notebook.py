@@ -1,0 +1,62 @@
+"""`last_run` in a notebook: its figures, and a row with a small timeline for each worker.
+
+Styles are inline and text takes the notebook's own colour, so that it suits any theme.
+"""
+
+from collections import defaultdict
+from html import escape
+
+from add_package.reporting.trace import COMPUTE, MASTER, Slice
+
+# The dashboard's.
+_COMPUTING, _TRANSFERRING, _WAITING = "#2f7fd1", "#e69f00", "#8883"
+_PIXELS = 360
+
+
+def as_html(lines: list[str], jobs_by_worker: dict[str, int], slices: list[Slice]) -> str:
+    headline, *rest = map(escape, lines)
+    text = "<br>".join([f"<b>{headline}</b>", *rest])
+    if not jobs_by_worker:
+        return f"<div>{text}</div>"
+    computing: dict[str, list[Slice]] = defaultdict(list)
+    transferring: dict[str, list[Slice]] = defaultdict(list)
+    for part in slices:
+        if part.process != MASTER:
+            (computing if part.track == COMPUTE else transferring)[part.process].append(part)
+    seconds = max((part.end for part in slices), default=0) or 1
+    rows = [
+        f"<tr><td>{escape(name)}</td><td>{jobs}</td>"
+        f"<td>{_total(computing[name])}</td><td>{_total(transferring[name])}</td>"
+        f"<td>{_timeline(computing[name], transferring[name], seconds)}</td></tr>"
+        for name, jobs in sorted(jobs_by_worker.items())
+    ]
+    titles = [
+        "Worker",
+        "Jobs",
+        f'<span style="color:{_COMPUTING}">&#9632;</span> Computing',
+        f'<span style="color:{_TRANSFERRING}">&#9632;</span> Transferring',
+        f"From 0 to {seconds:.3f} s",
+    ]
+    head = "".join(f"<th>{title}</th>" for title in titles)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+    return f"<div>{text}{table}</div>"
+
+
+def _total(parts: list[Slice]) -> str:
+    return f"{sum(part.end - part.start for part in parts):.3f} s"
+
+
+def _timeline(computing: list[Slice], transferring: list[Slice], seconds: float) -> str:
+    """One gradient with hard stops, whose size does not grow with the number of jobs."""
+    colours = [_WAITING] * _PIXELS
+    for colour, parts in ((_TRANSFERRING, transferring), (_COMPUTING, computing)):
+        for part in parts:
+            first, last = (round(moment / seconds * _PIXELS) for moment in (part.start, part.end))
+            colours[first:last] = [colour] * (last - first)
+    stops, start = [], 0
+    for end in range(1, _PIXELS + 1):
+        if end == _PIXELS or colours[end] != colours[start]:
+            stops.append(f"{colours[start]} {start}px {end}px")
+            start = end
+    background = f"linear-gradient(to right,{','.join(stops)})"
+    return f'<div style="width:{_PIXELS}px;height:14px;background:{background}"></div>'

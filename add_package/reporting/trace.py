@@ -1,0 +1,201 @@
+"""What the master and each worker did when during one call, on the master's clock.
+
+The hosts' clocks need not agree. A worker began a job after the master had sent it, and ended it
+before the master had the result. So each job bounds that worker's clock from both sides:
+
+    master   sent ------------------------------------------ arrived
+    worker         fetching ... computing ... sending ... sent
+
+The middle of the narrowest bounds is taken, which errs by at most half of the quickest round trip.
+"""
+
+import contextlib
+import threading
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from add_package.broker.jobs import Job, Result, Times
+
+MASTER = "master"
+FETCH, COMPUTE, SEND = "fetch", "compute", "send"
+_FORMAT_VERSION = 1
+
+
+class Slice(NamedTuple):
+    """Those of one track are apart, or one is inside the other."""
+
+    # The master, or a worker's name.
+    process: str
+    track: str
+    name: str
+    # In seconds since the call began.
+    start: float
+    end: float
+    details: dict[str, Any]
+
+
+@dataclass
+class _Span:
+    name: str
+    thread: int
+    start: float
+    # Until it ends, it has no length.
+    end: float
+
+
+class _Trip(NamedTuple):
+    """Of a job, to a worker and back."""
+
+    worker: str
+    sent: float
+    arrived: float
+    times: Times
+    kind: str
+    tile: tuple[int, ...] | None
+    step: str | None
+    bytes_sent: int
+    bytes_received: int
+    # See `Times`.
+    claiming: float | None
+    last_commit: tuple[float, float] | None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the most by which the master's clock can be ahead of the worker's."""
+        return self.sent - self.times.fetching, self.arrived - self.times.sent
+
+
+@dataclass
+class Trace:
+    # The master's own, in the order of their starts.
+    spans: list[_Span] = field(default_factory=list)
+    # By worker id, since a worker that starts again may have another clock.
+    _trips: dict[str, list[_Trip]] = field(default_factory=dict)
+    # When a span last began or ended.
+    _last_edge: float = 0.0
+
+    @contextlib.contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        now = self._last_edge = time.perf_counter()
+        self.spans.append(span := _Span(name, threading.get_ident(), now, now))
+        try:
+            yield
+        finally:
+            span.end = self._last_edge = time.perf_counter()
+
+    def name_gap(self, name: str) -> None:
+        """Makes a span of the time since one last began or ended."""
+        if self.spans:
+            start, self._last_edge = self._last_edge, time.perf_counter()
+            self.spans.append(_Span(name, threading.get_ident(), start, self._last_edge))
+
+    def note(self, job: Job, result: Result, arrived: float) -> None:
+        if "times" not in result.body:  # An older worker sends none.
+            return
+        trip = _Trip(
+            result.worker_name,
+            job.sent_at,
+            arrived,
+            Times(*result.body["times"]),
+            job.kind,
+            job.body.get("tile"),
+            job.tile_map.title if job.tile_map else None,
+            job.bytes_sent,
+            result.bytes_received,
+            result.body.get("claiming"),
+            result.body.get("last_commit"),
+        )
+        self._trips.setdefault(result.worker_id, []).append(trip)
+
+    def slices(self) -> list[Slice]:
+        """The master's first, and then each worker's."""
+        origin = self.spans[0].start if self.spans else 0.0
+        tracks: dict[int, str] = {}
+        found = []
+        for span in self.spans:
+            # Autograd has threads of its own for the backward pass on a GPU.
+            track = tracks.setdefault(span.thread, f"thread {len(tracks) + 1}")
+            found.append(
+                Slice(MASTER, track, span.name, span.start - origin, span.end - origin, {})
+            )
+        aligned = (part for trips in self._trips.values() for part in _aligned(trips, origin))
+        ends: dict[tuple[str, str], float] = defaultdict(float)
+        for part in sorted(aligned, key=lambda part: (part.process, part.start)):
+            # A worker's track does one thing at a time, whatever its clock's drift suggests.
+            start = max(part.start, ends[part.process, part.track])
+            end = ends[part.process, part.track] = max(part.end, start)
+            found.append(part._replace(start=start, end=end))
+        return found
+
+    def for_chrome(self, summary: str) -> dict[str, Any]:
+        """In the JSON form of the Trace Event Format."""
+        events: list[dict[str, Any]] = []
+        processes: dict[str, int] = {}
+        tracks: dict[tuple[str, str], int] = {}
+
+        def label(what: str, name: str, **place: int) -> None:
+            events.append({"ph": "M", "name": f"{what}_name", **place, "args": {"name": name}})
+
+        for process, track, name, start, end, details in self.slices():
+            # From one sequence, as on Linux, where no thread has another process's number.
+            if process not in processes:
+                processes[process] = len(processes) + len(tracks) + 1
+                label("process", process, pid=processes[process], tid=0)
+            if (process, track) not in tracks:
+                tracks[process, track] = len(processes) + len(tracks) + 1
+                label("thread", track, pid=processes[process], tid=tracks[process, track])
+            # Whole microseconds, so that no rounding of a sum can make two slices cross.
+            first, last = round(start * 1e6), round(end * 1e6)
+            events.append(
+                {
+                    "ph": "X",
+                    "name": name,
+                    "cat": MASTER if process == MASTER else track,
+                    "pid": processes[process],
+                    "tid": tracks[process, track],
+                    "ts": first,
+                    "dur": last - first,
+                    "args": details,
+                }
+            )
+        return {
+            "traceEvents": events,
+            "version": _FORMAT_VERSION,
+            "otherData": {"summary": summary},
+        }
+
+
+def _commit_ends(trips: list[_Trip]) -> dict[float, float]:
+    """By the `sent` of the last result before each."""
+    sendings = sorted(trip.times.sent for trip in trips)
+    ends: dict[float, float] = {}
+    for start, end in sorted(trip.last_commit for trip in trips if trip.last_commit):
+        if place := bisect_right(sendings, start):
+            ends.setdefault(sendings[place - 1], end)
+    return ends
+
+
+def _aligned(trips: list[_Trip], origin: float) -> Iterator[Slice]:
+    lows, highs = zip(*(trip.bounds for trip in trips), strict=True)
+    lead = (max(lows) + min(highs)) / 2
+    commit_ends = _commit_ends(trips)
+    for trip, low, high in zip(trips, lows, highs, strict=True):
+        # Over hours, clocks drift apart, and no one lead fits all jobs.
+        shift = min(max(lead, low), high) - origin
+        times = Times(*(moment + shift for moment in trip.times))
+        claiming = trip.claiming or trip.times.fetching
+        committed = commit_ends.get(trip.times.sent, trip.times.sent)
+        # A claim may begin before the job is sent, and a commit end after the result has arrived.
+        fetching = min(max(claiming + shift, trip.sent - origin), times.fetching)
+        sent = max(min(committed + shift, trip.arrived - origin), times.sent)
+        about = {"tile": trip.tile, "step": trip.step} if trip.step else {}
+        for track, start, end, details in (
+            (FETCH, fetching, times.fetched, {"bytes": trip.bytes_sent}),
+            (COMPUTE, times.computing, times.computed, {}),
+            (SEND, times.sending, sent, {"bytes": trip.bytes_received}),
+        ):
+            yield Slice(trip.worker, track, f"{track} {trip.kind}", start, end, about | details)

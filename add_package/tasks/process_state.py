@@ -1,0 +1,83 @@
+"""What is global in a process, set up for each task and put back after it."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy
+import torch
+
+from add_package.system import working_folder
+from add_package.tasks.importer import Importer
+from add_package.tiling import precision
+from add_package.worker.stdio import open_output
+
+
+class ProcessState:
+    def __init__(self) -> None:
+        self._precision, self._threads = precision.read(), torch.get_num_threads()
+        self._modules: Importer | None = None
+        self._environment, self._filters = dict(os.environ), list(warnings.filters)
+        self._numpy_errors = numpy.geterr()
+        self._folder: str | None = None
+        self._in_use = threading.Lock()
+
+    @contextlib.contextmanager
+    def of_master(self, modules: Importer, dtype: str) -> Iterator[None]:
+        """Its own modules, its default dtype, and its working folder on a host that has that."""
+        with self._in_use:
+            if modules is not self._modules:
+                self._change_to(modules)
+            if self._folder is None or self._folder != working_folder():
+                self._enter(modules.folder)
+            precision.apply((dtype, *self._precision[1:]))
+            try:
+                yield
+            finally:
+                self._restore_torch()
+                open_output()
+
+    def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
+        """Windows could not delete a folder that an idle worker stays in."""
+        if self._folder is not None and self._in_use.acquire(blocking=False):
+            self._enter(os.sep)
+            self._folder = None
+            self._in_use.release()
+
+    def _change_to(self, modules: Importer) -> None:
+        """Above all, no master may inherit the seeds of another."""
+        if self._modules:
+            self._modules.leave()
+            os.environ.clear()
+            os.environ.update(self._environment)
+            warnings.resetwarnings()
+            warnings.filters[:] = self._filters  # type: ignore[index]
+            numpy.seterr(**self._numpy_errors)
+            multiprocessing.set_start_method(None, force=True)
+            random.seed()
+            numpy.random.seed()
+            torch.seed()
+        modules.enter()
+        self._modules, self._folder = modules, None
+
+    def _enter(self, folder: str) -> None:
+        for place in (os.sep, folder):
+            with contextlib.suppress(OSError):
+                os.chdir(place)
+        self._folder = working_folder()
+
+    def _restore_torch(self) -> None:
+        """Tiles apply the switches of `precision` themselves."""
+        torch.set_grad_enabled(True)
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        if torch.overrides.has_torch_function_unary(None):
+            torch.set_default_device(None)
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
+        if torch.is_anomaly_enabled():
+            torch.set_anomaly_enabled(False)

@@ -1,0 +1,235 @@
+"""A call to the job that carries it, and a job's result to the call's value or exception."""
+
+import functools
+import linecache
+import re
+import sys
+import threading
+import time
+import types
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from add_package.broker.jobs import Job, Result
+from add_package.broker.lanes import PYTHON, Needs
+from add_package.errors import CannotTravel, Error, WorkerError
+from add_package.storage import files
+from add_package.tasks.own_modules import OwnModules
+from add_package.wire import pickling
+from add_package.wire.blob import Blob, Ref
+from add_package.wire.pickling import Handle, Pickled
+from add_package.wire.signing import new_id
+from add_package.worker.handler import TASK
+
+# A function this small rides in each task's record, which is cheaper than looking it up.
+_INLINE_FUNCTION_BYTES = 2048
+_RECENT_FUNCTIONS = 8
+_SWEEP_SECONDS = 10.0
+_ADVICE = "If memory ran out, give it less to hold. What it printed is in `add-package logs`."
+
+
+class TaskOptions(NamedTuple):
+    max_crashes: int
+    time_limit: float | None
+    gpu: bool
+
+
+class PickledFunction(NamedTuple):
+    name: str
+    blob: Blob
+    handles: tuple[Handle, ...]
+    has_bytecode: bool
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a task raised."""
+
+
+class TaskCodec:
+    def __init__(self, folder: Path | None) -> None:
+        """`folder` is for spooled payloads, if all workers are on this computer."""
+        self._folder, self._next_sweep = folder, 0.0
+        self._modules = OwnModules()
+        self._stored: weakref.WeakValueDictionary[Ref, Blob] = weakref.WeakValueDictionary()
+        # Keeps them stored between one task and the next.
+        self._recent: deque[Blob] = deque(maxlen=_RECENT_FUNCTIONS)
+        # Its pickle is only its name, and so need not be made again.
+        self._last_named: tuple[object, PickledFunction | None] = None, None
+        self._lock = threading.RLock()
+
+    def put(self, value: object) -> Handle:
+        pickled = _pickled(value, lambda: f"The {type(value).__qualname__} given to put")
+        return Handle(self._store(pickled), pickled)
+
+    def function(self, function: Callable[..., Any], name: str) -> PickledFunction:
+        """Pickled for every call, because what it refers to may have changed."""
+        last, made = self._last_named
+        if made and function is last and _is_importable(function):
+            return made
+        pickled = _pickled(function, lambda: f"The function {name}, or something that it uses,")
+        if pickled.size <= _INLINE_FUNCTION_BYTES:
+            blob = pickled.snapshot()
+        else:
+            blob = self._store(pickled)
+            with self._lock:
+                if blob not in self._recent:
+                    self._recent.append(blob)
+        made = PickledFunction(name, blob, pickled.handles, pickled.has_bytecode)
+        if not made.has_bytecode and _is_importable(function):
+            self._last_named = function, made
+        return made
+
+    def _store(self, pickled: Pickled) -> Blob:
+        """What is stored already is not copied again."""
+        if not (blob := self._stored.get(Blob(pickled.buffers).ref)):
+            blob = pickled.snapshot()
+            self._stored[blob.ref] = blob
+        return blob
+
+    def job(
+        self,
+        function: PickledFunction,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        settings: TaskOptions,
+        on_done: Callable[[Job, Result | Error], None],
+        *,
+        is_idle: bool,
+    ) -> Job:
+        pickled = _pickled((args, kwargs), lambda: _culprit(function.name, args, kwargs))
+        file = self._spool(pickled)
+        own = [] if file else [pickled.snapshot()]
+        arguments = str(file) if file else own[0].ref
+        stored = [handle._blob for handle in (*function.handles, *pickled.handles)]
+        (own if function.blob.ref.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
+        modules = self.modules(is_idle=is_idle)
+        body = {
+            "function": function.blob.ref,
+            "arguments": arguments,
+            "size": pickled.size,
+            "spool": self._folder and str(self._folder),
+            "own": [blob.ref for blob in own],
+            "stored": [blob.ref for blob in stored],
+            "modules": modules.ref,
+            "dtype": _default_dtype(),
+            "time_limit": settings.time_limit,
+        }
+        has_bytecode = function.has_bytecode or pickled.has_bytecode
+        job = Job(
+            TASK,
+            body,
+            on_done,
+            inputs=own,
+            shared=[modules, *stored],
+            lane=Needs(PYTHON * has_bytecode, settings.gpu).lane,
+            family=f"{zlib.crc32(ascii(function.name).encode()) % 0xFFFF + 1:04x}",
+            max_crashes=settings.max_crashes,
+            name=f"The task {function.name}",
+            advice=_ADVICE,
+        )
+        if file:
+            weakref.finalize(job, files.remove, file).atexit = False  # A fork's exit is not ours.
+        return job
+
+    def modules(self, *, is_idle: bool) -> Blob:
+        with self._lock:
+            return self._modules.bundle(is_idle=is_idle)
+
+    def _spool(self, pickled: Pickled) -> Path | None:
+        if not self._folder or pickled.size < files.MIN_BYTES:
+            return None
+        file = self._folder / f"{new_id()}.arguments"
+        return file if files.write(file, pickled.buffers) else None
+
+    def sweep(self, unanswered: Collection[Job]) -> None:
+        """Removes the spooled results that came too late, or a second time."""
+        if self._folder and time.monotonic() > self._next_sweep:
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            found = list(self._folder.glob("*.result"))
+            wanted = {job.id for job in list(unanswered)} if found else ()
+            for file in found:
+                if file.name.partition(".")[0] not in wanted:
+                    files.remove(file)
+
+
+def _is_importable(function: Any) -> bool:
+    is_plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
+    return (
+        is_plain
+        and getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+    )
+
+
+def _default_dtype() -> str:
+    ask = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return str(ask()).removeprefix("torch.") if ask else "float32"
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None) or type(function).__qualname__
+    if name.endswith("<lambda>") and (code := getattr(function, "__code__", None)):
+        return f"<lambda> of line {code.co_firstlineno}"
+    return str(name)
+
+
+def _pickled(value: object, describe: Callable[[], str]) -> Pickled:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:
+        is_deep = isinstance(error, RecursionError) or "deep recursion" in str(error)
+        advice = (
+            "Flatten it: nesting is limited by Python's recursion limit."
+            if is_deep
+            else "Pass plain data, and make open files, locks and connections inside the task."
+        )
+        reason = str(error).rstrip(".")
+        raise CannotTravel(f"{describe()} cannot be pickled: {reason}. {advice}") from error
+
+
+def _culprit(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    for label, value in (*enumerate(args, 1), *kwargs.items()):
+        try:
+            pickling.dumps(value)
+        except Exception:
+            return f"Argument {label!r} of {function}, of type {type(value).__qualname__},"
+    return f"The arguments of {function}"
+
+
+def _with_source(traceback: str) -> str:
+    """Adds the lines that the worker could not show: those of the script, or of a notebook."""
+
+    def frame(match: re.Match[str]) -> str:
+        line = linecache.getline(match[1], int(match[2])).strip()
+        return f"{match[0]}    {line}\n" if line else match[0]
+
+    return re.sub(r'(?m)^  File "(.+)", line (\d+), in .*\n(?!    )', frame, traceback)
+
+
+def unpack(job: Job, result: Result) -> tuple[Any, BaseException | None]:
+    """The task's value, or the exception that its future should raise."""
+    worker, text = result.worker_name, result.body.get("traceback")
+    text = text and _with_source(text)
+    try:
+        payload = result.payload or files.take(Path(result.body["file"]))
+        if (python := result.body.get("python", PYTHON)) != PYTHON:
+            raise ValueError(f"it holds bytecode of Python {python}, and this is Python {PYTHON}")
+        value = pickling.loads(payload)
+    except Exception as error:
+        if text:
+            return None, WorkerError(f"{job.name} failed on worker {worker}:\n\n{text}")
+        value = CannotTravel(
+            f"{job.name} ran on {worker}, but its result cannot be unpickled here: {error!r}. "
+            "Return plain data instead."
+        )
+        value.__cause__ = error
+        return None, value
+    if text is None:
+        return value, None
+    BaseException.__setattr__(value, "__cause__", RemoteTraceback(f"on worker {worker}\n\n{text}"))
+    return None, value

@@ -1,0 +1,84 @@
+"""Pickles Keras layers by their attributes, as other modules are.
+
+Keras's own pickle is a saved model, from which it builds new weights that no optimizer holds.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from add_package.data import rng
+from add_package.wire import reducers
+
+
+def environment() -> dict[str, str]:
+    """Returns the variables that must be set before a worker imports Keras."""
+    config = getattr(sys.modules.get("keras"), "config", None)
+    return {"KERAS_BACKEND": config.backend()} if config else {}
+
+
+class KerasPickler:
+    """A layer is first pickled empty. A later `filling` then fills them all: following
+    a deep model from each layer to the next would exceed Python's recursion limit."""
+
+    def __init__(self) -> None:
+        self._empty: list[Any] = []
+
+    def filling(self) -> object:
+        """Returns something to pickle after the layers."""
+        return _Filling(self._reduce_filling)
+
+    def _reduce_filling(self) -> Any:
+        layers, self._empty = self._empty, []
+        if not layers:
+            return tuple, ()
+        config = sys.modules["keras"].config
+        # Their attributes may hold further layers, which are known once those are pickled.
+        return _fill_layers, ([(x, vars(x)) for x in layers], config.floatx(), self.filling())
+
+    def reduce(self, item: Any) -> Any:
+        """Answers as `__reduce__` would, or with NotImplemented."""
+        kind = type(item)
+        if not any(base.__module__.startswith("keras.") for base in kind.__mro__):
+            return NotImplemented
+        if getattr(kind.__reduce__, "__module__", "").startswith("keras."):
+            self._empty.append(item)
+            return object.__new__, (kind,)
+        if isinstance(item, sys.modules["keras"].random.SeedGenerator):
+            return object.__new__, (kind,), vars(item), None, None, _fill_seed_generator
+        if hasattr(item, "tracker") and isinstance(item, list | dict | set):
+            # Its own methods for adding items need the tracker, which may not be complete yet.
+            base = next(base for base in kind.__mro__ if not base.__module__.startswith("keras."))
+            state = base, list(item.items() if isinstance(item, dict) else item), vars(item)
+            return kind.__new__, (kind,), state, None, None, _fill_container
+        if hasattr(kind, "__getattr__"):  # Asked for `__setstate__` while empty, it would recurse.
+            return object.__new__, (kind,), vars(item), None, None, reducers.set_attributes
+        return NotImplemented
+
+
+class _Filling:
+    def __init__(self, reduce: Callable[[], Any]) -> None:
+        self._reduce = reduce
+
+    def __reduce__(self) -> Any:
+        return self._reduce()
+
+
+def _fill_layers(layers: list[tuple[Any, dict[str, Any]]], floatx: str, later: object) -> None:
+    sys.modules["keras"].config.set_floatx(floatx)
+    for layer, attributes in layers:
+        vars(layer).update(attributes)
+
+
+def _fill_container(container: Any, state: tuple[Any, list[Any], dict[str, Any]]) -> None:
+    base, items, attributes = state
+    container.tracker = None
+    base.__init__(container, items)
+    vars(container).update(attributes)
+
+
+def _fill_seed_generator(generator: Any, attributes: dict[str, Any]) -> None:
+    """Gives each copy its own dropout masks. Generators that were equal stay equal."""
+    vars(generator).update(attributes)
+    state = generator.state.value.detach()
+    state[0] = rng.seed_of_stream(int(state[0])) % 2**31

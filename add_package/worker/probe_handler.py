@@ -1,0 +1,59 @@
+"""One real convolution, at a worker's start and whenever `doctor` asks."""
+
+import time
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from add_package.broker.worker_queue import Claim
+from add_package.errors import Error
+from add_package.wire.blob import Ref
+from add_package.worker.devices import Device
+from add_package.worker.handler import Compute, Fetch, Finish
+
+# Long enough for a CPU quota, or a second worker on the same core, to show.
+_SECONDS = 0.2
+
+
+def _operands(device: Device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Small integers, so that every device must be exact."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randint(-2, 3, shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in ((1, 64, size, size), (64, 64, 3, 3))
+    )
+    return device.upload_weight(x).to(device.torch), device.upload_weight(weight).to(device.torch)
+
+
+def check_convolution(device: Device) -> None:
+    """Catches a GPU that this torch has no kernels for, and loads them before the first job."""
+    x, weight = _operands(device, size=8)
+    corner = (weight.cpu() * x.cpu()[..., :3, :3]).sum((1, 2, 3))
+    if not (F.conv2d(x, weight)[0, :, 0, 0].cpu() - corner).abs().max() < 0.1:
+        raise Error(f"a convolution on {device.torch} gives wrong numbers. Reinstall torch there.")
+
+
+def measure_speed(device: Device) -> float:
+    """In GFLOP/s."""
+    x, weight = _operands(device, size=64 if device.torch.type == "cpu" else 256)
+    flops = 2 * F.conv2d(x, weight).numel() * weight[0].numel()
+    started, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < _SECONDS:
+        F.conv2d(x, weight)[0, 0, 0, 0].item()  # Waits for a GPU.
+        count += 1
+    return count * flops / seconds / 1e9
+
+
+def prepare_probe(device: Device, claim: Claim, fetch: Fetch) -> Compute:
+    started = time.perf_counter()
+    fetch([Ref(*claim.body["ballast"])])
+    body: dict[str, Any] = {"download_seconds": time.perf_counter() - started}
+
+    def compute() -> Finish:
+        if claim.body["compute"]:
+            check_convolution(device)
+            body["gflops"] = measure_speed(device)
+        return lambda: (body, None)
+
+    return compute

@@ -1,0 +1,58 @@
+"""Real architectures, unchanged."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import add_package as ap
+from model_zoo import ZOO, keras_cnn, vision
+from parity import CASES, compare
+
+
+@pytest.mark.parametrize(("training", "split"), CASES)
+@pytest.mark.parametrize("name", ZOO)
+def test_a_narrow_model_equals_plain_pytorch(cluster, name, training, split):
+    narrow, _, shape = ZOO[name]
+    try:
+        _, run = compare(cluster, narrow, shape, training, split)
+    except ModuleNotFoundError as error:
+        pytest.skip(f"{error.name} is not installed")
+    assert run.on_master == {} or name == "Keras CNN"
+
+
+def test_keras_fits_and_predicts_through_the_wrapper(cluster):
+    keras = pytest.importorskip("keras")
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(16, 20, 20, 3)), random.normal(size=(16, 4))
+    fast, results = ap.distribute(keras_cnn(), cluster, split="batch"), []
+    for net in (keras_cnn(), fast):
+        net.compile(optimizer=keras.optimizers.SGD(0.05), loss="mse")
+        losses = net.fit(x, y, batch_size=8, epochs=3, shuffle=False, verbose=0).history["loss"]
+        trained = fast.last_run
+        results.append([losses, net.get_weights(), net.predict(x, verbose=0)])
+    torch.testing.assert_close(*results, rtol=1e-6, atol=1e-9)
+    assert losses[-1] < losses[0]
+    assert trained.remote_fraction == fast.last_run.remote_fraction == 1
+    assert trained.jobs > fast.last_run.jobs
+
+
+def test_a_pretrained_resnet_gives_the_same_top_five_on_photographs(cluster):
+    photos = pytest.importorskip("skimage.data")
+    vision()
+    timm = pytest.importorskip("timm")
+    try:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    shown = [photos.chelsea(), photos.coffee(), photos.astronaut(), photos.rocket()]
+    x = torch.stack([prepare(Image.fromarray(photo)) for photo in shown])
+    with torch.no_grad():
+        expected = model(x).topk(5).indices
+        for split in ("auto", "batch", "space", "channel"):
+            fast = ap.distribute(model, cluster, split=split)
+            assert torch.equal(fast(x).topk(5).indices, expected)
+            assert fast.last_run.remote_fraction == 1 or split == "auto"
+    assert expected[0, 0] in range(281, 286)  # a cat
+    assert expected[1, 0] in (967, 968)  # an espresso, or a cup

@@ -1,0 +1,148 @@
+"""Three emulated hosts, with a network between them that can be watched, blocked and changed."""
+
+import json
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from add_package.broker.address import Address
+from add_package.broker.server import find_program
+from center_fixture import COMMAND, needs_root, needs_sshd, redis_has_tls
+from emulated_hosts import ADDRESSES, EmulatedHosts
+from support import wait_until
+
+pytestmark = [needs_root, needs_sshd]
+
+# Its input has a recognisable run of bytes in every tile.
+SCRIPT = """
+import torch, add_package as ap
+from add_package.bench.models import resnet18
+from add_package.master import dispatch
+dispatch._STRAGGLER_SECONDS = float("inf")  # A host that is slow to start keeps its tiles.
+torch.manual_seed(0)
+x = torch.randn(12, 3, 48, 48).double()
+x[:, 0, 0] = 1.2345678
+with ap.connect() as cluster:
+    fast = ap.distribute(resnet18(width=4).double().eval(), cluster, split="batch", tile=1)
+    report = ap.verify(fast, x.requires_grad_())
+    assert report.output_difference + report.gradient_difference < 1e-9, report
+    print(len({w.host for w in cluster.workers() if w.name in fast.last_run.jobs_by_worker}))
+"""
+
+
+@pytest.fixture
+def hosts():
+    if not all(map(shutil.which, ["ip", "tc", "nft", "tcpdump"])) or not redis_has_tls():
+        pytest.skip("needs iproute2, nftables, tcpdump and a Redis with TLS")
+    with EmulatedHosts("1gbit") as hosts:
+        yield hosts
+
+
+def up(hosts, *options):
+    return json.loads(hosts.up("--workers-per-host=1", "--json", *options))
+
+
+def status(hosts):
+    return json.loads(hosts.output(0, *COMMAND, "status", "--json"))
+
+
+def hosts_that_work(hosts):
+    return int(hosts.output(0, sys.executable, "-c", SCRIPT))
+
+
+@pytest.mark.parametrize("link", ["direct", "tunnel"])
+def test_all_hosts_work_and_the_link_shows_no_secret_and_no_tensor(hosts, tmp_path, link):
+    dump = [
+        "tcpdump",
+        "-Z",
+        "root",
+        "-U",
+        "--immediate-mode",
+        "-i",
+        "eth0",
+        "-w",
+        tmp_path / "capture",
+    ]
+    with hosts.start(1, dump, stderr=subprocess.PIPE) as capture:
+        try:
+            assert "listening" in capture.stderr.readline()
+            if link == "tunnel":
+                rule = (
+                    "add table inet t; add chain inet t in { type filter hook input priority 0; }; "
+                )
+                hosts.output(0, "nft", rule + "add rule inet t in iifname eth0 tcp dport 6390 drop")
+            report = up(hosts)
+            assert hosts_that_work(hosts) == 3
+        finally:
+            capture.terminate()
+    assert [host["link"] for host in status(hosts)["hosts"]] == ["local", link, link]
+    assert ("Open TCP port 6390" in " ".join(report["notes"])) == (link == "tunnel")
+
+    state = json.loads((hosts.sshds[0].home / "state" / "cluster.json").read_text())
+    address, captured = Address.of_cluster(state["url"]), (tmp_path / "capture").read_bytes()
+    assert len(captured) > 500_000
+    for secret in (
+        address.password.encode(),
+        address.key.hex().encode(),
+        struct.pack("d", 1.2345678),
+        b"EVALSHA",
+    ):
+        assert secret not in captured
+    hosts.down()
+    wait_until(lambda: not hosts.pids())
+
+
+def test_a_center_whose_name_is_loopback_and_whose_address_changes(hosts, tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {socket.gethostname()}\n")
+    view = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        f'mount --bind {tmp_path / "hosts"} /etc/hosts && exec "$@"',
+        "sh",
+    ]
+    monkeypatch.setattr(hosts, "prefix", lambda host, usual=hosts.prefix: [*usual(host), *view])
+    assert [host["link"] for host in up(hosts, "--no-center-worker")["hosts"][1:]] == ["direct"] * 2
+    processes = len(hosts.pids())
+
+    hosts.output(0, "ip", "address", "del", f"{ADDRESSES[0]}/24", "dev", "eth0")
+    hosts.output(0, "ip", "address", "add", "10.77.0.9/24", "dev", "eth0")
+    wait_until(lambda: len(status(hosts)["lost"]) == 2)
+    assert "no longer its address. Run init_compute.py again" in status(hosts)["lost"][ADDRESSES[1]]
+    hosts.output(0, *COMMAND, "up", "--no-center-worker")
+    assert hosts_that_work(hosts) == 2
+    wait_until(lambda: len(hosts.pids()) <= processes)
+
+
+def test_unknown_and_unreachable_hosts_are_explained(hosts):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        hosts.output(
+            0, *COMMAND, "up", "--no-center-worker", "--json", "laptop9.invalid", "10.77.0.77"
+        )
+    failed = json.loads(failure.value.output)["failed"]
+    assert "is unknown on this network" in failed["laptop9.invalid"]
+    assert "keep their clients apart" in failed["10.77.0.77"]
+
+
+def test_an_unconfigured_redis_is_mentioned_and_can_be_used(hosts, tmp_path):
+    with hosts.start(
+        0, [find_program(), "--protected-mode", "no"], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as server:
+        try:
+            wait_until(lambda: "Ready to accept" in server.stdout.readline())
+            notes = json.loads(hosts.output(0, *COMMAND, "up", "--no-center-worker", "--json"))[
+                "notes"
+            ]
+            assert "is unused" in notes[0]
+            hosts.down()
+            report = up(hosts, *notes[0].split()[-2:])
+            assert "open to the network without a password" in report["notes"][0]
+            assert hosts_that_work(hosts) == 3
+            hosts.down()
+        finally:
+            server.kill()
