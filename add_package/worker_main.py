@@ -3,7 +3,6 @@
 Standard output arrives as the file behind the `StatusPage`, which thus needs no name to clean up.
 """
 
-import contextlib
 import gc
 import json
 import logging
@@ -13,8 +12,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +23,6 @@ from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
 from add_package.tasks import context
 from add_package.worker.device_assignment import assign, configured_memory
-from add_package.worker.handler import TASK
 from add_package.worker.status_page import StatusPage
 from add_package.worker.stdio import open_output
 
@@ -47,8 +43,9 @@ def main() -> NoReturn:
             status_page.greet(
                 error=(str(error) if isinstance(error, Error) else repr(error))[:1000]
             )
-            os._exit(1)
-        _die(error)
+        else:
+            traceback.print_exception(error)
+        os._exit(1)
 
 
 def _free_standard_streams() -> int:
@@ -64,15 +61,14 @@ def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
     # Here, so that a missing or broken torch is reported to the supervisor.
     import torch
 
-    from add_package.execution.tile_handler import TileJobs
+    from add_package.execution.tile_handler import TileHandler
     from add_package.storage.disk_cache import DiskCache
     from add_package.storage.host_cache import HostCache
-    from add_package.tasks.task_handler import TaskJobs
-    from add_package.training.messages import ROUND
-    from add_package.training.replica.round_handler import RoundJobs
+    from add_package.tasks.task_handler import TaskHandler
+    from add_package.training.replica.round_handler import RoundHandler
     from add_package.worker.devices import find_hardware, open_device
     from add_package.worker.job_loop import JobLoop
-    from add_package.worker.probe_handler import check_convolution, prepare_probe
+    from add_package.worker.probe_handler import ProbeHandler, check_convolution
 
     # Only now: on Windows, a pending read of standard input blocks the loading of libraries.
     threading.Thread(target=_end_with_supervisor, args=[settings], daemon=True).start()
@@ -89,43 +85,25 @@ def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
 
     sharers = sum(other.device == mine.device for other in assignments)
     memory = min(device.memory() // sharers, configured_memory())
-    host_cache = HostCache(Path(settings["host_cache"]))
-    from_host_cache = partial(host_cache.fetch, keep=len(assignments) > 1, mapped=False)
-    tiles = TileJobs(device, memory, from_host_cache)
-    tasks, context.workers_device = TaskJobs(settings["name"], host_cache), device.torch
+    name, worker_id, folder = settings["name"], settings["id"], Path(settings["host_cache"])
+    host_cache = HostCache(folder, has_several_workers=len(assignments) > 1)
+    tasks, context.workers_device = TaskHandler(name), device.torch
     # The center has the data anyway, and so keeps it no longer than its workers run.
     is_at_center = settings["is_at_center"]
     disk_cache = DiskCache(
-        host_cache.folder if is_at_center else system.worker_home(), is_temporary=is_at_center
+        folder if is_at_center else system.worker_home(), is_temporary=is_at_center
     )
-    loading = host_cache.folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
-    shutil.rmtree(loading, ignore_errors=True)  # What this worker's last life left there.
-    rounds = RoundJobs(
-        settings["id"], device.torch, disk_cache, tasks, loading, partial(_waiting, status_page)
-    )
+    loading = folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
+    shutil.rmtree(loading, ignore_errors=True)  # This worker's last process left that there.
+    rounds = RoundHandler(worker_id, device.torch, disk_cache, tasks, loading, status_page.waiting)
+    handlers = TileHandler(device, memory), tasks, rounds, ProbeHandler(device)
+
     lanes = served(PYTHON, mine.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
-    loop = JobLoop(
-        lambda: WorkerQueue(
-            RedisConnection(address, timeout=30),
-            settings["name"],
-            settings["id"],
-            lanes,
-            host_cache,
-        ),
-        {
-            TASK: tasks.prepare,
-            ROUND: rounds.prepare,
-            "tile": tiles.prepare_tile,
-            "preload": tiles.prepare_preload,
-            "collect": tiles.prepare_collect,
-            "probe": partial(prepare_probe, device),
-        },
-        [*tiles.caches, *tasks.caches, rounds, host_cache],
-        status_page,
-        # A failed assertion on a CUDA device poisons its process.
-        check_health=device.finish,
+    inward, outward = (
+        WorkerQueue(RedisConnection(address, timeout=30), name, worker_id, lanes) for _ in range(2)
     )
+    loop = JobLoop(inward, outward, handlers, device, host_cache, status_page)
     status_page.greet(
         pid=os.getpid(),
         device=mine.device,
@@ -137,19 +115,7 @@ def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
         gpus=list(hardware.gpus),
     )
     gc.freeze()  # A collection then skips what the imports made, and takes no time.
-    loop.run(on_failure=_die)
-
-
-@contextlib.contextmanager
-def _waiting(status_page: StatusPage) -> Iterator[None]:
-    """Shows the worker as idle while it waits for a loader process, which it watches itself. The
-    supervisor would take a job that uses no CPU for one that hangs."""
-    claim = status_page.claim("running")
-    status_page.set_claim("running", None)
-    try:
-        yield
-    finally:
-        status_page.set_claim("running", claim)
+    loop.run()
 
 
 def _end_with_supervisor(settings: dict[str, Any]) -> None:
@@ -164,11 +130,6 @@ def _beat(status_page: StatusPage) -> None:
     while True:
         status_page.beat()
         time.sleep(1)
-
-
-def _die(error: BaseException) -> NoReturn:
-    traceback.print_exception(error)
-    os._exit(1)
 
 
 if __name__ == "__main__":

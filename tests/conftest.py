@@ -17,6 +17,7 @@ from add_package.training.coordinator.coordinator import Coordinator
 from add_package.training.coordinator.metrics import EpochMetrics
 from center_fixture import Center
 from fixed_profiler import FixedProfiler
+from in_process_cluster import InProcessCluster
 from support import OwnRedis, wait_for_workers, wait_until
 
 # Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/tiling/test_properties.py
@@ -100,6 +101,13 @@ def cluster(shared_cluster):
     """Two CPU workers. A test may kill them: the next waits until they are back."""
     wait_for_workers(shared_cluster, 2)
     return shared_cluster
+
+
+@pytest.fixture
+def in_process():
+    """Two workers in this process, with no Redis. It serves tests of ops and of recording."""
+    with InProcessCluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

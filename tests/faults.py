@@ -4,7 +4,7 @@ import threading
 
 from torch import nn
 
-from add_package.execution.passes import Passes
+from add_package.execution.stage_runner import StageRunner
 from support import client, conv, kill, master_key, randn, wait_until
 
 
@@ -21,8 +21,10 @@ def before(monkeypatch, owner, name, fault, when=lambda *args: True):
     return fired
 
 
-def at_step(monkeypatch, step, fault):
-    return before(monkeypatch, Passes, "_step", fault, lambda passes, number, *_: number == step)
+def at_step(monkeypatch, phase, fault):
+    return before(
+        monkeypatch, StageRunner, "run", fault, lambda runner, number, *_: number == phase
+    )
 
 
 def kill_all(cluster):

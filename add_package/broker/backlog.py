@@ -8,7 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from add_package.broker.jobs import Job
+from add_package.broker.jobs import Submission
 from add_package.broker.lanes import TILES
 
 _MAX_OPEN_JOBS = 1024
@@ -19,7 +19,7 @@ _LOOKAHEAD_SECONDS = 0.25
 class Backlog:
     def __init__(self) -> None:
         # By lane and submitting thread, the one whose turn it is first.
-        self._lines: dict[tuple[str, int], deque[Job]] = {}
+        self._lines: dict[tuple[str, int], deque[Submission]] = {}
         # By lane.
         self.open: Counter[str] = Counter()
         self._open_families: Counter[str] = Counter()
@@ -34,17 +34,17 @@ class Backlog:
         """It counts withdrawn jobs until their turn comes."""
         return sum(map(len, self._lines.values()))
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[Submission]:
         return (job for line in self._lines.values() for job in line if not job.is_withdrawn)
 
     def lanes(self) -> set[str]:
         """Those with unanswered jobs, here or in Redis."""
         return {*(lane for lane, _ in self._lines), *+self.open}
 
-    def add(self, job: Job, thread: int) -> None:
+    def add(self, job: Submission, thread: int) -> None:
         self._lines.setdefault((job.lane, thread), deque()).append(job)
 
-    def admit(self, workers: int, try_to_open: Callable[[Job], bool]) -> None:
+    def admit(self, workers: int, try_to_open: Callable[[Submission], bool]) -> None:
         """Offers jobs for as long as their lanes have room and `try_to_open` agrees."""
         turns = list(self._lines)
         while turns:
@@ -63,14 +63,14 @@ class Backlog:
                 else:
                     turns.remove(key)
 
-    def note_closed(self, job: Job) -> None:
+    def note_closed(self, job: Submission) -> None:
         self.open[job.lane] -= 1
         self._open_families[job.family] -= 1
         if job.lane != TILES and not job.is_withdrawn:
             self._done.append((time.monotonic(), job.family))
             self._families[job.family] += 1
 
-    def _has_room(self, job: Job, workers: int) -> bool:
+    def _has_room(self, job: Submission, workers: int) -> bool:
         if job.lane == TILES or self.open[job.lane] >= _MAX_OPEN_JOBS:
             return self.open[job.lane] < _MAX_OPEN_JOBS
         while self._done and self._done[0][0] < time.monotonic() - _LOOKAHEAD_SECONDS:

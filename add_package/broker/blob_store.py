@@ -12,8 +12,9 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.connection import Command, RedisConnection
-from add_package.broker.jobs import INLINE_BYTES, REPLY_HEADER, Hold, Job
+from add_package.broker.jobs import KeepAlive, Submission
 from add_package.broker.keys import EXPIRY_MS, chunk_field
+from add_package.broker.messages import INLINE_BYTES, REPLY_HEADER
 from add_package.broker.outbox import Outbox
 from add_package.broker.roster import Worker
 from add_package.storage import files
@@ -44,10 +45,10 @@ class BlobStore:
         self.granted = 0
         self.stored = 0
         self._users: Counter[Ref] = Counter()
-        self._inputs: dict[Job, list[Ref]] = {}
+        self._inputs: dict[Submission, list[Ref]] = {}
         self._shared: dict[Ref, None] = {}  # in Redis, oldest first
         self._shared_bytes = 0
-        self._kept: weakref.WeakSet[Blob | Hold] = weakref.WeakSet()
+        self._kept: weakref.WeakSet[Blob | KeepAlive] = weakref.WeakSet()
         self._live: set[bytes] = set()
         # Of the workers on this computer; and whether there are any others.
         self.host_cache: HostCache | None = None
@@ -62,7 +63,12 @@ class BlobStore:
         )
         self._has_far_workers = not self.host_cache or any(w.host_cache != folder for w in workers)
 
-    def admit(self, job: Job, *, may_wait: bool) -> bool:
+    @property
+    def host_folder(self) -> str:
+        """The folder of the host cache that this master shares with some workers, or ""."""
+        return str(self.host_cache.folder) if self.host_cache else ""
+
+    def admit(self, job: Submission, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
         self._offer_shared(job)
         large = [blob for blob in job.inputs if blob.ref.size > INLINE_BYTES]
@@ -77,11 +83,11 @@ class BlobStore:
             self._add(blob, job)
         return True
 
-    def release(self, job: Job) -> None:
+    def release(self, job: Submission) -> None:
         for ref in self._inputs.pop(job, ()):
             self._remove(ref)
 
-    def serve(self, job: Job, token: str, wanted: list[tuple[bytes, int]]) -> None:
+    def serve(self, job: Submission, token: str, wanted: list[tuple[bytes, int]]) -> None:
         """Sends chunks straight to the claim that asked for them."""
         blobs = {blob.ref.digest: blob for blob in (*job.inputs, *job.shared, *job.spare)}
         key = self._keys("reply", master=self._master, token=token)
@@ -94,7 +100,7 @@ class BlobStore:
         for digest, index in wanted:
             self._outbox.add(partial(reply, digest, index), CHUNK_BYTES, repeatable=False)
 
-    def tidy(self, *, republish: bool = False) -> None:
+    def evict(self, *, republish: bool = False) -> None:
         """Frees the shared blobs that the master has let go of, or no longer has the room for."""
         live = {kept.ref.digest if isinstance(kept, Blob) else kept.digest for kept in self._kept}
         for ref in list(self._shared):
@@ -111,14 +117,14 @@ class BlobStore:
         """Weights leave room for inputs, while there are any."""
         return self.granted * 3 // 4 if self._inputs else self.granted
 
-    def _offer_shared(self, job: Job) -> None:
+    def _offer_shared(self, job: Submission) -> None:
         """Each is uploaded at most once: after that, workers have it or ask for it."""
-        kept: list[Blob | Hold] = [*job.shared, *job.holds]
+        kept: list[Blob | KeepAlive] = [*job.shared, *job.keep_alive]
         if all(item in self._kept for item in kept):
             return
         new = {blob.ref: blob for blob in job.shared if blob.ref.digest not in self._live}
         self._kept.update(kept)
-        self.tidy()
+        self.evict()
         for ref, blob in new.items():
             if self.host_cache and ref.size >= files.MIN_BYTES:
                 self._outbox.add(partial(self.host_cache.put, self._master, blob), ref.size)
@@ -131,7 +137,7 @@ class BlobStore:
                 self._shared_bytes += ref.size
                 self._add(blob, job)
 
-    def _add(self, blob: Blob, job: Job) -> None:
+    def _add(self, blob: Blob, job: Submission) -> None:
         def upload(index: int) -> Command | None:
             if blob.ref not in self._users:
                 return None

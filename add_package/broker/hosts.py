@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
@@ -55,9 +55,7 @@ def join(connection: RedisConnection, host: Host) -> str:
         }
         names = (host.name if number == 1 else f"{host.name}.{number}" for number in count(1))
         name = next(name for name in names if name not in taken)
-        description = seal(
-            connection.address.key, "host", host.id, asdict(replace(host, name=name))
-        )
+        description = seal(connection.address.key, "host", host.id, replace(host, name=name))
         if connection.run("host_join", host.id, description, *seen):
             return name
 
@@ -66,7 +64,7 @@ def heartbeat(
     connection: RedisConnection, host: Host, log: Sequence[str], *, leaving: bool = False
 ) -> News:
     key = connection.address.key
-    description = "" if leaving else seal(key, "host", host.id, asdict(host))
+    description = "" if leaving else seal(key, "host", host.id, host)
     is_center = int(host.link == "local" and not leaving)
     order, center = connection.run(
         "host_heartbeat", host.id, host.name, description, is_center, *log

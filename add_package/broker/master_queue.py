@@ -1,12 +1,10 @@
-"""The master's end of the queue: each submitted job is answered exactly once.
+"""The master's end of the queue, with the one thread that owns its state.
 
-One thread owns all state, and other threads post calls to it. A job is *waiting* until there is
-room for it in Redis, and from then on *open*.
+    submit -> Backlog -> OpenJobs -> Outbox -> Redis -> worker
+    reply_to <---------- OpenJobs <- Inbox <-- Redis <----'
 
-Recovery has a single mechanism, the audit. Each heartbeat counts what Redis holds and, in the same
-script, pushes a mark through the inbox. When the mark arrives, every job sent before it must be
-answered, leased or queued. If some are not, the queue is recalled and sent again. That covers
-broken connections, evicted keys, a restarted server and a master that slept past its keys' expiry.
+A job waits in the backlog until there is room for it in Redis, and is open from then on. The
+thread also sends the master's heartbeats, which drive the `audit`.
 """
 
 import contextlib
@@ -14,72 +12,56 @@ import os
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
 
 from add_package.broker import roster
 from add_package.broker.address import Address
+from add_package.broker.audit import Auditor
 from add_package.broker.availability import Availability
-from add_package.broker.backlog import Backlog
-from add_package.broker.blob_store import BlobStore, read_budget
-from add_package.broker.connection import Command, CommandRefused, RedisConnection
-from add_package.broker.inbox import Inbox, Message
-from add_package.broker.jobs import INLINE_BYTES, MARK, TILE_FAMILY, Job, Result, to_worker
+from add_package.broker.blob_store import read_budget
+from add_package.broker.connection import CommandRefused, RedisConnection
+from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
+from add_package.broker.jobs import TILE_FAMILY, Completions, Submission
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
+from add_package.broker.messages import MARK
+from add_package.broker.open_jobs import OpenJobs
 from add_package.broker.outage import Outage, configured_wait
-from add_package.broker.outbox import Outbox
-from add_package.broker.telemetry import TelemetryCollector
 from add_package.broker.transport import Transport
-from add_package.errors import Error, RedisUnavailable, ShutDown, TimeLimit, WorkerError, WorkerLost
-from add_package.wire.limits import RECORD_BYTES
-from add_package.wire.signing import new_id, seal
+from add_package.errors import Error, RedisUnavailable, ShutDown
+from add_package.storage.host_cache import HostCache
+from add_package.wire.signing import new_id
 
-# A closed lid is not a job's fault, so this limit is apart from the one on crashes, and higher.
-_MAX_HOSTS_LOST = 10
-_BUSY_HEARTBEAT_SECONDS, _IDLE_HEARTBEAT_SECONDS, _RETRY_SECONDS = 0.25, 2.0, 0.2
-# Tiles that no worker has touched for this long ask the hosts for relief workers.
+# A busy master notices a lost job within one heartbeat. An idle one only has to renew its lease,
+# and does that five times in `keys.LEASE_MS`.
+_BUSY_HEARTBEAT_SECONDS, _IDLE_HEARTBEAT_SECONDS = 0.25, 2.0
+# The pause after Redis has failed to answer, so that the thread does not spin.
+_RETRY_SECONDS = 0.2
+# Tiles that no worker has touched for this long ask the hosts for relief workers. One of those
+# takes about as long to start, so asking sooner would mostly waste it.
 _STARVING_SECONDS = 2.0
-# For an answer from the queue's thread, which may be waiting for a Redis that is gone.
+# How long a caller waits for the queue's thread, which may be waiting for a Redis that is gone.
 _ANSWER_SECONDS = 2.0
 
 
-class _Audit(NamedTuple):
-    mark: bytes
-    # The jobs that were sent and not leased at the time, each with the number of that sending.
-    unleased: dict[str, int]
-    queued: int
-    # Those that this heartbeat took out of the lists, and that so have not run.
-    recalled: set[str]
-
-
 class MasterQueue(Transport):
+    """Carries one master's jobs through Redis. Any thread may call its public methods."""
+
     def __init__(self, address: Address) -> None:
         self.address, self.is_at_center = address, address.is_loopback
-        self.id = new_id()
-        # As of the latest heartbeat: the workers of this version, and whether Redis answered.
-        self.workers: list[roster.Worker] = []
-        self.is_connected = True
-        self._pid = os.getpid()
+        self.id, self._pid = new_id(), os.getpid()
+        # Both are as of the latest heartbeat.
+        self.workers, self.is_connected = [], True
         self._connection = RedisConnection(address, timeout=8)
-        self._outbox = Outbox(self._connection)
-        self._store = BlobStore(self._connection, self._outbox, self.id)
-        self._no_redis, self._availability = Outage(configured_wait()), Availability(address)
-        self._no_inbox = Outage(configured_wait())
-        self._telemetry = TelemetryCollector(address.key, self.id)
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._waiting = Backlog()
-        self._open: dict[str, Job] = {}
-        self._sent: dict[str, int] = {}
-        self._sendings = 0
-        self._lanes = {TILES: None}
-        self._pins: set[str] = set()
-        self._audits: deque[_Audit] = deque(maxlen=64)
-        self._recall = self._reserved = False
-        self._last_busy = self._next_heartbeat = self._tiles_moved = 0.0
+        self._jobs = OpenJobs(self._connection, self.id)
+        self._auditor, self._availability = Auditor(self._jobs), Availability(address)
+        self._no_redis, self._no_inbox = Outage(configured_wait()), Outage(configured_wait())
+        # The thread's work: what the inbox has read, and what other threads want it to call.
+        self._events: queue.SimpleQueue[list[InboxItem] | Callable[[], None]] = queue.SimpleQueue()
+        self._has_budget = False
+        self._last_busy = self._next_heartbeat = 0.0
         self._closed: Error | None = None
         # Orders submitting with closing, and admitting with retracting.
         self._lock = threading.RLock()
@@ -87,337 +69,211 @@ class MasterQueue(Transport):
         self._connection.check_commands()
         self._budget = read_budget(self._connection)
         self._heartbeat()
-        self._inbox = Inbox(
-            address,
-            self.id,
-            on_items=lambda items: self._calls.put(partial(self._receive, items)),
-            on_failure=lambda *failure: self._calls.put(partial(self._fail_to_receive, *failure)),
-        )
+        self._inbox = Inbox(address, self.id, self._events)
         self._thread = threading.Thread(target=self._serve, name="add_package queue", daemon=True)
         self._thread.start()
 
     @property
-    def host_cache(self) -> str | None:
-        """The folder in which workers on this computer may leave large results."""
-        host_cache = self._store.host_cache
-        return str(host_cache.folder) if host_cache else None
+    def host_cache(self) -> HostCache | None:
+        """The files that this master shares with the workers on its own computer, if any."""
+        return self._jobs.blobs.host_cache
 
-    def submit(self, job: Job) -> None:
+    def submit(self, submission: Submission, reply_to: Completions) -> None:
         if os.getpid() != self._pid:
             raise Error("A cluster does not survive a fork. Call ap.connect() in this process.")
+        submission.reply_to = reply_to
         with self._lock:
             if self._closed:
                 raise type(self._closed)(str(self._closed))
-            self._calls.put(partial(self._waiting.add, job, threading.get_ident()))
+            self._events.put(partial(self._jobs.backlog.add, submission, threading.get_ident()))
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        """Running or not. Their `on_done` may still be called for a moment."""
-        self._calls.put(partial(self._withdraw, list(jobs)))
+    def cancel(self, submissions: Iterable[Submission]) -> None:
+        self._events.put(partial(self._jobs.withdraw, list(submissions)))
 
-    def retract(self, jobs: Iterable[Job]) -> list[Job]:
-        """Cancels those that no worker has taken, and returns them: they will never run."""
-        unsent, admitted = list[Job](), list[Job]()
+    def retract(self, submissions: Iterable[Submission]) -> list[Submission]:
+        """Cancels the jobs that no worker has taken, and returns them. They will never run."""
+        unsent, admitted = list[Submission](), list[Submission]()
         with self._lock:
-            for job in jobs:
-                job.is_withdrawn |= not job.is_admitted
-                (admitted if job.is_admitted else unsent).append(job)
-        return unsent + self._ask(self._retract, admitted)
+            for submission in submissions:
+                submission.is_withdrawn |= not submission.is_admitted
+                (admitted if submission.is_admitted else unsent).append(submission)
+        return unsent + self._select(self._jobs.retract, admitted)
 
-    def is_running(self, job: Job) -> bool:
-        return job.is_admitted and bool(self._ask(self._leased, [job]))
+    def is_running(self, submission: Submission) -> bool:
+        """Asks Redis whether a worker holds the job."""
+        return submission.is_admitted and bool(self._select(self._jobs.leased, [submission]))
 
-    def _ask(self, choose: Callable[[list[Job]], list[Job]], jobs: list[Job]) -> list[Job]:
-        """Has the queue's thread choose among the open ones. While Redis is away, none is."""
+    def close(self) -> None:
+        """Fails the unanswered jobs, and frees this master's keys."""
+        text = "The cluster was shut down. Open another with ap.local() or ap.connect()."
+        self._refuse(ShutDown(text))
+        self._events.put([])  # Wakes the thread.
+        if threading.current_thread() is not self._thread:  # The garbage collector may call.
+            self._thread.join()
+
+    def _select(
+        self, choose: Callable[[list[Submission]], list[Submission]], among: list[Submission]
+    ) -> list[Submission]:
+        """Has the queue's thread choose among open jobs. While Redis is away, none is chosen."""
         # The garbage collector may call on the queue's own thread.
-        if not jobs or self._closed or threading.current_thread() is self._thread:
+        if not among or self._closed or threading.current_thread() is self._thread:
             return []
-        answer: Future[list[Job]] = Future()
+        answer: Future[list[Submission]] = Future()
 
         def call() -> None:
             if answer.set_running_or_notify_cancel():
                 try:
-                    answer.set_result(choose([job for job in jobs if job.id in self._open]))
+                    answer.set_result(choose([s for s in among if s.id in self._jobs.by_id]))
                 except RedisUnavailable:
                     answer.set_result([])
 
-        self._calls.put(call)
+        self._events.put(call)
         with contextlib.suppress(TimeoutError):
             return answer.result(_ANSWER_SECONDS)
         return [] if answer.cancel() else answer.result()
-
-    def close(self) -> None:
-        """Fails the unanswered jobs, and frees this master's keys."""
-        self._refuse(
-            ShutDown("The cluster was shut down. Open another with ap.local() or ap.connect().")
-        )
-        self._calls.put(lambda: None)
-        if threading.current_thread() is not self._thread:  # The garbage collector may call.
-            self._thread.join()
 
     def _refuse(self, reason: Error) -> None:
         with self._lock:
             self._closed = self._closed or reason
 
     def _serve(self) -> None:
+        jobs = self._jobs
         try:
             while not self._closed:
-                self._run_calls(0 if self._outbox else self._next_heartbeat - time.monotonic())
+                is_due = jobs.outbox or jobs.needs_recall
+                self._handle_events(0 if is_due else self._next_heartbeat - time.monotonic())
                 self._talk_to_redis()
         except Exception as error:
             self._refuse(Error(f"The master's queue failed: {error!r}. Please report this."))
             raise
         finally:
             self._inbox.close()
-            self._run_calls(0)
-            self._fail_all(self._closed or Error("The master's queue was interrupted."))
+            self._handle_events(0)
+            self._fail(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                last_words = self._telemetry.report((), 0, is_last=True)
-                self._connection.run("master_leave", self.id, *self._lists(), last_words)
+                last_report = jobs.telemetry.report((), 0, is_last=True)
+                self._connection.run("master_leave", self.id, *self._lists(), last_report)
             self._connection.close()
 
-    def _run_calls(self, wait: float) -> None:
+    def _handle_events(self, wait: float) -> None:
+        """Waits for the first event, and then handles those that are there."""
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=max(0, wait))()
-            for _ in range(self._calls.qsize()):
-                self._calls.get_nowait()()
+            self._handle(self._events.get(timeout=max(0, wait)))
+            for _ in range(self._events.qsize()):
+                self._handle(self._events.get_nowait())
+
+    def _handle(self, event: list[InboxItem] | Callable[[], None]) -> None:
+        if callable(event):
+            event()
+            return
+        for item in event:
+            if isinstance(item, Received):
+                self._jobs.receive(item)
+            elif isinstance(item, ReceiveFailure):
+                hit = (s for s in self._jobs.by_id.values() if item.job_id in (s.id, None))
+                self._fail(item.error, hit)
+            else:
+                self._auditor.finish(item)
 
     def _talk_to_redis(self) -> None:
-        busy = bool(self._waiting or self._open)
-        if busy:
+        jobs = self._jobs
+        if is_busy := bool(jobs.backlog or jobs.by_id):
             self._last_busy = time.monotonic()
         try:
-            if time.monotonic() >= self._next_heartbeat or (busy and not self._reserved):
+            is_urgent = jobs.needs_recall or (is_busy and not self._has_budget)
+            if is_urgent or time.monotonic() >= self._next_heartbeat:
                 self._heartbeat()
-            self._waiting.admit(len(self.workers), self._try_to_open)
-            if self._outbox:
-                self._outbox.send_some()
+            jobs.backlog.admit(len(self.workers), self._try_to_open)
+            if jobs.outbox:
+                jobs.outbox.send_some()
                 self._no_redis.end()
         except RedisUnavailable as error:
             self.is_connected = False
-            self._note_outage(self._no_redis, error if busy else None)
+            self._note_outage(self._no_redis, error if is_busy else None)
             time.sleep(_RETRY_SECONDS)
         else:
-            self._note_outage(self._no_inbox, self._inbox.error if busy else None)
+            self._note_outage(self._no_inbox, self._inbox.error if is_busy else None)
+
+    def _try_to_open(self, submission: Submission) -> bool:
+        """Opens a job from the backlog, unless it must wait for room for its blobs."""
+        jobs, lane = self._jobs, submission.lane
+        with self._lock:
+            # A lane with nothing open must not wait for room that long tasks in another hold.
+            may_wait = jobs.backlog.open[lane] > 0
+            if submission.is_withdrawn or not jobs.blobs.admit(submission, may_wait=may_wait):
+                return False
+            submission.is_admitted = True
+        if lane not in jobs.lanes:
+            self._next_heartbeat = 0  # That finds out whether any worker serves the lane.
+        if lane == TILES and not may_wait:
+            jobs.tiles_moved = time.monotonic()
+        jobs.open(submission)
+        return True
+
+    def _heartbeat(self) -> None:
+        """Renews the master's keys, and acts on what Redis says of its jobs and of the workers."""
+        jobs, mark = self._jobs, MARK + new_id().encode()
+        # The share of the budget outlasts the short pauses between the calls of a loop.
+        is_busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
+        room = self._budget, jobs.blobs.stored, self._budget if is_busy else jobs.blobs.stored
+        report = jobs.telemetry.report(jobs.by_id.values(), len(jobs.backlog))
+        must_wait = " ".join(s.id for s in jobs.by_id.values() if not s.job.policy.may_be_stolen)
+        arguments = self.id, mark, int(jobs.needs_recall), *room, *self._lists(), report, must_wait
+        reply = self._connection.run("master_heartbeat", *arguments)
+        was_known, has_live, jobs.blobs.granted, queued, watched_at, *job_ids, workers = reply
+        leased, revoked, vanished, recalled = (
+            {job_id.decode(errors="replace") for job_id in ids} for ids in job_ids
+        )
+
+        if jobs.needs_recall or not jobs.by_id:
+            jobs.pins.clear()
+        self.is_connected, self._has_budget, jobs.needs_recall = True, is_busy, False
+        pause = _BUSY_HEARTBEAT_SECONDS if is_busy else _IDLE_HEARTBEAT_SECONDS
+        self._next_heartbeat = time.monotonic() + pause
+        if not jobs.outbox:
+            self._no_redis.end()
+        jobs.telemetry.note_watcher(watched_at)
+        jobs.blobs.evict(republish=not has_live)
+        for job_id in () if was_known else jobs.sent:
+            jobs.by_id[job_id].retries += 1
+        jobs.take_back(revoked, vanished)
+        self._auditor.begin(mark, leased, queued, recalled)
+        self._note_workers(roster.parse(self.address.key, workers, with_failed=True))
+        self._ask_for_relief(leased)
+
+    def _lists(self) -> tuple[str, str]:
+        """Returns the lanes and the pins that may hold our jobs, as the scripts take them."""
+        return " ".join(self._jobs.lanes), " ".join(self._jobs.pins)
+
+    def _note_workers(self, everyone: list[roster.Worker]) -> None:
+        """Updates `workers`, and fails the jobs that none of them will ever take."""
+        jobs = self._jobs
+        self.workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
+        jobs.blobs.note_workers(self.workers, is_at_center=self.is_at_center)
+        for lane, error in self._availability.hopeless(jobs.backlog.lanes(), everyone):
+            self._fail(error, (s for s in (*jobs.by_id.values(), *jobs.backlog) if s.lane == lane))
+
+    def _ask_for_relief(self, leased: set[str]) -> None:
+        """Tells the supervisors when tiles wait because long tasks hold every worker."""
+        jobs = self._jobs
+        has_tiles = any(s.lane == TILES and s.job.policy.may_be_stolen for s in jobs.by_id.values())
+        if not has_tiles or any(job_id.startswith(TILE_FAMILY) for job_id in leased):
+            jobs.tiles_moved = time.monotonic()
+        elif time.monotonic() - jobs.tiles_moved > _STARVING_SECONDS:
+            # It lasts until each supervisor's next heartbeat, which is a second away at most.
+            jobs.outbox.add(lambda: ("SET", self._connection.keys("starving"), 1, "PX", 1500))
 
     def _note_outage(self, outage: Outage, error: RedisUnavailable | None) -> None:
-        """Fails every job once waiting for Redis has no more point."""
+        """Fails every job once there is no more point in waiting for Redis."""
         if error is None:
             outage.end()
         elif isinstance(error, CommandRefused) or outage.is_hopeless(error):
-            self._fail_all(error)
+            self._fail(error)
 
-    def _try_to_open(self, job: Job) -> bool:
-        with self._lock:
-            # A lane with nothing open must not wait for room that long tasks in another hold.
-            may_wait = self._waiting.open[job.lane] > 0
-            if job.is_withdrawn or not self._store.admit(job, may_wait=may_wait):
-                return False
-            job.is_admitted = True
-        if job.lane not in self._lanes:
-            self._lanes[job.lane], self._next_heartbeat = None, 0  # Can any worker serve it?
-        if job.lane == TILES and not may_wait:
-            self._tiles_moved = time.monotonic()
-        if job.tile_map:
-            self._telemetry.tile_map = job.tile_map
-        self._open[job.id] = job
-        self._send(job)
-        return True
-
-    def _record(self, job: Job) -> bytes:
-        blobs = (blob for blob in job.inputs if blob.ref.size <= INLINE_BYTES)
-        inline = {blob.ref.digest: blob.chunk(0) for blob in blobs}
-        body = {"kind": job.kind, "body": job.body, "inline": inline}
-        return seal(self.address.key, to_worker(self.id), job.id, body)
-
-    def _list(self, job: Job) -> str:
-        if job.pin:
-            return self._connection.keys("pinned", master=self.id, worker=job.pin)
-        return self._connection.keys("lane", master=self.id, lane=job.lane)
-
-    def _lists(self) -> tuple[str, str]:
-        """All that may hold our jobs, as scripts take them: the lanes, and the pins."""
-        return " ".join(self._lanes), " ".join(self._pins)
-
-    def _send(self, job: Job, *, first: bool = False) -> None:
-        def push() -> Command | None:
-            if job.id not in self._open or job.id in self._sent:
-                return None
-            if len(record := self._record(job)) > RECORD_BYTES:
-                self._fail([job], Error(f"{job.name} names too many stored values. Store fewer."))
-                return None
-            job.bytes_sent += len(record)
-            if not job.may_have_run:
-                job.sent_at = time.perf_counter()
-            self._sendings += 1
-            self._sent[job.id] = self._sendings
-            if job.pin:
-                self._pins.add(job.pin)
-            return "LPUSH" if first else "RPUSH", self._list(job), record
-
-        self._sent.pop(job.id, None)
-        self._outbox.add(push, repeatable=False)
-
-    def _retry(self, job: Job) -> None:
-        job.retries += 1
-        job.may_have_run = True
-        self._send_again(job)
-
-    def _send_again(self, job: Job) -> None:
-        if job.may_be_stolen:
-            job.pin = None
-        self._send(job, first=True)
-
-    def _heartbeat(self) -> None:
-        # The reservation outlasts the short pauses between the calls of a loop.
-        busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
-        mark, stored = MARK + new_id().encode(), self._store.stored
-        room = self._budget, stored, self._budget if busy else stored
-        report = self._telemetry.report(self._open.values(), len(self._waiting))
-        must_wait = " ".join(job.id for job in self._open.values() if not job.may_be_stolen)
-        arguments = self.id, mark, int(self._recall), *room, *self._lists(), report, must_wait
-        reply = self._connection.run("master_heartbeat", *arguments)
-        self.is_connected = True
-        was_known, has_live, self._store.granted, queued, watched_at, *job_ids, workers = reply
-        self._telemetry.note_watcher(watched_at)
-        held, revoked, vanished, recalled = (
-            {i.decode(errors="replace") for i in ids} for ids in job_ids
-        )
-        if self._recall or not self._open:
-            self._pins.clear()
-        self._recall, self._reserved = False, busy
-        pause = _BUSY_HEARTBEAT_SECONDS if busy else _IDLE_HEARTBEAT_SECONDS
-        self._next_heartbeat = time.monotonic() + pause
-        if not self._outbox:
-            self._no_redis.end()
-
-        self._store.tidy(republish=not has_live)
-        if not was_known:
-            for job_id in self._sent:
-                self._open[job_id].retries += 1
-        for job_id in sorted((revoked | vanished) & self._sent.keys(), reverse=True):
-            job = self._open[job_id]
-            job.hosts_lost += job_id in vanished
-            if job.hosts_lost < _MAX_HOSTS_LOST:
-                self._retry(job)
-            else:
-                text = f"{job.name} was {job.hosts_lost} times on a host that then fell silent."
-                self._finish(job, WorkerLost(f"{text} {job.advice}"))
-        unleased = {job_id: number for job_id, number in self._sent.items() if job_id not in held}
-        self._audits.append(_Audit(mark, unleased, queued, recalled))
-        everyone = roster.parse(self.address.key, workers, with_failed=True)
-        self.workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
-        self._store.note_workers(self.workers, is_at_center=self.address.is_loopback)
-        for lane, error in self._availability.hopeless(self._waiting.lanes(), everyone):
-            self._fail_all(error, lane)
-        self._watch_tiles(held)
-
-    def _watch_tiles(self, held: set[str]) -> None:
-        has_tiles = any(job.lane == TILES and job.may_be_stolen for job in self._open.values())
-        if not has_tiles or any(i.startswith(TILE_FAMILY) for i in held):
-            self._tiles_moved = time.monotonic()
-        elif time.monotonic() - self._tiles_moved > _STARVING_SECONDS:
-            self._outbox.add(lambda: ("SET", self._connection.keys("starving"), 1, "PX", 1500))
-
-    def _audit(self, mark: bytes) -> None:
-        audit = next((audit for audit in self._audits if audit.mark == mark), None)
-        if audit is None:
-            return
-        self._audits.remove(audit)
-        unanswered = [
-            key for key, number in audit.unleased.items() if self._sent.get(key) == number
-        ]
-        if audit.queued == 0:
-            for job_id in unanswered:
-                self._open[job_id].may_have_run |= job_id not in audit.recalled
-                self._send(self._open[job_id])
-        elif len(unanswered) > audit.queued:
-            self._recall, self._next_heartbeat = True, 0
-
-    def _receive(self, items: list[Message | bytes]) -> None:
-        for item in items:
-            if isinstance(item, bytes):
-                self._audit(item)
-            else:
-                self._heed(item)
-
-    def _heed(self, message: Message) -> None:
-        job, body = self._open.get(message.job_id), message.body
-        if job is None:
-            return  # A duplicate, or cancelled.
-        match body["type"]:
-            case "want":
-                self._store.serve(job, body["token"], body["chunks"])
-            case "done":
-                name, worker_id = body["worker"]
-                result = Result(name, worker_id, body["body"], message.payload, message.size)
-                self._finish(job, result)
-            case "failed":
-                text = f"{job.name} failed on worker {body['worker'][0]}:\n\n{body['traceback']}"
-                self._finish(job, WorkerError(text))
-            case "returned":
-                self._send_again(job)
-            case "overran":
-                text = f"{job.name} was stopped on {body['worker'][0]}: it {body['cause']}."
-                self._finish(job, TimeLimit(text))
-            case "crashed" if body["token"] not in job.crashes:
-                job.crashes[body["token"]] = f"{body['worker'][0]} {body['cause']}"
-                if len(job.crashes) < job.max_crashes:
-                    self._retry(job)
-                else:
-                    causes = "; ".join(dict.fromkeys(job.crashes.values()))
-                    times = "once" if job.max_crashes == 1 else f"{job.max_crashes} times"
-                    text = f"{job.name} took down its worker {times}: {causes}. {job.advice}"
-                    self._finish(job, WorkerLost(text))
-
-    def _close_job(self, job: Job) -> None:
-        if self._open.pop(job.id, None):
-            self._sent.pop(job.id, None)
-            self._store.release(job)
-            self._waiting.note_closed(job)
-
-    def _finish(self, job: Job, outcome: Result | Error) -> None:
-        if job.lane == TILES:
-            self._tiles_moved = time.monotonic()
-        self._close_job(job)
-        if self._telemetry.is_watched:
-            self._telemetry.note(job, outcome)
-        job.on_done(job, outcome)
-
-    def _leased(self, jobs: list[Job]) -> list[Job]:
-        key = self._connection.keys("leases", master=self.id)
-        return [job for job in jobs if self._connection.call("HGET", key, job.id)]
-
-    def _retract(self, jobs: list[Job]) -> list[Job]:
-        jobs = [job for job in jobs if not job.may_have_run]
-        sent = [job for job in jobs if job.id in self._sent]
-        removed = self._connection.send([("LREM", self._list(j), 0, self._record(j)) for j in sent])
-        taken = {job for job, count in zip(sent, removed, strict=True) if not count}
-        jobs = [job for job in jobs if job not in taken]
-        for job in jobs:
-            job.is_withdrawn = True
-            self._close_job(job)
-        return jobs
-
-    def _withdraw(self, jobs: list[Job]) -> None:
-        if sent := [job.id for job in jobs if job.id in self._sent]:
-            self._outbox.add(
-                lambda: ("HDEL", self._connection.keys("leases", master=self.id), *sent)
-            )
-            self._recall, self._next_heartbeat = True, 0
-        for job in jobs:
-            job.is_withdrawn = True
-            self._close_job(job)
-
-    def _fail_to_receive(self, job_id: str | None, error: Error) -> None:
-        self._fail([job for job in self._open.values() if job_id in (job.id, None)], error)
-
-    def _fail_all(self, error: Error, lane: str | None = None) -> None:
-        jobs = (*self._open.values(), *self._waiting)
-        self._fail([job for job in jobs if lane in (job.lane, None)], error)
-
-    def _fail(self, jobs: list[Job], error: Error) -> None:
-        self._withdraw(jobs)
-        if jobs and self._telemetry.is_watched and not self._closed:
-            self._telemetry.note(jobs[0], error)
-        for job in jobs:
-            job.on_done(job, type(error)(str(error)))  # Raising one object twice mixes tracebacks.
+    def _fail(self, error: Error, which: Iterable[Submission] | None = None) -> None:
+        """Fails these jobs, or else all that have no answer."""
+        jobs = self._jobs
+        failing = [*jobs.by_id.values(), *jobs.backlog] if which is None else list(which)
+        if failing and jobs.telemetry.is_watched and not self._closed:
+            jobs.telemetry.note(failing[0], error)
+        jobs.fail(failing, error)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from add_package.broker.connection import RedisConnection
@@ -52,7 +52,7 @@ def heartbeat(
     for worker_id in retired:
         pairs += [worker_id, ""]
     for worker in workers:
-        pairs += [worker.id, seal(connection.address.key, "roster", worker.id, asdict(worker))]
+        pairs += [worker.id, seal(connection.address.key, "roster", worker.id, worker)]
     return bool(connection.run("worker_heartbeat", *pairs))
 
 
@@ -71,6 +71,5 @@ def descriptions(kind: type[_T], key: bytes, context: str, records: list[bytes])
     found = []
     for record in records:
         with contextlib.suppress(Malformed):
-            _, body = unseal(key, context, record)
-            found.append(kind(**{name: body[name] for name in body.keys() & kind.__annotations__}))
+            found.append(unseal(key, context, record, kind)[1])
     return found

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from add_package import system
-from add_package.broker.jobs import PROBE, Job, Result
+from add_package.broker.jobs import Reply, Submission, clock_offset
+from add_package.broker.messages import Times
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.signing import seal
@@ -64,8 +65,8 @@ class TelemetryCollector:
         self._lead = self._next_report = 0.0
         self._done: Counter[str] = Counter()
         self._traffic: Counter[str] = Counter()
-        # By worker name and id: when each result arrived, its `Times`, and its claim and commit.
-        self._times: dict[tuple[str, str], list[tuple[float, Any, Any, Any]]] = defaultdict(list)
+        # By worker name and id: each job's times, and when its result arrived.
+        self._times: dict[tuple[str, str], list[tuple[Times, float]]] = defaultdict(list)
         self._errors: deque[str] = deque(maxlen=5)
 
     def note_watcher(self, server_ms: int) -> None:
@@ -76,22 +77,21 @@ class TelemetryCollector:
             self._forget()
             self._shown = None
 
-    def note(self, job: Job, outcome: Result | Error) -> None:
-        self._done[job.kind] += 1
+    def note(self, submission: Submission, outcome: Reply | Error) -> None:
+        """Adds a job that has ended to the next report."""
+        self._done[submission.job.kind] += 1
         if isinstance(outcome, Error):
             self._errors.append(str(outcome))
             return
-        name, body = outcome.worker_name, outcome.body
-        self._traffic[name] += job.bytes_sent + outcome.bytes_received
-        if "times" in body:  # An older worker sends none.
-            self._times[name, outcome.worker_id].append(
-                (time.perf_counter(), body["times"], body.get("claiming"), body.get("last_commit"))
-            )
-        if "traceback" in body:
-            last_line = body["traceback"].rstrip().rpartition("\n")[2]
-            self._errors.append(f"{job.name} raised on {name}: {last_line}")
+        name = outcome.worker_name
+        self._traffic[name] += submission.bytes_sent + outcome.bytes_received
+        self._times[name, outcome.worker_id].append((outcome.times, outcome.arrived))
+        if error := outcome.result.describe_error():
+            self._errors.append(f"{submission.name} raised on {name}: {error}")
 
-    def report(self, sent: Collection[Job], held_back: int, *, is_last: bool = False) -> bytes:
+    def report(
+        self, sent: Collection[Submission], held_back: int, *, is_last: bool = False
+    ) -> bytes:
         """Signed. Empty if none is due."""
         now = time.perf_counter()
         if not self.is_watched or (now < self._next_report and not is_last):
@@ -109,9 +109,9 @@ class TelemetryCollector:
             [excerpt(text) for text in self._errors],
             self._changed_board(),
             now + self._lead,
-            PROBE in self._done or (bool(sent) and all(job.kind == PROBE for job in sent)),
+            "probe" in self._done or {submission.job.kind for submission in sent} == {"probe"},
         )
-        record = seal(self._key, "telemetry", self._master, vars(report))
+        record = seal(self._key, "telemetry", self._master, report)
         self._forget()
         return record
 
@@ -130,22 +130,21 @@ class TelemetryCollector:
         transferring: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         oldest = now - TICKS * TICK_SECONDS
         for (name, _), results in self._times.items():
-            # The result that travelled fastest tells best how the worker's clock stands to ours.
-            lead = self._lead + min(arrived - times[-1] for arrived, times, _, _ in results)
-            own, connection = computing[name], transferring[name]
-            for _, (fetching, fetched, began, ended, sending, sent), claiming, commit in results:
+            lead = self._lead + clock_offset(results)
+            own, link = computing[name], transferring[name]
+            for (fetching, fetched, began, ended, sending, sent, claiming, commit), _ in results:
                 if commit:
-                    _spread(connection, max(commit[0] + lead, oldest), commit[1] + lead)
+                    _spread(link, max(commit[0] + lead, oldest), commit[1] + lead)
                 fetching = claiming or fetching
                 tick = int((fetching + lead) / TICK_SECONDS)
                 if sent + lead < (tick + 1) * TICK_SECONDS:  # As are most, when they are many.
                     own[tick] += ended - began
-                    connection[tick] += fetched - fetching + sent - sending
+                    link[tick] += fetched - fetching + sent - sending
                     continue
                 parts = (
-                    (connection, fetching, fetched),
+                    (link, fetching, fetched),
                     (own, began, ended),
-                    (connection, sending, sent),
+                    (link, sending, sent),
                 )
                 for ticks, start, end in parts:
                     _spread(ticks, max(start + lead, oldest), end + lead)

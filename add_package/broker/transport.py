@@ -1,9 +1,9 @@
-"""The interface through which tile jobs reach workers."""
+"""The interface through which jobs reach workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from add_package.broker.jobs import Job
+from add_package.broker.jobs import Completions, Submission
 from add_package.broker.roster import Worker
 
 
@@ -18,14 +18,10 @@ class Transport(ABC):
     # Whether this master runs on the center, so that the center's workers are not across a link.
     is_at_center = True
 
-    @property
-    def host_cache(self) -> str | None:
-        return None
+    @abstractmethod
+    def submit(self, submission: Submission, reply_to: Completions) -> None:
+        """Sends a job without waiting. It runs at least once, and completes exactly once."""
 
     @abstractmethod
-    def submit(self, job: Job) -> None:
-        """Sends a job without waiting. Its completion arrives on `reply_to`, exactly once."""
-
-    @abstractmethod
-    def cancel(self, jobs: Iterable[Job]) -> None:
+    def cancel(self, submissions: Iterable[Submission]) -> None:
         """Stops jobs, running or not. Their completions may still arrive for a moment."""

@@ -1,34 +1,42 @@
-"""A worker's end of the queue: claim a job, fetch its blobs, and report how it went."""
+"""A worker's end of the queue: it claims jobs, fetches their blobs, and commits their outcomes."""
 
-import hashlib
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Raw
 
 from add_package.broker.connection import Command, RedisConnection, expiring
-from add_package.broker.jobs import (
+from add_package.broker.jobs import TILE_FAMILY
+from add_package.broker.keys import chunk_field
+from add_package.broker.messages import (
     INLINE_BYTES,
     PART,
     PART_HEADER,
     REPLY_HEADER,
+    Crashed,
+    InParts,
+    JobRecord,
+    Outcome,
+    WantChunks,
+    WorkerMessage,
     to_master,
     to_worker,
 )
-from add_package.broker.keys import chunk_field
 from add_package.errors import Error, Malformed
-from add_package.storage import files
-from add_package.storage.host_cache import HostCache
-from add_package.wire.blob import CHUNK_BYTES, Blob, Ref, allocate
+from add_package.wire.blob import CHUNK_BYTES, Blob, Reassembly, Ref
 from add_package.wire.signing import new_id, seal, unseal
 
 log = logging.getLogger(__name__)
 
-_BELL_SECONDS = 2
-# How many chunks' worth may be on the way to or from one worker. Redis buffers them.
+# A worker that is not woken looks again after this long, so a lost wake-up costs no more.
+_BLOCK_SECONDS = 2
+# How many chunks a worker asks for at once. Redis buffers them, so more would cost its memory, and
+# fewer would leave the link idle during each round trip.
 _WINDOW = 4
-# A result's parts pause while the master has this many messages to read.
+# A result's parts pause while the master has this many messages to read, for the same reason.
 _INBOX_LIMIT = 8
 
 
@@ -37,159 +45,147 @@ class ClaimLost(Error):
 
 
 class Claim(NamedTuple):
+    """A job that a worker holds. Its outcome counts only while the lease has this token."""
+
     master: str
     job_id: str
     token: str
-    kind: str = ""
-    body: dict[str, Any] = {}  # noqa: RUF012
-    inline: dict[bytes, bytes] = {}  # noqa: RUF012
+    record: JobRecord = JobRecord(Raw())
 
     @property
     def family(self) -> str:
-        return self.job_id[:4]
+        return self.job_id[: len(TILE_FAMILY)]
 
     @property
     def is_task(self) -> bool:
-        return self.kind == "task"
+        """Whether it runs the user's function, which may do anything for any time."""
+        return self.family != TILE_FAMILY
 
     @property
     def time_limit(self) -> float:
-        return self.body["time_limit"]
+        return self.record.time_limit
 
 
 class ClaimRequest(NamedTuple):
-    """What a worker asks for."""
+    """What a worker asks for. `worker/prefetch.py` decides that."""
 
-    # False when it only fetches ahead of time.
+    # False when it is still computing, and only fetches ahead.
     idle: bool
-    # The masters that have lately had more than their share, the one with the most last.
-    debtors: Sequence[str]
+    # The masters that have lately had more than their share of it, the one with the most last.
+    overserved: Sequence[str]
     # The families that it takes ahead of time, each with how many jobs make a batch.
     batches: dict[str, int]
 
 
 class WorkerQueue:
-    """For one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
+    """Serves one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
 
     def __init__(
-        self,
-        connection: RedisConnection,
-        name: str,
-        worker_id: str,
-        lanes: Sequence[str] = (),
-        host_cache: HostCache | None = None,
+        self, connection: RedisConnection, name: str, worker_id: str, lanes: Sequence[str] = ()
     ) -> None:
-        self._connection, self._host_cache = connection, host_cache
+        self.connection = connection
         self._name, self._id, self._lanes = name, worker_id, " ".join(lanes)
         self._turns = count()
-        # Of a claim whose reply never came: it may hold leases that we know nothing about.
+        # The token of a claim whose reply never came. It may hold leases that we know nothing of.
         self._doubtful_token: str | None = None
         self._last_inbox_length = 0
 
-    def check_commands(self) -> None:
-        self._connection.check_commands()
-
-    def claim(self, wishes: ClaimRequest) -> tuple[list[Claim], bool]:
-        """Some jobs of one master, and whether more like them wait."""
-        batches = " ".join(f"{family}={size}" for family, size in wishes.batches.items())
+    def claim(self, request: ClaimRequest) -> tuple[list[Claim], bool]:
+        """Leases some jobs of one master. Returns them, and whether more like them wait."""
+        batches = " ".join(f"{family}={size}" for family, size in request.batches.items())
         while True:
             if self._doubtful_token:
-                self._connection.run("release", self._id, self._doubtful_token, "")
+                self.connection.run("release", self._id, self._doubtful_token, "")
             token = self._doubtful_token = new_id()
-            wanted = int(wishes.idle), next(self._turns), self._lanes, " ".join(wishes.debtors)
-            claimed = self._connection.run("claim", self._id, token, *wanted, batches)
+            wanted = int(request.idle), next(self._turns), self._lanes, " ".join(request.overserved)
+            claimed = self.connection.run("claim", self._id, token, *wanted, batches)
             master, left, records = claimed or (b"", 0, [])
             claims = [claim for r in records if (claim := self._open(master, token, r))]
             self._doubtful_token = None
             if claims or not records:
                 return claims, left > 0
 
-    def _open(self, master: bytes, token: str, record: bytes) -> Claim | None:
+    def _open(self, master: bytes, token: str, raw: bytes) -> Claim | None:
+        """Checks a claimed record. One that is forged or damaged is set aside."""
         owner = master.decode(errors="replace")
         try:
-            match unseal(self._connection.address.key, to_worker(owner), record):
-                case job_id, {"kind": str(kind), "body": dict(body), "inline": dict(inline)}:
-                    return Claim(owner, job_id, token, kind, body, inline)
-            raise Malformed("it lacks the fields of a job")
+            job_id, record = unseal(self.connection.address.key, to_worker(owner), raw, JobRecord)
         except Malformed as error:
             log.warning("%s set a job record aside: %s.", self._name, error)
-            self._connection.run("reject", master, record[3:19], token, record[:1024])
+            self.connection.run("reject", master, raw[3:19], token, raw[:1024])
             return None
+        return Claim(owner, job_id, token, record)
 
-    def wait_for_bell(self) -> None:
-        self._connection.call(
-            "BLPOP", self._connection.keys("bell", worker=self._id), _BELL_SECONDS
-        )
+    def wait_for_work(self) -> None:
+        """Blocks until a master has pushed a job, or until `wake` is called."""
+        self.connection.call("BLPOP", self.connection.keys("bell", worker=self._id), _BLOCK_SECONDS)
 
-    def ring_own_bell(self) -> None:
-        self._connection.run("ring", self._id)
+    def wake(self) -> None:
+        """Ends the `wait_for_work` of this worker's other thread."""
+        self.connection.run("ring", self._id)
 
     def live_digests(self, master: str) -> set[bytes] | None:
-        """What that master wants kept in caches, or None if it is gone."""
-        data = self._connection.call("GET", self._connection.keys("live", master=master))
+        """Returns the digests that a master wants kept in caches, or None if it is gone."""
+        data = self.connection.call("GET", self.connection.keys("live", master=master))
         return None if data is None else {data[at : at + 32] for at in range(0, len(data), 32)}
 
     def fetch(self, claim: Claim, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
-        """The blobs, checked against their digests: from the record, Redis, or the master."""
-        blobs, outside = {}, {}
+        """Returns blobs that match their digests: from the record, Redis or the master."""
+        blobs, outside = {}, []
         for ref in refs:
-            if ref.digest in claim.inline:
-                blobs[ref] = memoryview(bytearray(claim.inline[ref.digest]))
+            if ref.digest in claim.record.inline:
+                blobs[ref] = memoryview(bytearray(claim.record.inline[ref.digest]))
             else:
-                outside[ref] = allocate(ref.size)
+                outside.append(ref)
         if outside:
-            self.fetch_into(claim, outside)
-        return blobs | outside
+            blobs |= self._download(claim, {ref: Reassembly(ref) for ref in outside})
+        return blobs
 
-    def fetch_into(self, claim: Claim, blobs: dict[Ref, memoryview]) -> None:
-        key = self._connection.keys("blobs", master=claim.master)
-        hashers = {ref: hashlib.sha256() for ref in blobs}
-        for batch in _batches(list(blobs)):
-            chunks = self._connection.call(
-                "HMGET", key, *(chunk_field(r.digest, i) for r, i in batch)
-            )
-            for (ref, index), chunk in zip(batch, chunks, strict=True):
-                if chunk and _place(blobs[ref], index, chunk):
-                    hashers[ref].update(chunk)
-        lacking = [ref for ref in blobs if hashers[ref].digest() != ref.digest]
-        for batch in _batches(lacking):
-            self._ask_master(claim, batch, blobs)
-        if not all(ref.matches(blobs[ref]) for ref in lacking):
+    def _download(self, claim: Claim, blobs: dict[Ref, Reassembly]) -> dict[Ref, memoryview]:
+        key = self.connection.keys("blobs", master=claim.master)
+        for window in _windows(blobs):
+            fields = (chunk_field(ref.digest, index) for ref, index in window)
+            chunks = self.connection.call("HMGET", key, *fields)
+            for (ref, index), chunk in zip(window, chunks, strict=True):
+                blobs[ref].add(index, chunk or b"")
+        lacking = {ref: blob for ref, blob in blobs.items() if not blob.is_whole}
+        for blob in lacking.values():
+            blob.restart()
+        for window in _windows(lacking):
+            for (ref, index), chunk in zip(window, self._ask_master(claim, window), strict=True):
+                blobs[ref].add(index, chunk)
+        if not all(blob.is_whole for blob in lacking.values()):
             raise Malformed("a blob from the master does not match its digest")
+        return {ref: blob.data for ref, blob in blobs.items()}
 
-    def _ask_master(
-        self, claim: Claim, batch: list[tuple[Ref, int]], blobs: dict[Ref, memoryview]
-    ) -> None:
-        wanted = {REPLY_HEADER.pack(ref.digest, index): (ref, index) for ref, index in batch}
-        replies = self._connection.keys("reply", master=claim.master, token=claim.token)
+    def _ask_master(self, claim: Claim, window: list[tuple[Ref, int]]) -> list[memoryview]:
+        """Asks the master until it has sent these chunks straight to this claim."""
+        wanted = {REPLY_HEADER.pack(ref.digest, i): (ref.digest, i) for ref, i in window}
+        found = dict.fromkeys(wanted, memoryview(b""))
+        replies = self.connection.keys("reply", master=claim.master, token=claim.token)
         while wanted:
-            chunks = [(ref.digest, index) for ref, index in wanted.values()]
-            request = self._seal(claim, {"type": "want", "chunks": chunks})
+            request = self._seal(claim, WantChunks(list(wanted.values())))
             self._inbox_length(claim)
-            self._connection.send(
-                [("DEL", replies), *expiring(("RPUSH", self._inbox(claim), request))]
-            )
-            while wanted and (popped := self._connection.call("BLPOP", replies, _BELL_SECONDS)):
-                if place := wanted.pop(popped[1][: REPLY_HEADER.size], None):
-                    _place(blobs[place[0]], place[1], memoryview(popped[1])[REPLY_HEADER.size :])
+            push = expiring(("RPUSH", self._inbox(claim), request))
+            self.connection.send([("DEL", replies), *push])
+            while wanted and (popped := self.connection.call("BLPOP", replies, _BLOCK_SECONDS)):
+                if wanted.pop(header := popped[1][: REPLY_HEADER.size], None):
+                    found[header] = memoryview(popped[1])[REPLY_HEADER.size :]
+        return list(found.values())
 
-    def stream(self, claim: Claim, payload: Blob) -> dict[str, Any]:
-        """The fields that name `payload` in a message. Unless it is small, it is sent ahead
-        through the inbox, as fast as the master drains that."""
+    def upload(self, claim: Claim, payload: Blob) -> bytes | InParts:
+        """Returns a small payload, to ride in its message. A large one is sent ahead through the
+        inbox, as fast as the master reads that."""
         if payload.size <= INLINE_BYTES:
-            return {"inline": payload.chunk(0)}
-        host_cache = self._host_cache if payload.size >= files.MIN_BYTES else None
-        is_shared = host_cache and claim.body.get("host_cache") == str(host_cache.folder)
-        if host_cache and is_shared and host_cache.put_result(claim.job_id + claim.token, payload):
-            return {"host_cache": claim.body["host_cache"]}
-        check = self._connection.script("wanted", claim.master, claim.job_id, claim.token)
-        items = [self._seal(claim, {"type": "coming", "parts": payload.ref})]
+            return payload.chunk(0)
+        check = self.connection.script("wanted", claim.master, claim.job_id, claim.token)
+        items = [self._seal(claim, InParts(payload.ref))]
         for index in range(payload.ref.chunks):
             self._wait_for_room(claim)
             items.append(payload.chunk(index, PART_HEADER.pack(PART, claim.token.encode(), index)))
             push = expiring(("RPUSH", self._inbox(claim), *items))
-            self._last_inbox_length, items = self._connection.send([*push, check])[-1], []
-        return {"parts": payload.ref}
+            self._last_inbox_length, items = self.connection.send([*push, check])[-1], []
+        return InParts(payload.ref)
 
     def _wait_for_room(self, claim: Claim) -> None:
         pause = 0.0
@@ -198,57 +194,52 @@ class WorkerQueue:
             pause = min(2 * pause + 0.001, 0.1)
             self._last_inbox_length = self._inbox_length(claim)
 
-    def commit(self, outcomes: Sequence[tuple[Claim, dict[str, Any]]]) -> None:
-        """Each is a message whose "type" is one of those that `MasterQueue` heeds."""
+    def commit(self, outcomes: Sequence[tuple[Claim, Outcome]]) -> None:
+        """Ends claims, in one round trip. Each outcome reaches its master if its lease holds."""
         commands: list[Command] = []
-        for master, group in groupby(outcomes, lambda outcome: outcome[0].master):
-            fields = (
-                x for c, message in group for x in (c.job_id, c.token, self._seal(c, message))
-            )
-            commands.append(self._connection.script("commit", master, *fields))
+        for master, group in groupby(outcomes, lambda pair: pair[0].master):
+            fields = (x for c, event in group for x in (c.job_id, c.token, self._seal(c, event)))
+            commands.append(self.connection.script("commit", master, *fields))
         if commands:
-            self._last_inbox_length = self._connection.send(commands)[-1]
+            self._last_inbox_length = self.connection.send(commands)[-1]
 
     def report_crash(self, claim: Claim, cause: str, *, is_overrun: bool) -> None:
-        self.commit([(claim, {"type": "overran" if is_overrun else "crashed", "cause": cause})])
+        """Commits, for a worker that is dead, the job that it died on."""
+        self.commit([(claim, Crashed(cause, is_overrun))])
 
     def is_wanted(self, claim: Claim) -> bool:
-        return self._connection.run("wanted", claim.master, claim.job_id, claim.token) >= 0
+        """Asks Redis whether the master still waits for this claim."""
+        return self.connection.run("wanted", claim.master, claim.job_id, claim.token) >= 0
 
     def release_all_but(self, claim: Claim) -> None:
-        self._connection.run("release", self._id, "", claim.job_id)
+        """Gives back every other job that this worker holds."""
+        self.connection.run("release", self._id, "", claim.job_id)
 
-    def _seal(self, claim: Claim, message: dict[str, Any]) -> bytes:
-        body = {**message, "token": claim.token, "worker": (self._name, self._id)}
-        return seal(self._connection.address.key, to_master(claim.master), claim.job_id, body)
+    def _seal(self, claim: Claim, event: Outcome | WantChunks | InParts) -> bytes:
+        message = WorkerMessage(claim.token, self._name, self._id, event)
+        return seal(self.connection.address.key, to_master(claim.master), claim.job_id, message)
 
     def _inbox(self, claim: Claim) -> str:
-        return self._connection.keys("inbox", master=claim.master)
+        return self.connection.keys("inbox", master=claim.master)
 
     def _inbox_length(self, claim: Claim) -> int:
-        length = self._connection.run("wanted", claim.master, claim.job_id, claim.token)
+        """Raises `ClaimLost` if nobody waits for the claim any more."""
+        length = self.connection.run("wanted", claim.master, claim.job_id, claim.token)
         if length < 0:
             raise ClaimLost
         return length
 
 
-def _batches(refs: list[Ref]) -> Iterable[list[tuple[Ref, int]]]:
-    """The chunks of these blobs, in groups that fill the window."""
-    batch: list[tuple[Ref, int]] = []
+def _windows(refs: Iterable[Ref]) -> Iterator[list[tuple[Ref, int]]]:
+    """Yields the chunks of these blobs in order, in groups that fill one window."""
+    window: list[tuple[Ref, int]] = []
     size = 0
     for ref in refs:
         for index in range(ref.chunks):
-            batch.append((ref, index))
+            window.append((ref, index))
             size += min(ref.size, CHUNK_BYTES)
             if size >= _WINDOW * CHUNK_BYTES:
-                yield batch
-                batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _place(blob: memoryview, index: int, chunk: bytes | memoryview) -> bool:
-    start = index * CHUNK_BYTES
-    if fits := len(chunk) == min(CHUNK_BYTES, len(blob) - start):
-        blob[start : start + len(chunk)] = chunk
-    return fits
+                yield window
+                window, size = [], 0
+    if window:
+        yield window

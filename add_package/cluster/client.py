@@ -46,7 +46,11 @@ class Cluster(TaskExecutor):
         # Once it is in a `with` block: the thread that entered it, and a number that tells when.
         self._block: tuple[int, int] | None = None
         self._queue = MasterQueue(address)
-        super().__init__(FutureRegistry(self._queue, TaskCodec(spool)), DEFAULTS, parent=None)
+        super().__init__(
+            FutureRegistry(self._queue, TaskCodec(self._queue.host_cache if spool else None)),
+            DEFAULTS,
+            parent=None,
+        )
         self._pid = os.getpid()
         self._closer = weakref.finalize(self, _close, self._registry, stop_processes, self._pid)
         self._closing = threading.Lock()

@@ -5,17 +5,21 @@ keep weights, and say when they lack them. Dask scatters new weights ahead of th
 """
 
 import os
+import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Completions, Reply, Submission
+from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
 from add_package.broker.transport import Transport
 from add_package.errors import WorkerError
 from add_package.execution import executor_worker
+from add_package.execution.messages import NoMemory, TileResult
 from add_package.wire.blob import Blob
+from add_package.wire.packing import pack, unpack
 
 
 class ExecutorTransport(Transport):
@@ -39,56 +43,63 @@ class ExecutorTransport(Transport):
         # Jobs do not depend on these any more. Dask drops replicas every few seconds, and would
         # fetch them again for workers that have the weights in their own cache.
         self._delivered: weakref.WeakSet[Blob] = weakref.WeakSet()
-        self._futures: dict[Job, Future[Any]] = {}
-        self._receiver = ThreadPoolExecutor(1, "add_package foreign")
+        self._futures: dict[Submission, Future[Any]] = {}
+        self._receiver = ThreadPoolExecutor(1, "add_package executor")
 
-    def submit(self, job: Job, *, with_weights: bool = False) -> None:
+    def submit(self, submission: Submission, reply_to: Completions) -> None:
+        submission.reply_to = reply_to
+        self._send(submission, with_weights=False)
+
+    def _send(self, submission: Submission, *, with_weights: bool) -> None:
         weights = [
-            b for b in job.shared if with_weights or (self._dask and b not in self._delivered)
+            b
+            for b in submission.shared
+            if with_weights or (self._dask and b not in self._delivered)
         ]
-        sent = [*job.inputs, *job.spare, *(() if self._dask else weights)]
+        sent = [*submission.inputs, *submission.spare, *(() if self._dask else weights)]
         blobs: list[Any] = [blob.join().obj for blob in sent]
-        job.bytes_sent += sum(blob.ref.size for blob in sent)
+        submission.bytes_sent += sum(blob.ref.size for blob in sent)
         if self._dask:
             new = [blob for blob in dict.fromkeys(weights) if not self._is_scattered(blob)]
             data = [bytes(blob.join()) for blob in new]
             futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
             self._scattered.update(zip(new, futures, strict=True))
-            job.bytes_sent += sum(map(len, data))
+            submission.bytes_sent += sum(map(len, data))
             sent += weights
             blobs += [self._scattered[blob] for blob in weights]
         digests = b"".join(blob.ref.digest for blob in sent)
         future = self._executor.submit(
-            executor_worker.run_tile, executor_worker.pack_job(job), digests, blobs
+            executor_worker.run_tile, pack(submission.job), digests, blobs
         )
-        self._futures[job] = future
+        self._futures[submission] = future
         # Not on the executor's own thread: on Dask's, nothing can be scattered.
         future.add_done_callback(
-            lambda _: self._receiver.submit(self._done, job, with_weights, future)
+            lambda _: self._receiver.submit(self._done, submission, with_weights, future)
         )
 
     def _is_scattered(self, blob: Blob) -> bool:
         """Dask cannot make scattered data again when it has lost it."""
         return blob in self._scattered and self._scattered[blob].status == "finished"
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        for job in list(jobs):
-            if future := self._futures.pop(job, None):
+    def cancel(self, submissions: Iterable[Submission]) -> None:
+        for submission in list(submissions):
+            if future := self._futures.pop(submission, None):
                 future.cancel()
 
-    def _done(self, job: Job, had_weights: bool, future: Future[Any]) -> None:
-        if not self._futures.pop(job, None):
+    def _done(self, submission: Submission, had_weights: bool, future: Future[Any]) -> None:
+        if not self._futures.pop(submission, None):
             return
         try:
             if (answer := future.result()) is None and not had_weights:
-                self.submit(job, with_weights=True)
+                self._send(submission, with_weights=True)
                 return
             name, body, payload = answer
         except BaseException as cause:
             error = WorkerError(f"A tile failed on the {self._name}: {cause!r}")
             error.__cause__ = cause
-            job.on_done(job, error)
+            submission.complete(error)
             return
-        self._delivered.update(job.shared)
+        self._delivered.update(submission.shared)
         data = memoryview(bytearray(payload))
-        job.on_done(job, Result(name, name, executor_worker.unpack(body), data, len(data)))
+        result, times = unpack(body, tuple[TileResult | NoMemory, Times])
+        submission.complete(Reply(name, name, result, data, times, len(data), time.perf_counter()))

@@ -1,4 +1,4 @@
-"""A tile job as a plain function, for the workers of another system."""
+"""Runs a tile job as a plain function, on a worker of another system such as Dask."""
 
 import os
 import socket
@@ -8,57 +8,56 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from add_package.broker.jobs import Job, Times
-from add_package.broker.worker_queue import Claim
-from add_package.execution.tile_handler import TileJobs
+from add_package.broker.messages import Times
+from add_package.execution.messages import TileJob
+from add_package.execution.tile_handler import TileHandler
 from add_package.tasks import context
 from add_package.wire.blob import Ref
-from add_package.wire.packing import pack
-from add_package.wire.packing import unpack as unpack
+from add_package.wire.packing import pack, unpack
 from add_package.worker.devices import Device
+from add_package.worker.handler import JobInputs
 
-_WEIGHTS_BYTES = 2 << 30
+# The other system manages the memory. Our handler caches weights in a quarter of this figure.
+_MEMORY_BYTES = 8 << 30
 
 
-class _Lacking(Exception):
+class _MissingBlob(Exception):
     pass
 
 
-def pack_job(job: Job) -> bytes:
-    """As bytes, so that no scheduler looks into it."""
-    return pack(job.body)
+class _GivenInputs(JobInputs):
+    """The blobs that came with the call, by digest."""
+
+    def __init__(self, digests: bytes, blobs: list[Any]) -> None:
+        self._blobs = {digests[32 * i : 32 * i + 32]: blob for i, blob in enumerate(blobs)}
+
+    def fetch(self, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
+        try:
+            return {ref: memoryview(bytearray(self._blobs[ref.digest])) for ref in refs}
+        except KeyError:
+            raise _MissingBlob from None
 
 
 @cache
-def _jobs() -> TileJobs:
-    return TileJobs(
-        Device(str(context.device())),
-        4 * _WEIGHTS_BYTES,
-        lambda _, fetch, refs: fetch(refs),
-        keeps_tiles=False,
-    )
+def _handler() -> TileHandler:
+    return TileHandler(Device(str(context.device())), _MEMORY_BYTES, keeps_state=False)
 
 
-def run_tile(body: bytes, digests: bytes, blobs: list[Any]) -> tuple[str, bytes, Any] | None:
-    """The worker's name, and the result's body and payload. None if it lacks the weights."""
-    given = {digests[32 * i : 32 * i + 32]: blob for i, blob in enumerate(blobs)}
+def run_tile(packed: bytes, digests: bytes, blobs: list[Any]) -> tuple[str, bytes, Any] | None:
+    """Returns the worker's name, the packed result with its `Times`, and the payload.
 
-    def fetch(refs: Iterable[Ref]) -> dict[Ref, memoryview]:
-        try:
-            return {ref: memoryview(bytearray(given[ref.digest])) for ref in refs}
-        except KeyError:
-            raise _Lacking from None
-
-    started = time.perf_counter()
+    It returns None if this worker lacks the weights. The job and the result are bytes, so that
+    the other system's scheduler does not look into them.
+    """
+    started, job, handler = time.perf_counter(), unpack(packed, TileJob), _handler()
     try:
-        compute = _jobs().prepare_tile(Claim("", "", "", "tile", unpack(body)), fetch)
-    except _Lacking:
+        prepared = handler.prepare(job, _GivenInputs(digests, blobs))
+    except _MissingBlob:
         return None
     fetched = time.perf_counter()
-    finish = compute()
+    result, payload = handler.compute(job, prepared)
     computed = time.perf_counter()
-    answer, payload = finish()
-    assert payload
+    data = handler.encode(payload).join().obj if payload else b""
     times = Times(started, fetched, fetched, computed, computed, time.perf_counter())
     name = f"{socket.gethostname()}-{os.getpid()}-{threading.current_thread().name}"
-    return name, pack({**answer, "times": times}), payload.join().obj
+    return name, pack((result, times)), data

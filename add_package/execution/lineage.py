@@ -1,11 +1,16 @@
-"""All that any worker needs to redo any step of a segment's tiles, and the jobs made from it."""
+"""Remembers what each phase of each tile was given, and makes the tiles' jobs from that.
+
+With its lineage, any worker can redo any phase of a tile, as with Spark's RDDs. That one mechanism
+serves a worker that is lost, one that is busy, one that is short of memory, and `retain_graph`.
+"""
 
 import weakref
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from add_package.broker.jobs import Hold, Result
+from add_package.broker.jobs import KeepAlive, Submission
 from add_package.execution.context import Context
+from add_package.execution.messages import PreloadJob, TileJob
 from add_package.planning.plan import Placement
 from add_package.recording.snapshots import Snapshot
 from add_package.tiling import precision
@@ -14,138 +19,120 @@ from add_package.tiling.regions import Region, whole
 from add_package.wire.blob import Blob
 from add_package.wire.tensors import encode
 
-# Weights or gradients of this size travel in a job of their own, beside the tiles.
+# Weights or gradients of this size travel in a job of their own, beside the tiles. On gigabit they
+# then take a few times as long as an empty job does.
 WORTH_A_JOB_BYTES = 1 << 20
-# The share of the forward stages during which all weights should arrive.
+# All weights should have arrived after this share of the forward stages. The rest is slack.
 _PRELOADING_SHARE = 0.6
 
 _program_blobs: weakref.WeakKeyDictionary[Program, Blob] = weakref.WeakKeyDictionary()
 
 
-class Bundle(NamedTuple):
-    """A program and the weights that a tile of it needs."""
+class WeightSet(NamedTuple):
+    """The parts of a program's weights that a tile needs, by value."""
 
-    program: Blob
     manifest: Blob
-    weights: dict[int, Blob]
+    blobs: dict[int, Blob]
     regions: dict[int, Region]
 
 
 class Lineage:
-    def __init__(self, context: Context, step: Placement, snapshots: dict[int, Snapshot]) -> None:
-        segment, forecast = step.segment, step.forecast
+    """The history of one run's tiles, from their forward pass to their last backward pass."""
+
+    def __init__(self, context: Context, placement: Placement, weights: dict[int, Snapshot]):
+        segment, forecast = placement.segment, placement.forecast
         assert forecast
         self._context, self.program = context, segment.program
-        self._hold = Hold()
-        self._preloaded = 0
+        program, wire = self.program, context.options.wire
+        if program not in _program_blobs:
+            _program_blobs[program] = encode(program.to_data())
+        self._program_blob, self._run = _program_blobs[program], KeepAlive()
         self._precision = precision.read()
-        tiles = self.program.tiles
-        # What each step of each tile was given.
-        self._history: dict[Tile, list[Blob]] = {tile: [] for tile in tiles}
-        # The id of the worker that holds each tile's state.
-        self._holders: dict[Tile, str] = {}
+        self._wire = str(wire).removeprefix("torch.") if wire else None
+        self._history: dict[Tile, list[Blob]] = {tile: [] for tile in program.tiles}
+        # How many stages have had their weights sent ahead.
+        self._preloaded = 0
         self.shares_weights = segment.split != "channel"
-        # A tile that keeps state, or its own share of the weights, starts where it is planned.
-        if len(self.program.schedule) > 1 or not self.shares_weights:
-            self._holders = {t: m.id for m, own in forecast.tiles.items() for t in own if m.id}
-        self.is_one_each = all(len(own) == 1 for own in forecast.tiles.values())
+        self.has_one_tile_per_worker = all(len(own) == 1 for own in forecast.tiles.values())
+        # The id of the worker that holds each tile's state. A tile that keeps state, or has its
+        # own part of the weights, starts where it is planned.
+        self.holders: dict[Tile, str] = {}
+        if len(program.schedule) > 1 or not self.shares_weights:
+            self.holders = {t: p.id for p, own in forecast.tiles.items() for t in own if p.id}
         if self.shares_weights:
-            regions = {value: whole(self.program.graph[value].shape) for value in snapshots}
-            self.bundles = dict.fromkeys(tiles, self._bundle(snapshots, regions))
+            regions = {value: whole(program.graph[value].shape) for value in weights}
+            self.weights = dict.fromkeys(program.tiles, self._weight_set(weights, regions))
         else:
-            self.bundles = {tile: self._bundle(snapshots, self._weights_of(tile)) for tile in tiles}
+            self.weights = {
+                tile: self._weight_set(weights, program.layout(tile).held) for tile in program.tiles
+            }
 
-    def _weights_of(self, tile: Tile) -> dict[int, Region]:
-        held = self.program.layout(tile).held
-        return {value: held[value] for value in self.program.weights if value in held}
-
-    def _bundle(self, snapshots: dict[int, Snapshot], regions: dict[int, Region]) -> Bundle:
-        if self.program not in _program_blobs:
-            _program_blobs[self.program] = encode(self.program.to_data())
-        blobs = {value: snapshots[value].blob(region) for value, region in regions.items()}
+    def _weight_set(self, weights: dict[int, Snapshot], held: dict[int, Region]) -> WeightSet:
+        regions = {value: held[value] for value in weights if value in held}
+        blobs = {value: weights[value].blob(region) for value, region in regions.items()}
         manifest = self._context.weights.manifest(self.program, regions, blobs)
-        return Bundle(_program_blobs[self.program], manifest, blobs, regions)
+        return WeightSet(manifest, blobs, regions)
 
-    def record(self, tile: Tile, step: int, given: Blob) -> None:
-        """Also forgets the later steps of an earlier backward pass."""
-        self._history[tile][step:] = [given]
+    def record(self, tile: Tile, phase: int, given: Blob) -> None:
+        """Notes what a phase is given, and forgets the later phases of an earlier backward pass."""
+        self._history[tile][phase:] = [given]
 
-    def job(
+    def tile_job(
         self,
         tile: Tile,
-        step: int,
-        total: Hold | None = None,
+        phase: int,
+        sum_name: KeepAlive | None = None,
         summed: Collection[int] = (),
         send_sum: bool = False,
-    ) -> dict[str, Any]:
-        """The weight gradients of the `summed` steps go to the worker's sum named `total`."""
-        bundle, steps = self.bundles[tile], self._history[tile][: step + 1]
-        wire = self._context.options.wire
-        body = {
-            "program": bundle.program.ref,
-            "weights": bundle.manifest.ref,
-            "precision": self._precision,
-            "wire": wire and str(wire).removeprefix("torch."),
-            "run": self._hold.digest,
-            "tile": tile,
-            "steps": [blob.ref for blob in steps],
-            "sum": total and total.digest,
-            "summed": list(summed),
-            "send_sum": send_sum,
-            "host_cache": self._context.transport.host_cache,
-        }
-        return {
-            "kind": "tile",
-            "body": body,
-            "inputs": steps[-1:],
-            "spare": steps[:-1],
-            "shared": self._shared(bundle, step + 1),
-            "holds": [self._hold, *([total] if total else [])],
-            "pin": self._holders.get(tile),
-        }
+    ) -> Submission:
+        """Returns the job for a recorded phase. `TileJob` explains the other arguments."""
+        weights, history = self.weights[tile], self._history[tile][: phase + 1]
+        job = TileJob(
+            program=self._program_blob.ref,
+            manifest=weights.manifest.ref,
+            precision=self._precision,
+            wire=self._wire,
+            run=self._run.digest,
+            tile=tile,
+            history=[blob.ref for blob in history],
+            sum_name=sum_name.digest if sum_name else b"",
+            summed=tuple(summed),
+            send_sum=send_sum,
+        )
+        return Submission(
+            job,
+            inputs=history[-1:],
+            spare=history[:-1],
+            shared=self._shared(weights, phase + 1),
+            keep_alive=[self._run, sum_name] if sum_name else [self._run],
+            pin=self.holders.get(tile),
+        )
 
-    def _shared(self, bundle: Bundle, stages: int) -> list[Blob]:
-        values = (v for v in self.program.weights_before(stages) if v in bundle.weights)
-        return [bundle.program, bundle.manifest, *(bundle.weights[value] for value in values)]
+    def preload_jobs(self, phase: int) -> list[Submission]:
+        """Returns jobs that bring each worker some later weights, while it computes this phase.
 
-    def preloads(self, step: int) -> list[dict[str, Any]]:
-        """Jobs that bring each worker its part of the later weights, while it computes this step.
-
-        Each step gets an equal part, since the next step's job waits behind it.
+        Each phase gets an equal part of them, because the next phase's job waits behind it.
         """
         program = self.program
         sizes = [sum(program.graph[v].nbytes for v in values) for values in program.stage_weights]
-        due = sum(sizes) * (step + 1) / max(_PRELOADING_SHARE * len(sizes), 1)
-        first = self._preloaded = max(self._preloaded, step + 1)
-        while self._preloaded < len(sizes) and sum(sizes[: self._preloaded]) < due:
-            self._preloaded += 1
-        if sum(sizes[first : self._preloaded]) < WORTH_A_JOB_BYTES or not program.has_backward:
-            self._preloaded = first
+        due = sum(sizes) * (phase + 1) / max(_PRELOADING_SHARE * len(sizes), 1)
+        first = stages = self._preloaded = max(self._preloaded, phase + 1)
+        while stages < len(sizes) and sum(sizes[:stages]) < due:
+            stages += 1
+        if sum(sizes[first:stages]) < WORTH_A_JOB_BYTES or not program.has_backward:
             return []
+        self._preloaded = stages
+        by_worker = {worker: self.weights[tile] for tile, worker in self.holders.items()}
         return [
-            {
-                "kind": "preload",
-                "body": {
-                    "program": b.program.ref,
-                    "weights": b.manifest.ref,
-                    "stages": self._preloaded,
-                },
-                "shared": self._shared(b, self._preloaded),
-                "pin": worker,
-            }
-            for worker, b in {w: self.bundles[tile] for tile, w in self._holders.items()}.items()
+            Submission(
+                PreloadJob(self._program_blob.ref, weights.manifest.ref, stages),
+                shared=self._shared(weights, stages),
+                pin=worker,
+            )
+            for worker, weights in by_worker.items()
         ]
 
-    def note(self, tile: Tile, result: Result) -> None:
-        report, holder = self._context.report, self._holders.get(tile)
-        report.jobs_by_worker[result.worker_name] = (
-            report.jobs_by_worker.get(result.worker_name, 0) + 1
-        )
-        is_own = self._context.planner.profiler.workers_keep_state
-        if (
-            is_own
-            and result.body["replayed"]
-            and all(w.id != holder for w in self._context.transport.workers)
-        ):
-            report.retries += 1
-        self._holders[tile] = result.worker_id
+    def _shared(self, weights: WeightSet, stages: int) -> list[Blob]:
+        """Returns the blobs that a worker needs for this many stages, and keeps in its cache."""
+        values = (v for v in self.program.weights_before(stages) if v in weights.blobs)
+        return [self._program_blob, weights.manifest, *(weights.blobs[value] for value in values)]

@@ -1,16 +1,23 @@
-"""A segment's forward and backward pass over the workers, one stage of all its tiles at a time."""
+"""A run's forward and backward pass: it cuts the tiles' inputs, and joins their outputs.
+
+Each stage is one job for every tile. Between two stages the master combines the tiles' partials
+of each barrier into a total, which the next stage is given:
+
+    inputs -> stage 0 -> partials -> total -> stage 1 -> ... -> outputs
+
+Backward is the same in reverse, with the gradients of those totals and partials.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
-from add_package.broker.jobs import Result
+from add_package.broker.jobs import Submission
 from add_package.execution.context import Context
-from add_package.execution.grad_reduce import WeightGradients
+from add_package.execution.grad_reduce import GradientReducer
 from add_package.execution.lineage import Lineage
 from add_package.execution.stage_runner import StageRunner
 from add_package.interrupts import interruptible
@@ -22,131 +29,125 @@ from add_package.tiling.graph import Node, Shape
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import slices, volume, whole
 from add_package.tiling.rule import RULES, Reduction
-from add_package.wire.blob import Blob, Recipe
+from add_package.wire.blob import Blob, LazyBlob
 from add_package.wire.tensors import encode, memory_order, narrowed
 
 
 class Passes:
-    """All results are on the CPU. The inputs must not change while this object lives."""
+    """Computes one run on the workers. Its inputs must not change while this object lives, and
+    its results are on the CPU."""
 
     def __init__(
         self,
         context: Context,
-        step: Placement,
+        placement: Placement,
         weights: dict[int, Snapshot],
         calibration: Calibration | None = None,
     ) -> None:
-        self.report, self.program = context.report, step.segment.program
+        self.report, self.program = context.report, placement.segment.program
         self._wire, self._context = context.options.wire, context
-        self._lineage = Lineage(context, step, weights)
-        self._stepper = StageRunner(context, step, self._lineage, calibration)
+        self._lineage = Lineage(context, placement, weights)
+        self._runner = StageRunner(context, placement, self._lineage, calibration)
+        # Each tile's partial of each barrier, which backward needs again.
         self._partials: dict[int, dict[Tile, torch.Tensor]] = defaultdict(dict)
 
     def forward(
         self, inputs: Tensors, strides: dict[int, Shape], into: Tensors | None = None
     ) -> Tensors:
-        """An output that is not `into` something, and has no `strides`, gets its tiles' layout."""
-        program = self.program
-        with self._stepper.one_pass(
-            "forward", len(program.stages), is_last=not program.has_backward
-        ):
+        """Returns the outputs, written `into` given arrays, or with given `strides`, or else in
+        the layout of their tiles."""
+        stages, is_last = len(self.program.stages), not self.program.has_backward
+        with self._runner.one_pass("forward", stages, is_last=is_last):
             return interruptible(self._forward, inputs, strides, into or {})
 
     def backward(self, output_gradients: Tensors) -> Tensors:
-        """The gradients of the inputs and weights that have one."""
-        steps = len(self.program.schedule) - len(self.program.stages)
-        with self._stepper.one_pass("backward", steps, is_last=True):
+        """Returns the gradients of the inputs and weights that have one."""
+        phases = len(self.program.schedule) - len(self.program.stages)
+        with self._runner.one_pass("backward", phases, is_last=True):
             return interruptible(self._backward, output_gradients)
 
     def _forward(self, inputs: Tensors, strides: dict[int, Shape], outputs: Tensors) -> Tensors:
         program, totals = self.program, dict[int, torch.Tensor]()
 
-        def place(value: int, like: torch.Tensor) -> torch.Tensor:
+        def output(value: int, like: torch.Tensor) -> torch.Tensor:
             if value not in outputs:
                 outputs[value] = _allocate(program.graph[value], strides.get(value), like)
             return outputs[value]
 
-        def accept(tile: Tile, result: Result, payload: dict[str, Tensors]) -> None:
-            for value, tensor in payload["values"].items():
-                if value in program.barriers:
-                    self._partials[value][tile] = tensor
-                else:
-                    region = program.layout(tile).owned[value]
-                    place(value, tensor)[slices(region)] = tensor.to(program.graph[value].dtype)
-                    done = TileDone(result.worker_name, region, program.graph[value].shape)
-                    self.report._tiles.append(done)
-
-        for stage, values in enumerate(program.stages):
-            if stage == 0:
-                given: Callable[[Tile], Blob] = partial(_cut_inputs, program, self._wire, inputs)
-            else:
-                given = dict.fromkeys(program.tiles, encode(totals)).__getitem__
-            self._step(stage, given, self._lineage.job, accept)
-            totals = {
-                v: self._combine(v, self._partials[v]) for v in values if v in program.barriers
-            }
+        for stage, computed in enumerate(program.stages):
+            jobs = self._later_jobs(stage, encode(totals)) if stage else self._first_jobs(inputs)
+            for tile, reply, values, _ in self._runner.run(stage, jobs):
+                for value, part in values.items():
+                    if value in program.barriers:
+                        self._partials[value][tile] = part
+                        continue
+                    node, region = program.graph[value], program.layout(tile).owned[value]
+                    output(value, part)[slices(region)] = part.to(node.dtype)
+                    self.report._tiles.append(TileDone(reply.worker_name, region, node.shape))
+            barriers = (value for value in computed if value in program.barriers)
+            totals = {value: self._combine(value, self._partials[value]) for value in barriers}
             for value in totals.keys() & program.outputs:
                 region = whole(program.graph[value].shape)
-                place(value, totals[value])[slices(region)] = totals[value]
+                output(value, totals[value])[slices(region)] = totals[value]
         return outputs
 
+    def _first_jobs(self, inputs: Tensors) -> Iterator[Submission]:
+        """Yields each tile's job for the first stage, with its part of the inputs and its halo."""
+        for tile in self.program.tiles:
+            cut = partial(_cut_inputs, self.program, self._wire, inputs, tile)
+            self._lineage.record(tile, 0, blob := cut())
+            submission = self._lineage.tile_job(tile, 0)
+            # The master has the inputs already, and need not also keep them cut into tiles.
+            self._lineage.record(tile, 0, LazyBlob(blob.ref, cut))
+            yield submission
+
+    def _later_jobs(self, stage: int, totals: Blob) -> Iterator[Submission]:
+        """Yields each tile's job for a later stage, with the totals of the stage before."""
+        for tile in self.program.tiles:
+            self._lineage.record(tile, stage, totals)
+            yield self._lineage.tile_job(tile, stage)
+
     def _backward(self, output_gradients: Tensors) -> Tensors:
-        program = self.program
-        weights = WeightGradients(self._context, self._lineage)
-        # Of the inputs and of the totals, to which every tile adds its share.
+        program, reducer = self.program, GradientReducer(self._context, self._lineage)
+        # The gradients of the inputs and of the totals. Every tile adds its share to them.
         sums = {
             v: g.to("cpu", copy=True) for v, g in output_gradients.items() if v in program.barriers
         }
-
-        def accept(step: int, tile: Tile, result: Result, payload: dict[str, Tensors]) -> None:
-            weights.note(tile, step, result, payload["weights"])
-            for value, share in payload["values"].items():
-                if value not in sums:
-                    sums[value] = _allocate(program.graph[value], None, share).zero_()
-                sums[value][slices(program.layout(tile).held[value])].add_(share)
-
-        for step in range(len(program.stages), len(program.schedule)):
-            values = program.stages[program.schedule[step]]
-            of_outputs = {v: output_gradients[v] for v in values if v in output_gradients}
-            of_partials = {
-                v: self._uncombine(v, sums.pop(v))
-                for v in values
-                if v in program.barriers and v in sums
-            }
-            given = partial(self._cut_gradients, of_outputs, of_partials)
-            weights.collect_early()
-            self._step(step, given, weights.job, partial(accept, step))
+        for phase in range(len(program.stages), len(program.schedule)):
+            computed = program.stages[program.schedule[phase]]
+            of_outputs = {v: output_gradients[v] for v in computed if v in output_gradients}
+            barriers = [value for value in computed if value in program.barriers and value in sums]
+            of_partials = {value: self._uncombine(value, sums.pop(value)) for value in barriers}
+            reducer.collect_if_large()
+            jobs = self._backward_jobs(phase, of_outputs, of_partials, reducer)
+            for tile, reply, shares, weight_gradients in self._runner.run(phase, jobs):
+                reducer.note((phase, tile), reply, weight_gradients)
+                for value, share in shares.items():
+                    if value not in sums:
+                        sums[value] = _allocate(program.graph[value], None, share).zero_()
+                    sums[value][slices(program.layout(tile).held[value])].add_(share)
         with self.report._trace.span("gather weight gradients"):
-            return sums | weights.gather()
+            return sums | reducer.gather()
 
-    def _step(
+    def _backward_jobs(
         self,
-        step: int,
-        given: Callable[[Tile], Blob],
-        job: Callable[[Tile, int], dict[str, Any]],
-        accept: Callable[[Tile, Result, dict[str, Tensors]], None],
-    ) -> None:
-        def order(tile: Tile) -> dict[str, Any]:
-            blob = given(tile)
-            # The inputs are the master's already: it need not also keep them cut into tiles.
-            self._lineage.record(
-                tile, step, Recipe(blob.ref, partial(given, tile)) if step == 0 else blob
-            )
-            return job(tile, step) | {"inputs": [blob]}
-
-        self._stepper.run(step, order, accept)
-
-    def _cut_gradients(
-        self, of_outputs: Tensors, of_partials: dict[int, dict[Tile, torch.Tensor]], tile: Tile
-    ) -> Blob:
-        owned = self.program.layout(tile).owned
-        given = {value: by_tile[tile] for value, by_tile in of_partials.items() if tile in by_tile}
-        for value, gradient in of_outputs.items():
-            if value in owned and value not in self.program.barriers:
-                given[value] = narrowed(gradient[slices(owned[value])], self._wire)
-        return encode(given)
+        phase: int,
+        of_outputs: Tensors,
+        of_partials: dict[int, dict[Tile, torch.Tensor]],
+        reducer: GradientReducer,
+    ) -> Iterator[Submission]:
+        """Yields each tile's job for a backward phase, with the gradients of what it computed."""
+        for tile in self.program.tiles:
+            owned = self.program.layout(tile).owned
+            given = {v: by_tile[tile] for v, by_tile in of_partials.items() if tile in by_tile}
+            for value, gradient in of_outputs.items():
+                if value in owned and value not in self.program.barriers:
+                    given[value] = narrowed(gradient[slices(owned[value])], self._wire)
+            self._lineage.record(tile, phase, encode(given))
+            yield reducer.tile_job(tile, phase)
 
     def _combine(self, barrier: int, partials: dict[Tile, torch.Tensor]) -> torch.Tensor:
+        """Returns a barrier's total. The tiles' order is fixed, so that rounding is too."""
         program = self.program
         node, tiles = program.graph[barrier], sorted(partials)
         rule, elements = RULES[node.op], math.prod(program.graph[node.args[0]].shape)
@@ -157,13 +158,12 @@ class Passes:
         return rule.combine(node, stacked, weights.view(-1, *[1] * len(node.shape)))
 
     def _uncombine(self, barrier: int, gradient: torch.Tensor) -> dict[Tile, torch.Tensor]:
-        """From the gradient of a total, that of each tile's partial."""
+        """Returns the gradient of each tile's partial, given that of the barrier's total."""
         leaves = {tile: p.detach().requires_grad_() for tile, p in self._partials[barrier].items()}
         with torch.enable_grad():
             total = self._combine(barrier, leaves)
-        return dict(
-            zip(leaves, torch.autograd.grad(total, list(leaves.values()), gradient), strict=True)
-        )
+        gradients = torch.autograd.grad(total, list(leaves.values()), gradient)
+        return dict(zip(leaves, gradients, strict=True))
 
 
 def _cut_inputs(program: Program, wire: torch.dtype | None, inputs: Tensors, tile: Tile) -> Blob:

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from add_package.broker.worker_queue import Claim
 from add_package.storage.memory_cache import MemoryCache
 from add_package.tiling.inference import Shortcuts, shortcuts
 from add_package.tiling.program import Program
@@ -16,10 +15,7 @@ from add_package.tiling.rules.convolution import CONVOLUTIONS
 from add_package.wire.blob import Ref
 from add_package.wire.tensors import decode
 from add_package.worker.devices import Device
-from add_package.worker.handler import Fetch
-
-# Fetches a master's blobs, by way of the host's shelf.
-FromShelf = Callable[[str, Fetch, Iterable[Ref]], dict[Ref, memoryview]]
+from add_package.worker.handler import JobInputs
 
 
 class LoadedProgram:
@@ -53,35 +49,37 @@ class LoadedProgram:
 
 
 class ProgramCache:
-    def __init__(self, device: Device, budget: int, from_host_cache: FromShelf) -> None:
-        self._device, self._from_host_cache = device, from_host_cache
-        self.cache = MemoryCache(budget, outlives_masters=True)
+    """Loads programs and their weights onto a device, and keeps them by their content's hash."""
 
-    def load(self, claim: Claim, fetch: Fetch, stages: int) -> LoadedProgram:
-        """With the weights of that many stages."""
-        master, fetch = claim.master, partial(self._from_host_cache, claim.master, fetch)
-        program_ref, manifest_ref = Ref(*claim.body["program"]), Ref(*claim.body["weights"])
-        key = manifest_ref.digest, program_ref.digest
-        if not (kit := self.cache.get(key, master)):
-            programs = self._cached(master, [program_ref], "program", fetch, Program.from_data)
-            program: Program = programs[program_ref]
-            supported = all(self._device.supports(node.dtype) for node in program.graph)
-            manifest = decode(fetch([manifest_ref])[manifest_ref])
-            kit = LoadedProgram(program, manifest, self._device if supported else Device("cpu"))
+    def __init__(self, device: Device, budget: int) -> None:
+        self._device, self.cache = device, MemoryCache(budget, outlives_masters=True)
+
+    def load(self, program: Ref, manifest: Ref, stages: int, inputs: JobInputs) -> LoadedProgram:
+        """Returns a program with the weights of its first `stages`. It fetches what is missing."""
+        key = manifest.digest, program.digest
+        if not (loaded := self.cache.get(key, inputs.master)):
+            decoded: Program = self._cached([program], "program", inputs, Program.from_data)[
+                program
+            ]
+            is_supported = all(self._device.supports(node.dtype) for node in decoded.graph)
+            table = decode(inputs.fetch_shared([manifest])[manifest])
+            loaded = LoadedProgram(decoded, table, self._device if is_supported else Device("cpu"))
             # It keeps its weights alive, and inference makes a packed copy of them.
-            self.cache.put(key, master, kit, sum(ref.size for ref, _ in kit.manifest.values()))
-        wanted = kit.manifest.keys() & kit.program.weights_before(stages)
-        refs = {value: kit.manifest[value][0] for value in wanted - kit.arrived.keys()}
-        form, upload = str(kit.device.torch), kit.device.upload_weight
-        tensors = self._cached(master, refs.values(), form, fetch, upload) if refs else {}
-        kit.arrived.update({value: tensors[ref] for value, ref in refs.items()})
-        return kit
+            size = sum(ref.size for ref, _ in loaded.manifest.values())
+            self.cache.put(key, inputs.master, loaded, size)
+        wanted = loaded.manifest.keys() & loaded.program.weights_before(stages)
+        refs = {value: loaded.manifest[value][0] for value in wanted - loaded.arrived.keys()}
+        form, upload = str(loaded.device.torch), loaded.device.upload_weight
+        tensors = self._cached(refs.values(), form, inputs, upload) if refs else {}
+        loaded.arrived.update({value: tensors[ref] for value, ref in refs.items()})
+        return loaded
 
     def _cached(
-        self, master: str, refs: Iterable[Ref], form: str, fetch: Fetch, load: Callable[[Any], Any]
+        self, refs: Iterable[Ref], form: str, inputs: JobInputs, load: Callable[[Any], Any]
     ) -> dict[Ref, Any]:
-        found = {ref: self.cache.get((ref.digest, form), master) for ref in refs}
-        for ref, data in fetch([ref for ref, value in found.items() if value is None]).items():
+        """Returns what `load` makes of each blob. The cache keeps that under the name `form`."""
+        found = {ref: self.cache.get((ref.digest, form), inputs.master) for ref in refs}
+        for ref, data in inputs.fetch_shared([r for r in found if found[r] is None]).items():
             found[ref] = load(decode(data))
-            self.cache.put((ref.digest, form), master, found[ref], ref.size)
+            self.cache.put((ref.digest, form), inputs.master, found[ref], ref.size)
         return found

@@ -1,175 +1,188 @@
-"""One step of all of a segment's tiles: who gets which, and what their timings teach."""
+"""Runs one phase of all of a run's tiles, and tells the planner what their timings show."""
 
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from add_package.broker.jobs import Result
+from add_package.broker.jobs import Reply, Submission
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context
-from add_package.execution.dispatch import Dispatch
+from add_package.execution.dispatch import Dispatcher
 from add_package.execution.lineage import Lineage
-from add_package.execution.scheduler import Scheduler
+from add_package.execution.messages import NoMemory
+from add_package.execution.scheduler import ANY_WORKER, Scheduler
 from add_package.planning.plan import Calibration, Placement
 from add_package.reporting.progress import Progress
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.wire.tensors import decode
 
-# Over a link that has not been measured, weights are not overdue before they could cross this one.
-_SLOW_BYTES_PER_SECOND = 2e6
-
 
 class TileTooLarge(Error):
-    """A tile did not fit. The planner has been told, and will now make smaller ones."""
+    """A tile did not fit. The profiler has been told, so the next plan has smaller ones."""
+
+
+class TileOutput(NamedTuple):
+    """What one phase of one tile has computed."""
+
+    tile: Tile
+    reply: Reply
+    values: Tensors
+    weight_gradients: Tensors
 
 
 class StageRunner:
+    """Sends the jobs of one run's phases, and yields their outputs as they come."""
+
     def __init__(
-        self, context: Context, step: Placement, lineage: Lineage, calibration: Calibration | None
+        self,
+        context: Context,
+        placement: Placement,
+        lineage: Lineage,
+        calibration: Calibration | None,
     ) -> None:
-        assert step.forecast
-        self._context, self._step, self._lineage, self._calibration = (
-            context,
-            step,
-            lineage,
-            calibration,
-        )
-        self._program, self._forecast = step.segment.program, step.forecast
-        self._size = self._forecast.footprint
-        # Seconds of computing so far: by tile, and by worker id with its share of the steps' work.
+        """`calibration` is the plan's, if this run is the one that should correct it."""
+        assert placement.forecast
+        self._placement, self._lineage, self._calibration = placement, lineage, calibration
+        self._transport, self._report = context.transport, context.report
+        self._profiler = context.planner.profiler
+        self._program, self._forecast = placement.segment.program, placement.forecast
+        self._footprint = self._forecast.footprint
+        # The seconds of computing so far: what a replay of each tile would cost, and what each
+        # worker has spent, with how many typical tiles' worth it has done.
         self._invested: dict[Tile, float] = defaultdict(float)
         self._took: dict[str, float] = defaultdict(float)
         self._load: dict[str, float] = defaultdict(float)
         self._seconds = 0.0
+        # Whether a replay or a race has made the timings useless.
         self._is_disturbed = False
 
     @contextlib.contextmanager
-    def one_pass(self, name: str, steps: int, *, is_last: bool) -> Iterator[None]:
+    def one_pass(self, name: str, phases: int, *, is_last: bool) -> Iterator[None]:
+        """Encloses the calls of `run` for one pass. An error or Ctrl-C cancels all its jobs."""
         started, self._done = time.perf_counter(), 0
-        self._progress = Progress(name, steps * len(self._program.tiles), "tile")
-        self._preloads = Dispatch[None](
-            self._context.transport, self._context.report, lambda *_: None
-        )
+        self._progress = Progress(name, phases * len(self._program.tiles), "tile")
+        self._preloads = self._dispatcher = Dispatcher(self._transport, self._report)
         try:
             yield
         finally:
+            self._dispatcher.cancel()
+            self._preloads.cancel()
             self._progress.close()
-            self._preloads.abandon()
         self._seconds += time.perf_counter() - started
         if is_last:
             self._learn()
 
-    def run(
-        self,
-        step: int,
-        job: Callable[[Tile], dict[str, Any]],
-        accept: Callable[[Tile, Result, dict[str, Tensors]], None],
-    ) -> None:
-        transport = self._context.transport
-        tile_map = self._tile_map(step)
-        dealer = None
-        if (
-            len(self._program.schedule) == 1
-            and self._lineage.shares_weights
-            and self._context.planner.profiler.workers_keep_state
-        ):
-            dealer = Scheduler(
-                self._forecast,
-                lambda: {w.id for w in transport.workers if w.ready and not w.is_relief},
-                self._context.planner.profiler.are_alike(self._forecast.tile_seconds.values()),
-            )
+    def run(self, phase: int, jobs: Iterator[Submission]) -> Iterator[TileOutput]:
+        """Sends `jobs`, one for each tile in order, and yields the outputs in any order.
 
-        def orders() -> Iterator[tuple[tuple[Tile, str | None], dict[str, Any]] | None]:
-            for tile in self._program.tiles:
-                pin = None
-                if dealer:
-                    while not (dealt := dealer.deal())[0]:
-                        yield None
-                    pin = dealt[1]
-                fields = job(tile)
-                fields["pin"], fields["tile_map"] = pin or fields["pin"], tile_map
-                yield (tile, fields["pin"]), fields
-            for fields in self._lineage.preloads(step):
-                self._preloads.start(None, fields)
-
-        def receive(label: tuple[Tile, str | None], result: Result) -> None:
-            tile, pin = label
-            if "free_memory" in result.body:
-                self._shrink(result.worker_name, result.body["free_memory"])
-            assert result.payload
-            if dealer:
-                dealer.note_done(pin)
-            self._note(tile, pin, result)
-            tile_map.done[tile] = result.worker_name
-            accept(tile, result, decode(result.payload))
-
-        dispatch = Dispatch(
-            transport,
-            self._context.report,
-            receive,
-            job_bytes=self._size.inputs + self._size.outputs,
-            head_start=self._head_start(),
-            on_wait=lambda: self._progress.show(self._done),
+        It takes a job from `jobs` only when it can send it, so tiles are cut as they are needed.
+        """
+        footprint, self._tile_map = self._footprint, self._new_tile_map(phase)
+        # A backup would have to replay its tile, and the original may still be getting weights.
+        patience = self._profiler.straggler_seconds(self._forecast.tiles, footprint.weights)
+        patience += max(self._invested.values(), default=0)
+        dispatcher = self._dispatcher = Dispatcher(
+            self._transport, self._report, footprint.inputs + footprint.outputs, patience
         )
-        try:
-            with self._context.report._trace.span(tile_map.title):
-                dispatch.run(orders())
-        except WorkerLost:
-            poorest = min(self._forecast.tiles, key=lambda profile: profile.memory)
-            if self._size.peak < poorest.memory / 8:
-                raise
-            self._shrink(poorest.name, poorest.memory)  # It was killed for its memory, most likely.
+        scheduler = self._scheduler = self._new_scheduler()
+        # The tile of each job in flight, and the worker that it was meant for.
+        self._assigned: dict[Submission, tuple[Tile, str | None]] = {}
+        with self._report._trace.span(self._tile_map.title):
+            for tile in self._program.tiles:
+                while (pin := scheduler.assign(self._live()) if scheduler else ANY_WORKER) is None:
+                    yield from self._receive()
+                submission = next(jobs)
+                submission.pin, submission.tile_map = pin or submission.pin, self._tile_map
+                self._assigned[submission] = tile, submission.pin
+                dispatcher.submit(submission)
+                while dispatcher.is_full:
+                    yield from self._receive()
+            for submission in self._lineage.preload_jobs(phase):
+                self._preloads.submit(submission)
+            while dispatcher:
+                yield from self._receive()
+                dispatcher.race_stragglers()
 
-    def _tile_map(self, step: int) -> TileMap:
-        program, split = self._program, self._step.segment.split
+    def _receive(self) -> Iterator[TileOutput]:
+        """Yields the next tile's output, if one comes within a moment."""
+        self._progress.show(self._done)
+        try:
+            for submission, reply, is_backup in self._dispatcher.receive():
+                tile, pin = self._assigned.pop(submission)
+                if isinstance(reply.result, NoMemory):
+                    raise self._too_large(reply.worker_name, reply.result.free_bytes)
+                if self._scheduler:
+                    self._scheduler.note_done(pin)
+                if is_backup and pin and pin != reply.worker_id:
+                    self._is_disturbed = True
+                    self._profiler.note_straggler(pin)
+                self._note(tile, reply)
+                assert reply.payload
+                yield TileOutput(tile, reply, *decode(reply.payload))
+        except WorkerLost as error:
+            poorest = min(self._forecast.tiles, key=lambda profile: profile.memory)
+            if self._footprint.peak < poorest.memory / 8:
+                raise
+            # With a tile that large, the worker was most likely killed for its memory.
+            raise self._too_large(poorest.name, poorest.memory) from error
+
+    def _new_scheduler(self) -> Scheduler | None:
+        """Returns None where the tiles stay with the workers that the plan has given them."""
+        is_free = len(self._program.schedule) == 1 and self._lineage.shares_weights
+        if not (is_free and self._transport.keeps_state):
+            return None
+        are_alike = self._profiler.are_alike(self._forecast.tile_seconds.values())
+        return Scheduler(self._forecast, self._live(), are_alike)
+
+    def _live(self) -> set[str]:
+        return {w.id for w in self._transport.workers if w.ready and not w.is_relief}
+
+    def _new_tile_map(self, phase: int) -> TileMap:
+        program, split = self._program, self._placement.segment.split
         stages = len(program.stages)
-        title = f"{'forward' if step < stages else 'backward'} by {split}"
+        title = f"{'forward' if phase < stages else 'backward'} by {split}"
         if stages > 1:
-            title += f", stage {program.schedule[step] + 1} of {stages}"
+            title += f", stage {program.schedule[phase] + 1} of {stages}"
         is_picture = split == "space" and len(program.grid) > 1
         return TileMap(title, program.tiles, program.grid[-1] if is_picture else None)
 
-    def _shrink(self, worker: str, free: int) -> None:
-        """The planner leaves half of a worker's memory to spare, so tiles will at least halve."""
-        peak = self._size.peak
-        self._context.planner.profiler.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
-        raise TileTooLarge
+    def _too_large(self, worker: str, free: int) -> TileTooLarge:
+        """Lowers a worker's memory. The planner uses half of that, so tiles will at least halve."""
+        peak = self._footprint.peak
+        self._profiler.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
+        return TileTooLarge()
 
-    def _head_start(self) -> float:
-        """Another worker would have to replay the tile. And its own may be getting the weights."""
-        journeys = self._context.planner.profiler.straggler_seconds(
-            self._forecast.tiles, self._size.weights
-        )
-        return journeys + max(self._invested.values(), default=0)
-
-    def _note(self, tile: Tile, pin: str | None, result: Result) -> None:
+    def _note(self, tile: Tile, reply: Reply) -> None:
+        """Enters a finished job in the report, the lineage and the timings."""
+        report, name, worker = self._report, reply.worker_name, reply.worker_id
         self._done += 1
-        self._lineage.note(tile, result)
-        worker, seconds = result.worker_id, result.body["seconds"]
-        self._context.report._computed += seconds
-        self._context.report._transferred += result.body.get("fetch_seconds", 0)
-        if result.body["replayed"]:
-            self._is_disturbed = True
+        self._tile_map.done[tile] = name
+        report.jobs_by_worker[name] = report.jobs_by_worker.get(name, 0) + 1
+        report._computed += reply.compute_seconds
+        report._transferred += reply.fetch_seconds
+        if reply.result.replayed:
+            self._is_disturbed, holder = True, self._lineage.holders.get(tile)
+            if self._transport.keeps_state and all(w.id != holder for w in self._transport.workers):
+                report.retries += 1
         elif len(self._program.schedule) > 1:
-            self._invested[tile] += seconds
-        self._took[worker] += seconds
+            self._invested[tile] += reply.compute_seconds
+        self._lineage.holders[tile] = worker
+        self._took[worker] += reply.compute_seconds
         self._load[worker] += self._forecast.loads[tile] / len(self._program.schedule)
-        if pin and pin != worker and result.is_twin:
-            self._is_disturbed = True
-            self._context.planner.profiler.note_straggler(pin)
 
     def _learn(self) -> None:
+        """Gives the profiler and the calibration each worker's time, as forecast and as it was."""
         timings = {
             profile: (self._load[profile.id] * seconds, self._took[profile.id])
             for profile, seconds in self._forecast.compute_seconds.items()
             if profile.id in self._took
         }
         if not self._is_disturbed:
-            self._context.planner.profiler.note(timings)
+            self._profiler.note(timings)
             if self._calibration:
-                self._calibration.note(self._step, self._seconds, timings)
-        self._is_disturbed = True  # A second backward pass teaches nothing.
+                self._calibration.note(self._placement, self._seconds, timings)
+        self._is_disturbed = True  # A second backward pass shows nothing new.

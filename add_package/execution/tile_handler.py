@@ -1,20 +1,27 @@
-"""Tile jobs.
+"""The worker's side of tiles: it computes one phase of one tile, and sums weight gradients.
 
-A job lists the blob that each of the tile's steps was given so far, and asks for the last step's
-result. A worker that ran the earlier steps goes on from there. Any other replays them first, so
-the state that a worker holds is never more than a cache.
+A job lists what each phase of its tile was given so far, and asks for the last one's result. A
+worker that ran the earlier phases goes on from there. Any other replays them first, so the state
+that a worker holds is never more than a cache.
 """
 
 import time
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from add_package.broker.worker_queue import Claim
-from add_package.execution.program_cache import FromShelf, LoadedProgram, ProgramCache
-from add_package.storage.memory_cache import Key, MemoryCache
+from add_package.broker.messages import Result
+from add_package.execution.messages import (
+    CollectJob,
+    NoMemory,
+    PreloadJob,
+    Term,
+    TileJob,
+    TileResult,
+)
+from add_package.execution.program_cache import LoadedProgram, ProgramCache
+from add_package.storage.memory_cache import MemoryCache
 from add_package.tiling import precision
 from add_package.tiling.execute import Tensors, TileRun
 from add_package.tiling.graph import WEIGHT
@@ -23,30 +30,38 @@ from add_package.tiling.regions import volume
 from add_package.wire.blob import Blob, Ref
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.devices import Device, is_out_of_memory
-from add_package.worker.handler import Compute, Fetch, Finish
+from add_package.worker.handler import Handler, JobInputs, LiveDigests, Output
 
-# Without barriers, a tile is cheap to compute again. A CPU's memory is also its user's.
+# The most state that a CPU worker keeps of tiles without barriers. Such a tile is cheap to compute
+# again, and a CPU's memory is also its user's. The planner expects 600 MB of it to be kept.
 _CPU_STATE_BYTES = 640 << 20
-# Whatever took the memory away may have ended by then.
+# For how long a worker that ran out of memory keeps less. The master's profiler waits as long.
 _RECOVERY_SECONDS = 300.0
+
+AnyJob = TileJob | PreloadJob | CollectJob
 
 
 @dataclass
-class _State:
+class _TileState:
+    """A tile between two of its phases."""
+
     run: TileRun
+    # Whether it keeps what backward needs, and about how many bytes it holds.
     grad: bool
     size: int
+    # What each phase so far was given.
     done: list[Ref] = field(default_factory=list)
 
 
 @dataclass
-class _Sum:
-    """Weight gradients, and the steps of tiles that they are the sum of."""
+class _GradientSum:
+    """Weight gradients, and the terms that they are the sum of."""
 
     gradients: Tensors = field(default_factory=dict)
-    terms: set[tuple[int, Tile]] = field(default_factory=set)
+    terms: set[Term] = field(default_factory=set)
 
-    def add(self, term: tuple[int, Tile], gradients: Tensors, filters: set[int]) -> None:
+    def add(self, term: Term, gradients: Tensors, filters: set[int]) -> None:
+        """Adds a term, unless it has that one already."""
         if term in self.terms:
             return
         for value, gradient in gradients.items():
@@ -59,162 +74,149 @@ class _Sum:
         self.terms.add(term)
 
 
-class TileJobs:
-    def __init__(
-        self, device: Device, memory: int, from_host_cache: FromShelf, *, keeps_tiles: bool = True
-    ) -> None:
+class _Prepared(NamedTuple):
+    master: str
+    loaded: LoadedProgram
+    state: _TileState | None
+    # The phases to run, each with the tensors that it is given.
+    phases: list[tuple[Ref, Tensors]]
+
+
+class TileHandler(Handler[AnyJob, _Prepared | None]):
+    """Runs tile jobs on one device, and the jobs that fetch weights and collect gradients."""
+
+    job_types = TileJob, PreloadJob, CollectJob
+
+    def __init__(self, device: Device, memory: int, *, keeps_state: bool = True) -> None:
         """`memory` is this worker's share of the device's, in bytes."""
-        self._kits = ProgramCache(device, memory // 4, from_host_cache)
-        self._state_bytes, self._recovers_at = memory // 2 if keeps_tiles else -1, 0.0
+        self._device, self._programs = device, ProgramCache(device, memory // 4)
+        self._state_bytes, self._recovers_at = memory // 2 if keeps_state else -1, 0.0
         self._states = MemoryCache(self._state_bytes, outlives_masters=False)
         self._sums = MemoryCache(memory // 4, outlives_masters=False)
-        self._device = device
-        self.caches = [self._kits.cache, self._states, self._sums]
 
-    def prepare_tile(self, claim: Claim, fetch: Fetch) -> Compute:
-        started = time.perf_counter()
+    def prepare(self, job: AnyJob, inputs: JobInputs) -> _Prepared | None:
+        """Brings a tile's weights and inputs to the device. It returns None if they do not fit."""
+        if isinstance(job, PreloadJob):
+            self._programs.load(job.program, job.manifest, job.stages, inputs)
+        if not isinstance(job, TileJob):
+            return None
         try:
-            compute = self._prepare(claim, fetch)
+            loaded = self._programs.load(job.program, job.manifest, len(job.history), inputs)
+            state = self._resume(job, loaded)
+            refs = job.history[len(state.done) if state else 0 :]
+            blobs, upload = inputs.fetch(refs), loaded.device.upload
+            phases = [(r, {v: upload(x) for v, x in decode(blobs[r]).items()}) for r in refs]
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return self._out_of_memory
-        return partial(self._timed, compute, time.perf_counter() - started)
+            return None
+        return _Prepared(inputs.master, loaded, state, phases)
 
-    def _timed(self, compute: Compute, fetch_seconds: float) -> Finish:
-        started, finish = time.perf_counter(), None
+    def compute(self, job: AnyJob, prepared: _Prepared | None) -> Output:
+        if isinstance(job, PreloadJob):
+            return Output(Result())
+        if isinstance(job, CollectJob):
+            return _output(self._device, {}, self._sums.pop((job.sum_name, job.manifest)))
         try:
-            finish = compute()
+            if prepared:
+                return self._compute_tile(job, *prepared)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        if not finish:  # Only now are the tensors of the traceback free.
-            return self._out_of_memory()
-        times = {"seconds": time.perf_counter() - started, "fetch_seconds": fetch_seconds}
+        return self._out_of_memory()  # Only here are the tensors of the traceback free.
 
-        def finish_with_times() -> tuple[dict[str, Any], Blob | None]:
-            body, payload = finish()
-            return body | times, payload
+    def encode(self, payload: tuple[Device, list[Tensors]]) -> Blob:
+        device, tables = payload
+        return encode([{value: device.download(x) for value, x in t.items()} for t in tables])
 
-        return finish_with_times
+    def sweep(self, live_digests: LiveDigests) -> None:
+        for cache in (self._programs.cache, self._states, self._sums):
+            cache.sweep(live_digests)
 
-    def _out_of_memory(self) -> Finish:
-        """The master will make smaller tiles. From now on, fewer of them are kept."""
-        self._states.resize(0)
-        body = {"free_memory": self._device.memory()}
-        self._states.resize(min(body["free_memory"] // 4, self._state_bytes))
-        self._recovers_at = time.monotonic() + _RECOVERY_SECONDS
-        return lambda: (body, encode(None))
+    def _resume(self, job: TileJob, loaded: LoadedProgram) -> _TileState | None:
+        """Returns the tile's state, if this worker has one that the job can go on from."""
+        state: _TileState | None = self._states.pop((job.run, job.tile))
+        is_backward = len(job.history) > len(loaded.program.stages)
+        if not state or state.done != job.history[:-1] or (is_backward and not state.grad):
+            return None
+        return None if any(phase < len(state.done) for phase in job.summed) else state
 
-    def _prepare(self, claim: Claim, fetch: Fetch) -> Compute:
-        body = claim.body
-        kit = self._kits.load(claim, fetch, len(body["steps"]))
-        steps = [Ref(*ref) for ref in body["steps"]]
-        is_backward = len(steps) > len(kit.program.stages)
-        state: _State | None = self._states.pop((body["run"], body["tile"]))
-        if state and (state.done != steps[:-1] or (is_backward and not state.grad)):
-            state = None
-        if state and min(body["summed"], default=len(steps)) < len(state.done):
-            state = None
-        todo = steps[len(state.done) if state else 0 :]
-        blobs = fetch(todo)
-        given = [{v: kit.device.upload(t) for v, t in decode(blobs[ref]).items()} for ref in todo]
-        return partial(self._compute, claim, kit, state, list(zip(todo, given, strict=True)))
-
-    def prepare_preload(self, claim: Claim, fetch: Fetch) -> Compute:
-        """Gets the weights of later stages while an earlier one computes."""
-        self._kits.load(claim, fetch, claim.body["stages"])
-        return lambda: lambda: ({}, None)
-
-    def prepare_collect(self, claim: Claim, fetch: Fetch) -> Compute:
-        """Sends the sum of weight gradients that this worker holds."""
-        return lambda: _package(self._device, {}, self._sums.pop(_sum_key(claim)))
-
-    def _compute(
+    def _compute_tile(
         self,
-        claim: Claim,
-        kit: LoadedProgram,
-        state: _State | None,
-        todo: list[tuple[Ref, Tensors]],
-    ) -> Finish:
-        body, program = claim.body, kit.program
-        precision.apply(body["precision"])
-        state = state or self._start(kit, body["tile"], len(todo) > len(program.stages))
-        results: Tensors = {}
-        for ref, sent in todo:
-            step = len(state.done)
+        job: TileJob,
+        master: str,
+        loaded: LoadedProgram,
+        state: _TileState | None,
+        phases: list[tuple[Ref, Tensors]],
+    ) -> Output:
+        program, device = loaded.program, loaded.device
+        precision.apply(job.precision)
+        state = state or self._start(loaded, job.tile, len(phases) > len(program.stages))
+        values: Tensors = {}
+        for ref, sent in phases:
+            phase = len(state.done)
             given = {
-                value: tensor.to(
-                    kit.device.torch,
-                    tensor.dtype if value in program.barriers else program.graph[value].dtype,
-                )
-                for value, tensor in sent.items()
+                v: x.to(device.torch, x.dtype if v in program.barriers else program.graph[v].dtype)
+                for v, x in sent.items()
             }
-            if step < len(program.stages):
-                results = state.run.forward(step, given, kit.weights)
+            if phase < len(program.stages):
+                values = state.run.forward(phase, given, loaded.weights)
             else:
-                results = state.run.backward(program.schedule[step], given)
-                weights = {
-                    v: results.pop(v) for v in list(results) if program.graph[v].op == WEIGHT
-                }
-                if step in body["summed"]:
-                    self._add_to_sum(claim, (step, body["tile"]), weights, kit.filters)
+                values = state.run.backward(program.schedule[phase], given)
+                weights = {v: values.pop(v) for v in list(values) if program.graph[v].op == WEIGHT}
+                if phase in job.summed:
+                    self._add_to_sum(job, master, phase, weights, loaded.filters)
             state.done.append(ref)
+        goes_on = len(state.done) < len(program.schedule if state.grad else program.stages)
+        if goes_on and self._has_room(loaded, state.size):
+            self._states.put((job.run, job.tile), master, state, state.size)
+        wire = getattr(torch, job.wire) if job.wire else None
+        values = {v: x if v in program.barriers else narrowed(x, wire) for v, x in values.items()}
+        total = self._sums.pop((job.sum_name, job.manifest)) if job.send_sum else None
+        return _output(device, values, total, replayed=len(phases) > 1)
 
-        goes_on = len(state.done) < (len(program.schedule) if state.grad else len(program.stages))
-        if goes_on and self._has_room(kit, state.size):
-            self._states.put((body["run"], body["tile"]), claim.master, state, state.size)
-        wire = body["wire"] and getattr(torch, body["wire"])
-        results = {v: t if v in program.barriers else narrowed(t, wire) for v, t in results.items()}
-        total = self._sums.pop(_sum_key(claim)) if body["send_sum"] else None
-        return _package(kit.device, results, total, replayed=len(todo) > 1)
-
-    def _has_room(self, kit: LoadedProgram, size: int) -> bool:
-        if time.monotonic() > self._recovers_at:
-            self._states.resize(self._state_bytes)
-        is_modest = kit.device.torch.type == "cpu" and not kit.program.barriers
-        return self._states.has_room(size) and not (
-            is_modest and self._states.size > _CPU_STATE_BYTES - size
-        )
-
-    def _start(self, kit: LoadedProgram, tile: Tile, is_backward: bool) -> _State:
-        """Keeps what backward needs if that fits, and otherwise recomputes it then."""
-        program, layout = kit.program, kit.program.layout(tile)
+    def _start(self, loaded: LoadedProgram, tile: Tile, is_backward: bool) -> _TileState:
+        """Begins a tile. It keeps what backward needs if that fits, and else recomputes it then."""
+        program = loaded.program
         sizes = [
             volume(region) * program.graph[value].dtype.itemsize
-            for value, region in layout.held.items()
-            if value not in kit.manifest
+            for value, region in program.layout(tile).held.items()
+            if value not in loaded.manifest
         ]
-        grad = is_backward or (program.has_backward and self._has_room(kit, sum(sizes)))
-        run = TileRun(program, tile, grad, None if program.has_backward else kit.shortcuts)
-        return _State(run, grad, sum(sizes) if grad else 2 * max(sizes))
+        grad = is_backward or (program.has_backward and self._has_room(loaded, sum(sizes)))
+        run = TileRun(program, tile, grad, None if program.has_backward else loaded.shortcuts)
+        return _TileState(run, grad, sum(sizes) if grad else 2 * max(sizes))
+
+    def _has_room(self, loaded: LoadedProgram, size: int) -> bool:
+        """Whether a tile's state of this many bytes may be kept."""
+        if time.monotonic() > self._recovers_at:
+            self._states.resize(self._state_bytes)
+        is_capped = loaded.device.torch.type == "cpu" and not loaded.program.barriers
+        is_over_cap = is_capped and self._states.size + size > _CPU_STATE_BYTES
+        return self._states.has_room(size) and not is_over_cap
 
     def _add_to_sum(
-        self, claim: Claim, term: tuple[int, Tile], gradients: Tensors, filters: set[int]
+        self, job: TileJob, master: str, phase: int, gradients: Tensors, filters: set[int]
     ) -> None:
-        total = self._sums.pop(_sum_key(claim)) or _Sum()
-        total.add(term, gradients, filters)
+        total = self._sums.pop((job.sum_name, job.manifest)) or _GradientSum()
+        total.add((phase, job.tile), gradients, filters)
         size = sum(gradient.nbytes for gradient in total.gradients.values())
-        self._sums.put(_sum_key(claim), claim.master, total, size)
+        self._sums.put((job.sum_name, job.manifest), master, total, size)
+
+    def _out_of_memory(self) -> Output:
+        """Drops all tiles' state, and keeps less for a while. The master will cut smaller ones."""
+        self._states.resize(0)
+        free = self._device.memory()
+        self._states.resize(min(free // 4, self._state_bytes))
+        self._recovers_at = time.monotonic() + _RECOVERY_SECONDS
+        return Output(NoMemory(free))
 
 
-def _sum_key(claim: Claim) -> Key:
-    return claim.body["sum"], claim.body["weights"]
-
-
-def _package(
-    device: Device, results: Tensors, total: _Sum | None, replayed: bool = False
-) -> Finish:
-    groups = {"values": results, "weights": total.gradients if total else {}}
-    groups = {
-        name: {v: device.hand_over(t) for v, t in group.items()} for name, group in groups.items()
-    }
-    device.finish()
-
-    def finish() -> tuple[dict[str, Any], Blob]:
-        on_host = {
-            name: {v: device.download(t) for v, t in g.items()} for name, g in groups.items()
-        }
-        return {"terms": list(total.terms) if total else [], "replayed": replayed}, encode(on_host)
-
-    return finish
+def _output(
+    device: Device, values: Tensors, total: _GradientSum | None, replayed: bool = False
+) -> Output:
+    """Waits for the device, and returns what the sending thread will download from it."""
+    total = total or _GradientSum()
+    tables = [{v: device.hand_over(x) for v, x in t.items()} for t in (values, total.gradients)]
+    device.synchronize()
+    return Output(TileResult(list(total.terms), replayed), (device, tables))

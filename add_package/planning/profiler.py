@@ -2,28 +2,24 @@
 
 import contextlib
 import math
-import os
-import queue
 import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from add_package.broker.jobs import PROBE, Job, Result
+from add_package.broker.jobs import Reply
 from add_package.broker.keys import PROTOCOL
-from add_package.broker.master_queue import MasterQueue
 from add_package.broker.roster import Worker
 from add_package.broker.transport import Transport
-from add_package.errors import Error
 from add_package.interrupts import shielded
 from add_package.tiling import cost
-from add_package.wire.blob import Blob
 from add_package.worker.devices import Device
+from add_package.worker.probe import measure_link, probe
 from add_package.worker.probe_handler import measure_speed
 
 # What was measured of a worker is forgotten when it has had no work for this long.
@@ -31,8 +27,6 @@ _FRESH_SECONDS = 120.0
 # For how long a worker counts as short of memory, and as slow once it has been overtaken.
 _TIGHT_SECONDS, _STRAGGLING_SECONDS = 300.0, 10.0
 _PROBE_WAIT_SECONDS = 3.0
-# A link is timed with ever more bytes, until they take this long.
-_LINK_SECONDS, _BALLAST_BYTES = 0.1, (128 << 10, 1 << 20, 6 << 20)
 # For each byte: what hashing, encrypting and copying add to a probe.
 _STATIONS_SECONDS = 1e-8
 # Shorter timings are mostly noise.
@@ -208,70 +202,23 @@ class Profiler:
 
     def probe(self) -> None:
         """Measures the workers that it has not. One that is busy keeps its nominal figures."""
-        master = self._transport()
+        transport = self._transport()
         with self._probing:
             new = [profile for profile in self.profiles() if profile.id not in self._probed]
-            if not (new and isinstance(master, MasterQueue)):
+            if not (new and transport and transport.keeps_state):
                 return
-            # All at once, as they will compute: they may share cores.
-            answers = _ask(master, new, compute=True)
+            # They are probed at once, as they will compute, because they may share cores.
+            outcomes = probe(transport, [p.id for p in new], _PROBE_WAIT_SECONDS, computes=True)
+            by_host = {}
             for profile in new:
-                result = answers.get(profile)
-                self._set(profile.id, result.body["gflops"] * 1e9 if result else profile.flops)
+                flops = profile.flops
+                if isinstance(reply := outcomes.get(profile.id), Reply):
+                    flops, by_host[profile.host] = reply.result.gflops * 1e9, profile.id
+                self._set(profile.id, flops)
                 self._probed.add(profile.id)
-            for host, profile in {profile.host: profile for profile in answers}.items():
-                if link := _time_link(master, profile):
-                    self._links[host] = link
-
-
-def _ask(
-    master: MasterQueue, profiles: Sequence[WorkerProfile], size: int = 1, *, compute: bool = False
-) -> dict[WorkerProfile, Result]:
-    outcomes: queue.SimpleQueue[tuple[Job, Result | Error]] = queue.SimpleQueue()
-    ballast = Blob([os.urandom(min(size, 4096)) * max(size // 4096, 1)])
-    body = {"ballast": ballast.ref, "compute": compute}
-    jobs = {
-        Job(PROBE, body, lambda *outcome: outcomes.put(outcome), [ballast], pin=profile.id): profile
-        for profile in profiles
-    }
-    answers, deadline = {}, time.monotonic() + _PROBE_WAIT_SECONDS
-    try:
-        for job in list(jobs):
-            master.submit(job)
-        while jobs:
-            job, outcome = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
-            profile = jobs.pop(job)
-            if isinstance(outcome, Result) and outcome.worker_id == profile.id:
-                answers[profile] = outcome
-    except queue.Empty:
-        pass
-    finally:
-        if jobs:
-            master.cancel(jobs)
-    return answers
-
-
-def _time_link(master: MasterQueue, profile: WorkerProfile) -> tuple[float, float] | None:
-    """From end to end, so that hashing and encrypting count."""
-
-    def seconds(size: int) -> float:
-        started = time.perf_counter()
-        is_answered = _ask(master, [profile], size)
-        return time.perf_counter() - started if is_answered else math.inf
-
-    latency = seconds(1)
-    if (
-        latency == math.inf
-        or (latency := statistics.median([latency, seconds(1), seconds(1)])) == math.inf
-    ):
-        return None
-    rate = _BALLAST_BYTES[0] / _PROBE_WAIT_SECONDS
-    for size in _BALLAST_BYTES:
-        if (took := seconds(size) - latency) < math.inf:
-            rate = size / max(took, 1e-3)
-        if took > _LINK_SECONDS:
-            break
-    return rate, latency
+            for host, worker in by_host.items():
+                if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
+                    self._links[host] = link.bytes_per_second, link.latency
 
 
 @cache

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from add_package.broker.jobs import Job, Result, Times
+from add_package.broker.jobs import Reply, Submission, clock_offset
+from add_package.broker.messages import Times
 
 MASTER = "master"
 FETCH, COMPUTE, SEND = "fetch", "compute", "send"
@@ -48,25 +49,17 @@ class _Span:
 
 
 class _Trip(NamedTuple):
-    """Of a job, to a worker and back."""
+    """One job's way to a worker and back. `sent` and `arrived` are on the master's clock."""
 
     worker: str
     sent: float
     arrived: float
     times: Times
     kind: str
-    tile: tuple[int, ...] | None
-    step: str | None
+    # What the trace says of a tile's job: which tile, and which stage of which pass.
+    details: dict[str, Any]
     bytes_sent: int
     bytes_received: int
-    # See `Times`.
-    claiming: float | None
-    last_commit: tuple[float, float] | None
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """The least and the most by which the master's clock can be ahead of the worker's."""
-        return self.sent - self.times.fetching, self.arrived - self.times.sent
 
 
 @dataclass
@@ -93,23 +86,14 @@ class Trace:
             start, self._last_edge = self._last_edge, time.perf_counter()
             self.spans.append(_Span(name, threading.get_ident(), start, self._last_edge))
 
-    def note(self, job: Job, result: Result, arrived: float) -> None:
-        if "times" not in result.body:  # An older worker sends none.
-            return
-        trip = _Trip(
-            result.worker_name,
-            job.sent_at,
-            arrived,
-            Times(*result.body["times"]),
-            job.kind,
-            job.body.get("tile"),
-            job.tile_map.title if job.tile_map else None,
-            job.bytes_sent,
-            result.bytes_received,
-            result.body.get("claiming"),
-            result.body.get("last_commit"),
-        )
-        self._trips.setdefault(result.worker_id, []).append(trip)
+    def note(self, submission: Submission, reply: Reply) -> None:
+        """Adds a job that has been answered."""
+        job, tile_map = submission.job, submission.tile_map
+        details = {"tile": getattr(job, "tile", None), "step": tile_map.title} if tile_map else {}
+        moments = submission.sent_at, reply.arrived, reply.times
+        sizes = submission.bytes_sent, reply.bytes_received
+        trip = _Trip(reply.worker_name, *moments, job.kind, details, *sizes)
+        self._trips.setdefault(reply.worker_id, []).append(trip)
 
     def slices(self) -> list[Slice]:
         """The master's first, and then each worker's."""
@@ -173,29 +157,30 @@ def _commit_ends(trips: list[_Trip]) -> dict[float, float]:
     """By the `sent` of the last result before each."""
     sendings = sorted(trip.times.sent for trip in trips)
     ends: dict[float, float] = {}
-    for start, end in sorted(trip.last_commit for trip in trips if trip.last_commit):
+    for start, end in sorted(trip.times.last_commit for trip in trips if trip.times.last_commit):
         if place := bisect_right(sendings, start):
             ends.setdefault(sendings[place - 1], end)
     return ends
 
 
 def _aligned(trips: list[_Trip], origin: float) -> Iterator[Slice]:
-    lows, highs = zip(*(trip.bounds for trip in trips), strict=True)
-    lead = (max(lows) + min(highs)) / 2
+    offset = clock_offset([(t.times, t.arrived) for t in trips], [t.sent for t in trips])
     commit_ends = _commit_ends(trips)
-    for trip, low, high in zip(trips, lows, highs, strict=True):
-        # Over hours, clocks drift apart, and no one lead fits all jobs.
-        shift = min(max(lead, low), high) - origin
-        times = Times(*(moment + shift for moment in trip.times))
-        claiming = trip.claiming or trip.times.fetching
+    for trip in trips:
+        # Over hours, clocks drift apart, and no one offset fits all jobs.
+        low, high = trip.sent - trip.times.fetching, trip.arrived - trip.times.sent
+        shift = min(max(offset, low), high) - origin
+        times = Times._make([*(moment + shift for moment in trip.times[:6]), None, None])
+        claiming = trip.times.claiming or trip.times.fetching
         committed = commit_ends.get(trip.times.sent, trip.times.sent)
         # A claim may begin before the job is sent, and a commit end after the result has arrived.
         fetching = min(max(claiming + shift, trip.sent - origin), times.fetching)
         sent = max(min(committed + shift, trip.arrived - origin), times.sent)
-        about = {"tile": trip.tile, "step": trip.step} if trip.step else {}
         for track, start, end, details in (
             (FETCH, fetching, times.fetched, {"bytes": trip.bytes_sent}),
             (COMPUTE, times.computing, times.computed, {}),
             (SEND, times.sending, sent, {"bytes": trip.bytes_received}),
         ):
-            yield Slice(trip.worker, track, f"{track} {trip.kind}", start, end, about | details)
+            yield Slice(
+                trip.worker, track, f"{track} {trip.kind}", start, end, trip.details | details
+            )

@@ -15,6 +15,7 @@ from add_package import system
 from add_package.storage import files
 from add_package.storage.files import MIN_BYTES
 from add_package.wire.blob import Blob, Ref
+from add_package.wire.pickling import Pickled
 
 Fetch = Callable[[Iterable[Ref]], dict[Ref, memoryview]]
 
@@ -26,8 +27,8 @@ _OWN_FILE = re.compile(r"(\w+)-([0-9a-f]{64})(?:\.(?:lock|alive|\d+))?|[0-9a-f]{
 
 
 class HostCache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, has_several_workers: bool = True) -> None:
+        self.folder, self._has_several_workers = folder, has_several_workers
 
     def _path(self, master: str, ref: Ref) -> Path:
         return self.folder / f"{master}-{ref.digest.hex()}"
@@ -37,16 +38,14 @@ class HostCache:
         write_whole(self._path(master, blob.ref), blob.buffers)
 
     def fetch(
-        self,
-        master: str,
-        fetch: Fetch,
-        refs: Iterable[Ref],
-        *,
-        keep: bool = True,
-        mapped: bool = True,
+        self, master: str, fetch: Fetch, refs: Iterable[Ref], *, mapped: bool
     ) -> dict[Ref, memoryview]:
-        """Each is a private, writable copy. A `mapped` one shares its pages until they are written
-        to, and holds a file descriptor. `keep` files what was not there, for the next to ask."""
+        """Returns private, writable copies of blobs: from their files, or else by `fetch`.
+
+        A `mapped` one shares its pages until they are written to, and holds a file descriptor.
+        What is fetched is kept in a file, unless nobody would read that.
+        """
+        keep = mapped or self._has_several_workers
         found = dict.fromkeys(refs, memoryview(b""))
         if system.is_private(self.folder):  # Unless it was cleaned away.
             load = files.mapped if mapped else files.read
@@ -61,11 +60,14 @@ class HostCache:
                     found[ref] = found[ref] or load(path)
         return found | fetch([ref for ref, data in found.items() if not data])
 
-    def put_result(self, name: str, blob: Blob) -> bool:
-        return files.write(self.folder / f"{name}.result", blob.buffers)
+    def save(self, name: str, payload: Blob | Pickled) -> Path | None:
+        """Writes a payload for one reader on this host, who needs no hash to trust the file.
 
-    def take_result(self, name: str) -> memoryview:
-        return files.take(self.folder / f"{name}.result")
+        It returns None if the payload is small enough for Redis, or if the disk is full.
+        """
+        if payload.size < MIN_BYTES:
+            return None
+        return path if files.write(path := self.folder / name, payload.buffers) else None
 
     def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
         """Removes what its master has let go of. Windows refuses until nobody maps the file."""

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from add_package.broker.jobs import MAX_CRASHES
+from add_package.broker.messages import DEFAULT_REPLAYS
 from add_package.errors import BadOption, BadType, CannotTravel, ShutDown
 from add_package.tasks.futures import FutureRegistry, TaskFuture
 from add_package.tasks.lazy_map import Channel, Feed, Results, Sent, failed, run_chunk
@@ -16,7 +16,7 @@ from add_package.tasks.task_codec import PickledFunction, TaskOptions, name_of
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-DEFAULTS = TaskOptions(MAX_CRASHES, None, False)
+DEFAULTS = TaskOptions(DEFAULT_REPLAYS, 0.0, False)
 _SHUT_DOWN = "cannot schedule new futures after shutdown. Use ap.local() or ap.connect() again."
 
 
@@ -130,14 +130,14 @@ class TaskExecutor(Executor):
     ) -> Sent:
         registry = self._registry
         try:
-            job = self._codec.job(
-                function, args, kwargs, self._settings, registry.on_done, is_idle=registry.is_idle
+            job, size = self._codec.encode(
+                function, args, kwargs, self._settings, is_idle=registry.is_idle
             )
         except CannotTravel as error:
             return Sent(failed(error), 0)
         with self._lock:
             self._check()
-            return Sent(registry.start(job, self), job.body["size"])
+            return Sent(registry.start(job, self), size)
 
 
 def check_settings(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
@@ -148,8 +148,8 @@ def check_settings(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
         raise BadOption(f"time_limit is {time_limit!r}. Give seconds above 0, or None.")
     if gpu not in (True, False):
         raise BadOption(f"gpu is {gpu!r}. Give True or False.")
-    crashes = DEFAULTS.max_crashes if retries is None else int(retries) + 1
-    return TaskOptions(crashes, time_limit and float(time_limit), bool(gpu))
+    retries = DEFAULTS.retries if retries is None else int(retries)
+    return TaskOptions(retries, float(time_limit or 0), bool(gpu))
 
 
 def _is_whole(number: object) -> bool:

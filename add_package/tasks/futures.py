@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Reply, Submission
 from add_package.broker.master_queue import MasterQueue
 from add_package.errors import Error
-from add_package.tasks.task_codec import TaskCodec, unpack
+from add_package.tasks.task_codec import TaskCodec, decode
 
 
 class TaskFuture(Future[Any]):
     """Only Redis knows whether a worker has started a task, so these two methods ask it."""
 
-    def __init__(self, registry: "FutureRegistry", job: Job, owner: object) -> None:
+    def __init__(self, registry: "FutureRegistry", job: Submission, owner: object) -> None:
         super().__init__()
         self._registry = registry
         # Both are dropped at the end. Until then, the executor must not be collected.
-        self._job: Job | None = job
+        self._job: Submission | None = job
         self._owner = owner
 
     def cancel(self) -> bool:
@@ -40,9 +40,9 @@ class FutureRegistry:
         self.queue, self.codec = master, codec
         # A future leaves the first before it is completed, by whoever removed it, and the second
         # only after its callbacks have run.
-        self._unanswered: dict[Job, TaskFuture] = {}
+        self._unanswered: dict[Submission, TaskFuture] = {}
         self._unfinished: set[TaskFuture] = set()
-        self._outcomes: queue.SimpleQueue[tuple[Job, Result | Error] | None] = queue.SimpleQueue()
+        self._completions: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._thread = threading.Thread(
             target=self._deliver, name="add_package futures", daemon=True
@@ -57,14 +57,11 @@ class FutureRegistry:
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def on_done(self, job: Job, outcome: Result | Error) -> None:
-        self._outcomes.put((job, outcome))
-
-    def start(self, job: Job, owner: object) -> TaskFuture:
+    def start(self, job: Submission, owner: object) -> TaskFuture:
         future = self._unanswered[job] = TaskFuture(self, job, owner)
         self._unfinished.add(future)
         try:
-            self.queue.submit(job)
+            self.queue.submit(job, self._completions)
         except BaseException:
             self._end(job, Future.cancel)
             raise
@@ -92,17 +89,16 @@ class FutureRegistry:
 
     def close(self) -> None:
         """After the queue's: that answers every job."""
-        self._outcomes.put(None)
+        self._completions.put(None)
 
     def _deliver(self) -> None:
-        while outcome := self._outcomes.get():
+        while outcome := self._completions.get():
             self._complete(*outcome)
             del outcome
-            self.codec.sweep(self._unanswered)
 
-    def _complete(self, job: Job, outcome: Result | Error) -> None:
+    def _complete(self, job: Submission, outcome: Reply | Error) -> None:
         def complete(future: Future[Any]) -> None:
-            value, error = (None, outcome) if isinstance(outcome, Error) else unpack(job, outcome)
+            value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
             if error is None:
                 future.set_result(value)
             else:
@@ -110,7 +106,7 @@ class FutureRegistry:
 
         self._end(job, complete)
 
-    def _end(self, job: Job, complete: Callable[[Future[Any]], object]) -> None:
+    def _end(self, job: Submission, complete: Callable[[Future[Any]], object]) -> None:
         if future := self._unanswered.pop(job, None):
             future._job = None
             try:

@@ -6,7 +6,7 @@ import os
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy
 import torch
@@ -41,7 +41,7 @@ class ProcessState:
                 self._restore_torch()
                 open_output()
 
-    def sweep(self, live_digests: Callable[[str], set[bytes] | None]) -> None:
+    def leave_folder(self) -> None:
         """Windows could not delete a folder that an idle worker stays in."""
         if self._folder is not None and self._in_use.acquire(blocking=False):
             self._enter(os.sep)

@@ -5,36 +5,35 @@ import linecache
 import re
 import sys
 import threading
-import time
 import types
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Reply, Submission
 from add_package.broker.lanes import PYTHON, Needs
-from add_package.errors import CannotTravel, Error, WorkerError
+from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
+from add_package.storage.host_cache import HostCache
+from add_package.tasks.messages import TaskJob
 from add_package.tasks.own_modules import OwnModules
 from add_package.wire import pickling
 from add_package.wire.blob import Blob, Ref
 from add_package.wire.pickling import Handle, Pickled
 from add_package.wire.signing import new_id
-from add_package.worker.handler import TASK
 
 # A function this small rides in each task's record, which is cheaper than looking it up.
 _INLINE_FUNCTION_BYTES = 2048
 _RECENT_FUNCTIONS = 8
-_SWEEP_SECONDS = 10.0
 _ADVICE = "If memory ran out, give it less to hold. What it printed is in `add-package logs`."
 
 
 class TaskOptions(NamedTuple):
-    max_crashes: int
-    time_limit: float | None
+    retries: int
+    # 0 for no limit.
+    time_limit: float
     gpu: bool
 
 
@@ -50,9 +49,9 @@ class RemoteTraceback(Exception):
 
 
 class TaskCodec:
-    def __init__(self, folder: Path | None) -> None:
-        """`folder` is for spooled payloads, if all workers are on this computer."""
-        self._folder, self._next_sweep = folder, 0.0
+    def __init__(self, host_cache: HostCache | None) -> None:
+        """Large arguments go through the `host_cache`, if all workers can read it."""
+        self._host_cache = host_cache
         self._modules = OwnModules()
         self._stored: weakref.WeakValueDictionary[Ref, Blob] = weakref.WeakValueDictionary()
         # Keeps them stored between one task and the next.
@@ -90,70 +89,52 @@ class TaskCodec:
             self._stored[blob.ref] = blob
         return blob
 
-    def job(
+    def encode(
         self,
         function: PickledFunction,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        settings: TaskOptions,
-        on_done: Callable[[Job, Result | Error], None],
+        options: TaskOptions,
         *,
         is_idle: bool,
-    ) -> Job:
+    ) -> tuple[Submission, int]:
+        """Returns the job for one call, and the bytes of its arguments, which it copies now."""
         pickled = _pickled((args, kwargs), lambda: _culprit(function.name, args, kwargs))
-        file = self._spool(pickled)
+        file = None
+        if self._host_cache and pickled.size >= files.MIN_BYTES:
+            file = self._host_cache.save(f"{new_id()}.arguments", pickled)
         own = [] if file else [pickled.snapshot()]
         arguments = str(file) if file else own[0].ref
         stored = [handle._blob for handle in (*function.handles, *pickled.handles)]
-        (own if function.blob.ref.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
+        (own if function.blob.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
         modules = self.modules(is_idle=is_idle)
-        body = {
-            "function": function.blob.ref,
-            "arguments": arguments,
-            "size": pickled.size,
-            "spool": self._folder and str(self._folder),
-            "own": [blob.ref for blob in own],
-            "stored": [blob.ref for blob in stored],
-            "modules": modules.ref,
-            "dtype": _default_dtype(),
-            "time_limit": settings.time_limit,
-        }
-        has_bytecode = function.has_bytecode or pickled.has_bytecode
-        job = Job(
-            TASK,
-            body,
-            on_done,
+        job = TaskJob(
+            function=function.blob.ref,
+            arguments=arguments,
+            own=[blob.ref for blob in own],
+            stored=[blob.ref for blob in stored],
+            modules=modules.ref,
+            dtype=_default_dtype(),
+            retries=options.retries,
+            time_limit=options.time_limit,
+        )
+        submission = Submission(
+            job,
             inputs=own,
             shared=[modules, *stored],
-            lane=Needs(PYTHON * has_bytecode, settings.gpu).lane,
+            lane=Needs(PYTHON * (function.has_bytecode or pickled.has_bytecode), options.gpu).lane,
             family=f"{zlib.crc32(ascii(function.name).encode()) % 0xFFFF + 1:04x}",
-            max_crashes=settings.max_crashes,
             name=f"The task {function.name}",
             advice=_ADVICE,
         )
         if file:
-            weakref.finalize(job, files.remove, file).atexit = False  # A fork's exit is not ours.
-        return job
+            # Not at exit, because that may be the exit of a fork.
+            weakref.finalize(submission, files.remove, file).atexit = False
+        return submission, pickled.size
 
     def modules(self, *, is_idle: bool) -> Blob:
         with self._lock:
             return self._modules.bundle(is_idle=is_idle)
-
-    def _spool(self, pickled: Pickled) -> Path | None:
-        if not self._folder or pickled.size < files.MIN_BYTES:
-            return None
-        file = self._folder / f"{new_id()}.arguments"
-        return file if files.write(file, pickled.buffers) else None
-
-    def sweep(self, unanswered: Collection[Job]) -> None:
-        """Removes the spooled results that came too late, or a second time."""
-        if self._folder and time.monotonic() > self._next_sweep:
-            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-            found = list(self._folder.glob("*.result"))
-            wanted = {job.id for job in list(unanswered)} if found else ()
-            for file in found:
-                if file.name.partition(".")[0] not in wanted:
-                    files.remove(file)
 
 
 def _is_importable(function: Any) -> bool:
@@ -211,21 +192,21 @@ def _with_source(traceback: str) -> str:
     return re.sub(r'(?m)^  File "(.+)", line (\d+), in .*\n(?!    )', frame, traceback)
 
 
-def unpack(job: Job, result: Result) -> tuple[Any, BaseException | None]:
+def decode(submission: Submission, reply: Reply) -> tuple[Any, BaseException | None]:
     """The task's value, or the exception that its future should raise."""
-    worker, text = result.worker_name, result.body.get("traceback")
+    worker, text = reply.worker_name, reply.result.traceback
     text = text and _with_source(text)
     try:
-        payload = result.payload or files.take(Path(result.body["file"]))
-        if (python := result.body.get("python", PYTHON)) != PYTHON:
+        assert reply.payload
+        if (python := reply.result.python or PYTHON) != PYTHON:
             raise ValueError(f"it holds bytecode of Python {python}, and this is Python {PYTHON}")
-        value = pickling.loads(payload)
+        value = pickling.loads(reply.payload)
     except Exception as error:
         if text:
-            return None, WorkerError(f"{job.name} failed on worker {worker}:\n\n{text}")
+            return None, WorkerError(f"{submission.name} failed on worker {worker}:\n\n{text}")
         value = CannotTravel(
-            f"{job.name} ran on {worker}, but its result cannot be unpickled here: {error!r}. "
-            "Return plain data instead."
+            f"{submission.name} ran on {worker}, but its result cannot be unpickled here: "
+            f"{error!r}. Return plain data instead."
         )
         value.__cause__ = error
         return None, value

@@ -7,85 +7,83 @@ or a stored value, no other sees.
 import contextlib
 import sys
 import traceback
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from add_package import system
 from add_package.broker.lanes import PYTHON
-from add_package.broker.worker_queue import Claim
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
-from add_package.storage.host_cache import HostCache
 from add_package.storage.memory_cache import MemoryCache
 from add_package.tasks.child_processes import Inheritance
 from add_package.tasks.importer import Importer
+from add_package.tasks.messages import TaskJob, TaskResult
 from add_package.tasks.process_state import ProcessState
 from add_package.wire import pickling
-from add_package.wire.blob import Blob, Ref
+from add_package.wire.blob import Ref
 from add_package.wire.reducers import rebuild_exception
-from add_package.worker.handler import Compute, Fetch, Finish, Sweepable
+from add_package.worker.handler import Handler, JobInputs, LiveDigests, Output
 
 _CACHE_BYTES = 64 << 20
 _TRACEBACK_CHARACTERS = 50_000
 
 
-class TaskJobs:
-    def __init__(self, name: str, host_cache: HostCache) -> None:
-        self._name, self._host_cache = name, host_cache
+class _Prepared(NamedTuple):
+    modules: Importer
+    # By their `Ref`, or for a file by its path.
+    blobs: dict[Ref | str, memoryview]
+
+
+class TaskHandler(Handler[TaskJob, _Prepared]):
+    """Runs tasks, each in the state that its master's process had."""
+
+    job_types = (TaskJob,)
+
+    def __init__(self, worker_name: str) -> None:
+        self._name, self.process_state = worker_name, ProcessState()
         self._cache = MemoryCache(_CACHE_BYTES, outlives_masters=False)
-        self.process_state = ProcessState()
-        self.caches: list[Sweepable] = [self._cache, self.process_state]
 
-    def prepare(self, claim: Claim, fetch: Fetch) -> Compute:
-        body = claim.body
-        blobs: dict[Ref | str, memoryview] = {**fetch(Ref(*ref) for ref in body["own"])}  # type: ignore[dict-item]
-        if isinstance(file := body["arguments"], str):
-            blobs[file] = (files.mapped if system.DELETES_OPEN_FILES else files.read)(Path(file))
-        for ref in (Ref(*ref) for ref in body["stored"]):
-            blobs[ref] = self._stored(claim.master, ref, fetch)
-        return partial(self._run, claim, self.modules_of(claim, fetch), blobs)
+    def prepare(self, job: TaskJob, inputs: JobInputs) -> _Prepared:
+        blobs: dict[Ref | str, memoryview] = {**inputs.fetch(job.own)}  # type: ignore[dict-item]
+        if isinstance(path := job.arguments, str):
+            blobs[path] = (files.mapped if system.DELETES_OPEN_FILES else files.read)(Path(path))
+        for ref in job.stored:
+            blobs[ref] = self._stored(ref, inputs)
+        return _Prepared(self.importer(job.modules, inputs), blobs)
 
-    def modules_of(self, claim: Claim, fetch: Fetch) -> Importer:
-        bundle = Ref(*claim.body["modules"])
-        if not (modules := self._cache.get((bundle.digest, claim.master), claim.master)):
-            modules = Importer(self._host_cache.fetch(claim.master, fetch, [bundle])[bundle])
-            self._cache.put((bundle.digest, claim.master), claim.master, modules, 0)
-        return modules
-
-    def _stored(self, master: str, ref: Ref, fetch: Fetch) -> memoryview:
-        if ref.size >= files.MIN_BYTES:
-            return self._host_cache.fetch(master, fetch, [ref])[ref]
-        if not (data := self._cache.get((ref.digest, None), master)):
-            data = fetch([ref])[ref]
-            self._cache.put((ref.digest, None), master, data, ref.size)
-        return memoryview(bytearray(data))
-
-    def _run(self, claim: Claim, modules: Importer, blobs: dict[Ref | str, memoryview]) -> Finish:
-        body = {}
-        with self.process_state.of_master(modules, claim.body["dtype"]):
+    def compute(self, job: TaskJob, prepared: _Prepared) -> Output:
+        text = None
+        with self.process_state.of_master(prepared.modules, job.dtype):
             try:
-                inheritance = Inheritance(modules, claim.body["dtype"])
+                inheritance = Inheritance(prepared.modules, job.dtype)
                 with inheritance.collecting():
-                    call, (args, kwargs) = self._load(
-                        [claim.body["function"], claim.body["arguments"]], blobs
-                    )
+                    call, (args, kwargs) = self._load([job.function, job.arguments], prepared.blobs)
                 with inheritance:
                     reply = self._dump(call(*args, **kwargs))
             except BaseException as error:
-                body["traceback"] = _describe(error)
-                reply = _dump_error(error)
-        if reply.has_bytecode:
-            body["python"] = PYTHON
-        if claim.body["spool"] and reply.size >= files.MIN_BYTES:
-            file = Path(claim.body["spool"], f"{claim.job_id}.{claim.token}.result")
-            if files.write(file, reply.buffers):
-                return lambda: ({**body, "file": str(file)}, None)
-        # The next task may start, and change the result, while it is being sent. A large one is
-        # not worth a copy: if it does change, it misses its digest and the task runs again.
-        payload = reply.snapshot() if reply.size < 4 << 20 else Blob(reply.buffers)
-        assert payload.ref  # Hashed now.
-        return lambda: (body, payload)
+                text, reply = _describe(error), _dump_error(error)
+        return Output(TaskResult(text, PYTHON if reply.has_bytecode else None), reply)
+
+    def sweep(self, live_digests: LiveDigests) -> None:
+        self._cache.sweep(live_digests)
+        self.process_state.leave_folder()
+
+    def importer(self, bundle: Ref, inputs: JobInputs) -> Importer:
+        """Returns the importer of a master's own modules, which all of its jobs share."""
+        key = bundle.digest, inputs.master
+        if not (modules := self._cache.get(key, inputs.master)):
+            modules = Importer(inputs.fetch_shared([bundle], mapped=True)[bundle])
+            self._cache.put(key, inputs.master, modules, 0)
+        return modules
+
+    def _stored(self, ref: Ref, inputs: JobInputs) -> memoryview:
+        """Returns a private copy of a stored value. A large one is copied only where it changes."""
+        if ref.size >= files.MIN_BYTES:
+            return inputs.fetch_shared([ref], mapped=True)[ref]
+        if not (data := self._cache.get((ref.digest, None), inputs.master)):
+            data = inputs.fetch([ref])[ref]
+            self._cache.put((ref.digest, None), inputs.master, data, ref.size)
+        return memoryview(bytearray(data))
 
     def _load(self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview]) -> list[Any]:
         values: dict[Ref | str, Any] = {}

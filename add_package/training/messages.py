@@ -1,16 +1,16 @@
 """What a master and a copy tell each other. Both are pickled, inside signed jobs."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy
 
+from add_package.broker.messages import Job, Policy, Result
 from add_package.data.loader_handle import Patience
 from add_package.data.source import Options
 from add_package.data.tables import Table
 from add_package.storage.disk_cache import Pieces
 from add_package.training.delta_compression import Change
-
-ROUND = "round"
+from add_package.wire.blob import Ref
 
 # Of each parameter group: its learning rate and so on, as far as a scheduler has changed them.
 Settings = list[dict[str, Any]]
@@ -96,3 +96,39 @@ def pack_indices(indices: Any) -> tuple[Any, str | None]:
 def unpack_indices(packed: tuple[Any, str | None]) -> Any:
     indices, dtype = packed
     return numpy.frombuffer(indices, dtype).tolist() if dtype else indices
+
+
+class RoundDone(Result, frozen=True):
+    """The round has run. Its payload is a pickled `Report`."""
+
+    # What became of the loader processes that the worker had to replace.
+    incidents: list[str]
+
+
+class RoundFailed(Result, frozen=True):
+    """The worker has no replica any more, and says why."""
+
+    cause: Literal["lost", "diverged", "files", "error"]
+    text: str = ""
+    incidents: list[str] = []  # noqa: RUF012
+
+
+class RoundJob(Job, frozen=True):
+    """Asks the worker that holds a replica to run its next round."""
+
+    kind, result_type = "round", RoundDone | RoundFailed
+
+    # The id of that worker, the name of the replica, and the number of the round.
+    worker: str
+    replica: bytes
+    serial: int
+    # A pickled `Order`, and the sources of the user's own modules.
+    order: Ref
+    modules: Ref
+    # Whether the replica has trained, and so is worth waiting for.
+    has_trained: bool
+
+    @property
+    def policy(self) -> Policy:
+        """No other worker has the replica. One that steals the job only says that it is lost."""
+        return Policy(may_be_stolen=not self.has_trained, may_be_raced=False, replays=0)

@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import time
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -72,7 +73,7 @@ class Blob:
         return memoryview(bytearray().join(self.buffers))
 
 
-class Recipe(Blob):
+class LazyBlob(Blob):
     """A blob that is made again if it is ever wanted."""
 
     def __init__(self, ref: Ref, make: Callable[[], Blob]) -> None:
@@ -86,3 +87,27 @@ class Recipe(Blob):
 
     def join(self) -> memoryview:
         return self._make().join()
+
+
+class Reassembly:
+    """A blob that arrives in chunks. They go straight to their place, and are hashed on the way."""
+
+    def __init__(self, ref: Ref) -> None:
+        self.ref, self.data = ref, allocate(ref.size)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets the chunks so far."""
+        self._hasher, self._filled, self.touched = hashlib.sha256(), 0, time.monotonic()
+
+    def add(self, index: int, chunk: bytes | memoryview) -> None:
+        """Takes a chunk, if it is the next one and fits."""
+        if index * CHUNK_BYTES == self._filled <= self.ref.size - len(chunk):
+            self.data[self._filled : self._filled + len(chunk)] = chunk
+            self._hasher.update(chunk)
+            self._filled, self.touched = self._filled + len(chunk), time.monotonic()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all chunks have come, and match the digest."""
+        return (self._hasher.digest(), self._filled) == self.ref

@@ -1,31 +1,35 @@
-"""msgpack, with one error for everything that can be wrong with bytes from outside."""
+"""Encodes values as MessagePack, and checks them against a declared type when it decodes them."""
 
-import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-import msgpack
+import msgspec
+from msgspec import msgpack
 
 from add_package.errors import Malformed
 
 
-class _Reused(threading.local):
-    """A new packer allocates more memory than most of our records take time to pack."""
-
-    def __init__(self) -> None:
-        self.packer = msgpack.Packer()
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The base of every typed message. It travels as its class's name and its fields in order."""
 
 
-_reused = _Reused()
+def pack(value: object, extend: Callable[[Any], object] | None = None) -> bytes:
+    """Encodes a value. `extend` converts the objects that MessagePack has no form for."""
+    return msgpack.encode(value, enc_hook=extend)
 
 
-def pack(value: object, default: Callable[[Any], object] | None = None) -> bytes:
-    return msgpack.packb(value, default=default) if default else _reused.packer.pack(value)
-
-
-def unpack(data: bytes | memoryview, **options: Any) -> Any:
-    """Sequences arrive as tuples. msgpack refuses nesting beyond 1,024 levels."""
+def unpack(
+    data: bytes | memoryview | msgspec.Raw,
+    kind: Any = Any,
+    extend: Callable[[int, memoryview], object] | None = None,
+) -> Any:
+    """Decodes a value of the type `kind`, or raises `Malformed`. `extend` undoes `pack`'s."""
+    decoder = msgpack.Decoder(kind, ext_hook=extend) if extend else _decoder(kind)
     try:
-        return msgpack.unpackb(data, use_list=False, strict_map_key=False, **options)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise Malformed(f"not valid msgpack ({error!r:.200})") from error
+        return decoder.decode(data)
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise Malformed(f"not a valid message ({error!s:.200})") from error
+
+
+_decoder = cache(msgpack.Decoder)

@@ -12,9 +12,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import msgpack
 import numpy
 import torch
+from msgspec.msgpack import Ext
 
 from add_package.errors import Error, Malformed
 from add_package.wire.blob import Blob
@@ -74,10 +74,12 @@ def encode(value: object) -> Blob:
     buffers: list[bytes | memoryview] = []
     offset = 0
 
-    def describe(item: object) -> object:
+    def describe(item: Any) -> object:
         nonlocal offset
         if isinstance(item, torch.dtype):
-            return msgpack.ExtType(_DTYPE, pack(_NAMES[item]))
+            return Ext(_DTYPE, pack(_NAMES[item]))
+        if base := next((kind for kind in (int, float, str) if isinstance(item, kind)), None):
+            return base(item)  # A subclass of one of those, such as NumPy's float64.
         if not isinstance(item, torch.Tensor):
             raise TypeError(f"a {type(item).__name__} cannot be part of a tile job")
         fields = [_NAMES[item.dtype], list(item.shape), memory_order(item), offset]
@@ -86,7 +88,7 @@ def encode(value: object) -> Blob:
         gap = bytes(-len(data) % _ALIGNMENT)
         buffers.extend([data, gap])
         offset += len(data) + len(gap)
-        return msgpack.ExtType(_TENSOR, pack(fields))
+        return Ext(_TENSOR, pack(fields))
 
     header = pack(value, describe)
     head = _HEADER_SIZE.pack(len(header)) + header
@@ -100,15 +102,25 @@ def decode(data: memoryview) -> Any:
     header_end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
     start = header_end + -header_end % _ALIGNMENT
 
-    def rebuild(code: int, fields: bytes) -> object:
+    def rebuild(code: int, fields: memoryview) -> object:
         match code, unpack(fields):
             case 2, str(name) if name in _DTYPES:
                 return _DTYPES[name]
-            case 1, (str(name), tuple(shape), tuple(order), int(offset)) if name in _DTYPES:
-                return _view(data, start, _DTYPES[name], shape, order, offset)
+            case 1, (str(name), list(shape), list(order), int(offset)) if name in _DTYPES:
+                return _view(data, start, _DTYPES[name], tuple(shape), tuple(order), offset)
         raise Malformed("a payload holds something that is not a tensor")
 
-    return unpack(memoryview(data)[_HEADER_SIZE.size : header_end], ext_hook=rebuild)
+    try:
+        return _with_tuples(unpack(data[_HEADER_SIZE.size : header_end], extend=rebuild))
+    except RecursionError:
+        raise Malformed("a payload is nested too deeply") from None
+
+
+def _with_tuples(value: Any) -> Any:
+    """Turns the lists in a decoded value into tuples, which programs and regions are made of."""
+    if type(value) is list:
+        return tuple(map(_with_tuples, value))
+    return {k: _with_tuples(v) for k, v in value.items()} if type(value) is dict else value
 
 
 def _view(

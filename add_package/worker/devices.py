@@ -42,7 +42,7 @@ class Device:
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cpu()
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Waits for what was computed, and raises its errors."""
 
 
@@ -72,7 +72,7 @@ class _Cuda(Device):
         self._outward.synchronize()
         return pinned
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         self._compute.synchronize()
 
 
@@ -93,7 +93,7 @@ class _Mps(Device):
     def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cpu()
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         torch.mps.synchronize()
 
 

@@ -1,160 +1,190 @@
 """A worker's job loop: the next jobs are fetched, and the last results sent, while one computes.
 
-fetching thread   claim -> download -> to the device
-main thread                              -> compute
-sending thread                                 -> from the device -> upload -> commit
+fetching thread   claim -> Handler.prepare
+main thread                                -> Handler.compute
+sending thread                                                -> Handler.encode -> commit
 """
 
+import contextlib
 import logging
 import math
+import operator
+import os
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from msgspec import Raw
+
 from add_package.broker.connection import CommandRefused
+from add_package.broker.messages import Done, Failed, InFile, InParts, Job, Outcome, Returned, Times
 from add_package.broker.worker_queue import Claim, ClaimLost, WorkerQueue
-from add_package.errors import Malformed, RedisUnavailable
-from add_package.worker.handler import TASK, Compute, Finish, Prepare, Sweepable
+from add_package.errors import RedisUnavailable
+from add_package.storage.host_cache import HostCache
+from add_package.wire.blob import Blob, Ref
+from add_package.wire.packing import pack, unpack
+from add_package.wire.pickling import Pickled
+from add_package.worker.devices import Device
+from add_package.worker.handler import Handler, JobInputs, Output
 from add_package.worker.prefetch import PrefetchPolicy
 from add_package.worker.status_page import StatusPage
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
+# A sweep costs a round trip for each master. This is often enough to free memory between calls.
 _SWEEP_SECONDS = 0.5
-# A Redis that restarts is back sooner, and is not worth a line in the log.
+# A Redis that restarts is back sooner than this, and is not worth a line in the log.
 _QUIET_SECONDS = 10.0
-_RETURNED = {"type": "returned"}
+# A task's result up to this size is copied, which then takes a few milliseconds at most.
+_COPIED_BYTES = 4 << 20
 
 
 class _Fetched(NamedTuple):
     claim: Claim
-    compute: Compute
-    # The first two of its `Times`.
-    times: tuple[float, float]
+    job: Job
+    prepared: Any
+    # The first two of its `Times`, and its `claiming`.
+    fetching: float
+    fetched: float
+    claiming: float | None
     # Its share of the claim's round trip, in seconds.
     trip: float
-    # When the claim began, if this was its first job.
-    claiming: float | None
 
 
 class _Computed(NamedTuple):
-    finish: Finish
-    # The first four of its `Times`.
-    times: tuple[float, ...]
+    handler: Handler[Any, Any]
+    output: Output
+    # The first four of its `Times`, and its `claiming`.
+    times: tuple[float, float, float, float]
     claiming: float | None
 
 
-# What makes a result, or else a message that is ready.
-_Outcome = _Computed | dict[str, Any]
+class _ClaimInputs(JobInputs):
+    """Fetches the blobs of a claimed job, through Redis and the host's cache."""
+
+    def __init__(self, claim: Claim, queue: WorkerQueue, host_cache: HostCache) -> None:
+        self.master, self._claim = claim.master, claim
+        self._queue, self._host_cache = queue, host_cache
+
+    def fetch(self, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
+        return self._queue.fetch(self._claim, refs)
+
+    def fetch_shared(self, refs: Iterable[Ref], *, mapped: bool = False) -> dict[Ref, memoryview]:
+        return self._host_cache.fetch(self.master, self.fetch, refs, mapped=mapped)
 
 
 class JobLoop:
+    """Runs the jobs of one worker, each by the handler for its kind."""
+
     def __init__(
         self,
-        connect: Callable[[], WorkerQueue],
-        handlers: dict[str, Prepare],
-        caches: Sequence[Sweepable],
+        inward: WorkerQueue,
+        outward: WorkerQueue,
+        handlers: Sequence[Handler[Any, Any]],
+        device: Device,
+        host_cache: HostCache,
         status_page: StatusPage,
-        check_health: Callable[[], None],
     ) -> None:
-        """`check_health` raises if a job has left the process unusable."""
-        self._handlers, self._caches, self._status_page = handlers, caches, status_page
-        self._check_health = check_health
-        self._inward, self._outward = connect(), connect()
-        _check_server(self._inward)
-        self._pace = PrefetchPolicy()
+        """`inward` is the fetching thread's queue, and `outward` the sending thread's."""
+        self._inward, self._outward, self._handlers = inward, outward, handlers
+        self._device, self._host_cache, self._status_page = device, host_cache, status_page
+        self._handler_of = {kind: handler for handler in handlers for kind in handler.job_types}
+        self._any_job = reduce(operator.or_, self._handler_of)
+        self._prefetch = PrefetchPolicy()
         self._next_sweep = self._send_seconds = 0.0
-        self._waits_for_bell = False
-        # The start and end of the latest commit, until a result has told them.
-        self._untold_commit: tuple[float, float] | None = None
+        self._waits_for_work = False
+        # The start and end of the latest commit, until a result has reported them.
+        self._last_commit: tuple[float, float] | None = None
 
         lock = threading.Lock()
         self._may_fetch, self._may_compute, self._may_send = (
             threading.Condition(lock) for _ in range(3)
         )
         self._ready: deque[_Fetched] = deque()
-        # More is claimed once no more than this many are ready. -1: once the worker is idle.
+        # More is claimed once no more than this many are ready. -1 means once the worker is idle.
         self._low_water = 0
         self._running: Claim | None = None
         self._started = 0.0
-        # Until they are committed.
-        self._outgoing: list[tuple[Claim, _Outcome]] = []
+        # Outcomes stay here until they are committed.
+        self._outgoing: list[tuple[Claim, _Computed | Outcome]] = []
+        try:
+            inward.connection.check_commands()
+        except CommandRefused:
+            raise  # The worker does not start, and its supervisor tells the masters why.
+        except RedisUnavailable as error:
+            log.debug("%s", error)  # The loop waits for it.
 
-    def run(self, on_failure: Callable[[BaseException], None]) -> NoReturn:
-        def guarded(work: Callable[[], None]) -> None:
-            try:
-                _forever(work)
-            except BaseException as error:
-                on_failure(error)
-
+    def run(self) -> NoReturn:
+        """Runs jobs until the process ends, which it does if one of the three threads fails."""
         for work in (self._fetch_some, self._send_some):
-            threading.Thread(target=guarded, args=[work], daemon=True).start()
-        _forever(self._compute_one)
+            threading.Thread(target=_repeat_or_exit, args=[work], daemon=True).start()
+        _repeat_or_exit(self._compute_one)
 
     @property
     def _is_idle(self) -> bool:
         return not (self._running or self._ready)
 
     def _fetch_some(self) -> None:
+        """Claims a batch of jobs once there is room for it, and prepares each."""
         self._wait_for_room()
-        _patiently(self._sweep)
-        # Set before looking, so that a job that ends in between rings the bell.
-        self._waits_for_bell = not (idle := self._is_idle)
-        started = time.perf_counter()
-        claims, more = _patiently(partial(self._inward.claim, self._pace.wishes(idle=idle)))
+        _until_redis_answers(self._sweep)
+        # This is set before looking, so that a job that ends in between wakes this thread.
+        self._waits_for_work = not (idle := self._is_idle)
+        started, request = time.perf_counter(), self._prefetch.request(idle=idle)
+        claims, more = _until_redis_answers(partial(self._inward.claim, request))
         if not claims:
             self._low_water = 0
             if not self._ready:
-                _patiently(self._inward.wait_for_bell)
+                _until_redis_answers(self._inward.wait_for_work)
             return
-        self._waits_for_bell = False
-        # The last of some quick tasks: asking again before it is done would only delay its result.
-        is_last = claims[0].kind == TASK and not more
-        self._low_water = -1 if is_last else len(claims) // 2
+        self._waits_for_work = False
+        # After the last of some quick tasks, asking again would only delay their results.
+        self._low_water = -1 if claims[0].is_task and not more else len(claims) // 2
         trip = (time.perf_counter() - started) / len(claims)
         claiming: float | None = started
         for claim in claims:
-            started = time.perf_counter()
-            if compute := self._prepare(claim):
-                times = started, time.perf_counter()
-                with self._may_compute:
-                    self._ready.append(_Fetched(claim, compute, times, trip, claiming))
-                    self._may_compute.notify()
+            if self._prepare(claim, claiming, trip):
                 claiming = None
 
-    def _prepare(self, claim: Claim) -> Compute | None:
+    def _prepare(self, claim: Claim, claiming: float | None, trip: float) -> bool:
+        """Makes a job ready, or else ends its claim and returns False."""
+        started = time.perf_counter()
         self._status_page.set_claim("fetching", claim)
         try:
-            if claim.kind not in self._handlers:
-                raise Malformed(f"this worker knows no job of the kind {claim.kind!r}")
-            return self._handlers[claim.kind](claim, partial(self._inward.fetch, claim))
-        except CommandRefused:
-            message = _failure()
-        except (ClaimLost, RedisUnavailable):
-            message = _RETURNED
-        except Exception:
-            message = _failure()
+            job = unpack(claim.record.job, self._any_job)
+            inputs = _ClaimInputs(claim, self._inward, self._host_cache)
+            prepared = self._handler_of[type(job)].prepare(job, inputs)
+        except Exception as error:
+            is_lost = isinstance(error, ClaimLost | RedisUnavailable)
+            outcome = (
+                Returned() if is_lost and not isinstance(error, CommandRefused) else _failure()
+            )
+            with self._may_send:
+                self._send(claim, outcome)
+            return False
         finally:
             self._status_page.set_claim("fetching", None)
-        with self._may_send:
-            self._send(claim, message)
-        return None
+        fetched = _Fetched(claim, job, prepared, started, time.perf_counter(), claiming, trip)
+        with self._may_compute:
+            self._ready.append(fetched)
+            self._may_compute.notify()
+        return True
 
     def _has_room(self) -> bool:
         last = self._ready[-1].claim if self._ready else self._running
-        return not last or (len(self._ready) <= self._low_water and self._pace.batch(last) > 0)
+        return not last or (len(self._ready) <= self._low_water and self._prefetch.batch(last) > 0)
 
     def _wait_for_room(self) -> None:
-        """Meanwhile, it gives back what waits behind a task that takes too long."""
+        """Waits until more may be claimed. It gives back what waits behind a task that is late."""
         with self._may_fetch:
             while True:
                 current = self._running or (self._ready[0].claim if self._ready else None)
-                patience = current and self._pace.patience(current)
+                patience = current and self._prefetch.patience(current)
                 if self._running and patience and time.perf_counter() - self._started > patience:
                     self._give_back()
                     self._may_fetch.wait()
@@ -166,41 +196,44 @@ class JobLoop:
     def _give_back(self) -> None:
         self._low_water = -1
         while self._ready:
-            self._send(self._ready.pop().claim, _RETURNED)
+            self._send(self._ready.pop().claim, Returned())
 
     def _sweep(self) -> None:
         if time.monotonic() >= self._next_sweep:
-            for cache in self._caches:
-                cache.sweep(self._inward.live_digests)
+            for handler in self._handlers:
+                handler.sweep(self._inward.live_digests)
+            self._host_cache.sweep(self._inward.live_digests)
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
 
     def _may_start(self) -> bool:
         """A task may hold the GIL, so results leave first unless it is known to be harmless."""
-        return bool(self._ready) and len(self._outgoing) <= 2 * self._pace.batch(
-            self._ready[0].claim
-        )
+        if not self._ready:
+            return False
+        return len(self._outgoing) <= 2 * self._prefetch.batch(self._ready[0].claim)
 
     def _compute_one(self) -> None:
+        """Computes the next job that is ready, and hands its outcome to the sending thread."""
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
-            claim, compute, (fetching, fetched), trip, claiming = self._ready.popleft()
+            claim, job, prepared, fetching, fetched, claiming, trip = self._ready.popleft()
             self._running, self._started = claim, time.perf_counter()
             if len(self._ready) == self._low_water:
                 self._may_fetch.notify()
         self._status_page.set_claim("running", claim)
-        outcome: _Outcome
+        handler = self._handler_of[type(job)]
+        outcome: _Computed | Outcome
         try:
-            outcome = _Computed(
-                compute(), (fetching, fetched, self._started, time.perf_counter()), claiming
-            )
+            output = self._frozen(claim, handler.compute(job, prepared))
+            times = fetching, fetched, self._started, time.perf_counter()
+            outcome = _Computed(handler, output, times, claiming)
         except Exception:
             outcome = _failure()
-        del compute  # With it go the job's inputs.
+        del prepared  # The job's inputs go with it.
         self._status_page.set_claim("running", None)
         self._status_page.count_job()
         seconds = time.perf_counter() - self._started
-        was_late = seconds > (self._pace.patience(claim) or seconds)
-        self._pace.note(claim, seconds, trip + fetched - fetching + self._send_seconds)
+        was_late = seconds > (self._prefetch.patience(claim) or seconds)
+        self._prefetch.note(claim, seconds, trip + fetched - fetching + self._send_seconds)
         with self._may_send:
             self._running = None
             self._send(claim, outcome)
@@ -208,86 +241,98 @@ class JobLoop:
                 self._give_back()  # If it held the GIL, the supervisor has taken them away.
             if not self._ready:
                 self._may_fetch.notify()
-        if claim.kind == TASK or isinstance(outcome, dict):
-            self._end_if_unhealthy()
+        if claim.is_task or isinstance(outcome, Failed):
+            self._check_device()
 
-    def _end_if_unhealthy(self) -> None:
+    def _frozen(self, claim: Claim, output: Output) -> Output:
+        """Keeps the next task from changing a pickled result while that is being sent."""
+        if not isinstance(pickled := output.payload, Pickled):
+            return output
+        if file := self._save(claim, pickled):
+            return Output(output.result, file)
+        if pickled.size < _COPIED_BYTES:
+            return Output(output.result, pickled.snapshot())
+        blob = Blob(pickled.buffers)
+        assert blob.ref  # It is hashed now. If it does change, the task runs again.
+        return Output(output.result, blob)
+
+    def _check_device(self) -> None:
+        """Raises, once all outcomes are sent, if a failed CUDA assertion has spoilt the process."""
         try:
-            self._check_health()
+            self._device.synchronize()
         except Exception:
             with self._may_compute:
                 self._may_compute.wait_for(lambda: not self._outgoing)
             raise
 
-    def _send(self, claim: Claim, outcome: _Outcome) -> None:
+    def _send(self, claim: Claim, outcome: _Computed | Outcome) -> None:
         self._outgoing.append((claim, outcome))
         self._may_send.notify()
 
     def _send_some(self) -> None:
+        """Uploads the results that wait, and commits them together."""
         with self._may_send:
             self._may_send.wait_for(lambda: self._outgoing)
             batch = list(self._outgoing)
         started = time.perf_counter()
-        if self._waits_for_bell and self._is_idle:
-            self._waits_for_bell = False
-            _patiently(self._outward.ring_own_bell)  # Now idle, it may take what it left before.
-        messages: list[tuple[Claim, dict[str, Any]]] = []
-        for claim, outcome in batch:
-            message = outcome if isinstance(outcome, dict) else self._upload(claim, outcome)
-            messages.append((claim, message))
-            if "parts" in message:  # A batch has one token, and the master files parts by that.
-                break
+        if self._waits_for_work and self._is_idle:
+            self._waits_for_work = False
+            _until_redis_answers(self._outward.wake)  # Now idle, it may take what it left before.
+        outcomes: list[tuple[Claim, Outcome]] = []
+        for claim, waiting in batch:
+            outcome = self._upload(claim, waiting) if isinstance(waiting, _Computed) else waiting
+            outcomes.append((claim, outcome))
+            if isinstance(outcome, Done) and isinstance(outcome.payload, InParts):
+                break  # A batch has one token, and the master files parts by that.
         committing = time.perf_counter()
-        _patiently(partial(self._outward.commit, messages))
-        committed = time.perf_counter()
-        self._untold_commit = committing, committed
-        self._send_seconds = (committed - started) / len(messages)
+        _until_redis_answers(partial(self._outward.commit, outcomes))
+        self._last_commit = committing, time.perf_counter()
+        self._send_seconds = (self._last_commit[1] - started) / len(outcomes)
         with self._may_compute:
-            del self._outgoing[: len(messages)]
+            del self._outgoing[: len(outcomes)]
             self._may_compute.notify()
 
-    def _upload(self, claim: Claim, computed: _Computed) -> dict[str, Any]:
-        started = time.perf_counter()
+    def _upload(self, claim: Claim, computed: _Computed) -> Outcome:
+        started, (result, payload) = time.perf_counter(), computed.output
         try:
-            body, payload = computed.finish()
-            named = _patiently(partial(self._outward.stream, claim, payload)) if payload else {}
+            if payload is not None and not isinstance(payload, InFile):
+                blob = computed.handler.encode(payload)
+                upload = partial(self._outward.upload, claim, blob)
+                payload = self._save(claim, blob) or _until_redis_answers(upload)
+            packed = Raw(pack(result))
         except ClaimLost:
-            return _RETURNED
+            return Returned()
         except Exception:
             return _failure()
-        body = {**body, "times": (*computed.times, started, time.perf_counter())}
-        if computed.claiming is not None:
-            body["claiming"] = computed.claiming
-        if self._untold_commit:
-            body["last_commit"], self._untold_commit = self._untold_commit, None
-        return {"type": "done", "body": body, **named}
+        last_commit, self._last_commit = self._last_commit, None
+        times = Times(*computed.times, started, time.perf_counter(), computed.claiming, last_commit)
+        return Done(packed, times, payload)
+
+    def _save(self, claim: Claim, payload: Blob | Pickled) -> InFile | None:
+        """Leaves a large result in the host's cache, if its master reads that too."""
+        if claim.record.host_cache != str(self._host_cache.folder):
+            return None
+        path = self._host_cache.save(f"{claim.job_id}{claim.token}.result", payload)
+        return InFile(str(path)) if path else None
 
 
-def _failure() -> dict[str, Any]:
-    """As text, so that the traceback's frames and their tensors are freed."""
-    return {"type": "failed", "traceback": traceback.format_exc()[-20_000:]}
+def _failure() -> Failed:
+    """Returns the exception in hand as text, so that its frames and their tensors are freed."""
+    return Failed(traceback.format_exc()[-20_000:])
 
 
-def _forever(work: Callable[[], None]) -> NoReturn:
-    while True:
-        work()
-
-
-def _check_server(queue: WorkerQueue) -> None:
-    """Keeps a worker that Redis would refuse from starting. Its supervisor tells the masters."""
+def _repeat_or_exit(work: Callable[[], None]) -> NoReturn:
     try:
-        queue.check_commands()
-    except CommandRefused:
-        raise
-    except RedisUnavailable as error:
-        log.debug("%s", error)  # The loop waits for it.
+        while True:
+            work()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            traceback.print_exc()
+    os._exit(1)
 
 
-def _patiently(action: Callable[[], _T]) -> _T:
-    """Tries until Redis is back, unless it refuses the command for good.
-
-    It is the supervisor that decides when to give up.
-    """
+def _until_redis_answers(action: Callable[[], _T]) -> _T:
+    """Retries with backoff, unless Redis refuses for good. The supervisor decides when to stop."""
     pause, warn_at = 0.05, time.monotonic() + _QUIET_SECONDS
     while True:
         try:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from add_package.broker.jobs import TILE_FAMILY
 from add_package.broker.worker_queue import Claim, ClaimRequest
-from add_package.worker.handler import TASK
 
 _BATCH_SECONDS, _MAX_BATCH = 0.02, 128
 _QUICK_SECONDS = 0.05
@@ -32,22 +31,22 @@ class PrefetchPolicy:
         self._debts: dict[str, float] = {}
         self._lock = threading.Lock()
 
-    def wishes(self, *, idle: bool) -> ClaimRequest:
+    def request(self, *, idle: bool) -> ClaimRequest:
         with self._lock:
             batches = {
                 name: family.batch for name, family in self._families.items() if family.batch
             }
-            debtors = sorted(self._debts, key=self._debts.__getitem__)
-        return ClaimRequest(idle, debtors, {TILE_FAMILY: 1, **batches})
+            overserved = sorted(self._debts, key=self._debts.__getitem__)
+        return ClaimRequest(idle, overserved, {TILE_FAMILY: 1, **batches})
 
     def batch(self, claim: Claim) -> int:
         """How many such jobs are claimed at once. 0 if no transfer should overlap this one."""
         family = self._families.get(claim.family)
-        return family.batch if family else int(claim.kind != TASK)
+        return family.batch if family else int(not claim.is_task)
 
     def patience(self, claim: Claim) -> float | None:
         """The seconds after which the jobs behind this task should go to other workers."""
-        if claim.kind != TASK:
+        if not claim.is_task:
             return None  # A tile that is late is raced by its master.
         family = self._families.get(claim.family)
         return _QUICK_SECONDS + (3 * family.seconds if family else 0)
@@ -55,7 +54,7 @@ class PrefetchPolicy:
     def note(self, claim: Claim, seconds: float, transfer_seconds: float) -> None:
         with self._lock:
             self._charge(claim.master, seconds)
-            if claim.kind != TASK:
+            if not claim.is_task:
                 return
             before = self._families.pop(claim.family, _Family(seconds, 0))
             # Quick to believe bad news, and slow to believe good news.

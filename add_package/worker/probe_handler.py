@@ -1,16 +1,14 @@
 """One real convolution, at a worker's start and whenever `doctor` asks."""
 
 import time
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from add_package.broker.worker_queue import Claim
 from add_package.errors import Error
-from add_package.wire.blob import Ref
 from add_package.worker.devices import Device
-from add_package.worker.handler import Compute, Fetch, Finish
+from add_package.worker.handler import Handler, JobInputs, Output
+from add_package.worker.probe import ProbeJob, ProbeResult
 
 # Long enough for a CPU quota, or a second worker on the same core, to show.
 _SECONDS = 0.2
@@ -45,15 +43,18 @@ def measure_speed(device: Device) -> float:
     return count * flops / seconds / 1e9
 
 
-def prepare_probe(device: Device, claim: Claim, fetch: Fetch) -> Compute:
-    started = time.perf_counter()
-    fetch([Ref(*claim.body["ballast"])])
-    body: dict[str, Any] = {"download_seconds": time.perf_counter() - started}
+class ProbeHandler(Handler[ProbeJob, None]):
+    """Answers the probes of `probe.py`."""
 
-    def compute() -> Finish:
-        if claim.body["compute"]:
-            check_convolution(device)
-            body["gflops"] = measure_speed(device)
-        return lambda: (body, None)
+    job_types = (ProbeJob,)
 
-    return compute
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def prepare(self, job: ProbeJob, inputs: JobInputs) -> None:
+        inputs.fetch([job.padding])
+
+    def compute(self, job: ProbeJob, prepared: None) -> Output:
+        if job.computes:
+            check_convolution(self._device)
+        return Output(ProbeResult(measure_speed(self._device) if job.computes else 0.0))

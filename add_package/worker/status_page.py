@@ -3,15 +3,20 @@
 It costs a job no system call, and can still be read after the worker has crashed.
 """
 
+import contextlib
 import json
 import mmap
 import struct
+from collections.abc import Iterator
 from typing import Any, Literal
 
+from msgspec import Raw
+
+from add_package.broker.messages import JobRecord
 from add_package.broker.worker_queue import Claim
 
 PAGE_BYTES = 8192
-_CLAIM = struct.Struct("16s16s16s8sd")  # master, job, token, kind, time limit
+_CLAIM = struct.Struct("16s16s16sd")  # master, job, token, time limit
 _BEATS, _JOBS_DONE, _HAS_GREETING, _GREETING = 0, 8, 16, 256
 _PLACES = {"running": 64, "fetching": 128}
 
@@ -39,14 +44,24 @@ class StatusPage:
 
     def set_claim(self, place: Literal["running", "fetching"], claim: Claim | None) -> None:
         claim = claim or Claim("", "", "")
-        limit = claim.body.get("time_limit") or 0
-        _CLAIM.pack_into(self._page, _PLACES[place], *map(str.encode, claim[:4]), limit)
+        _CLAIM.pack_into(self._page, _PLACES[place], *map(str.encode, claim[:3]), claim.time_limit)
 
     def claim(self, place: Literal["running", "fetching"]) -> Claim | None:
-        """Of its body, it has only the time limit."""
+        """Returns the claim that is in this place. Of its record, only the time limit is known."""
         *fields, limit = _CLAIM.unpack_from(self._page, _PLACES[place])
-        master, job_id, token, kind = (field.rstrip(b"\0").decode() for field in fields)
-        return Claim(master, job_id, token, kind, {"time_limit": limit}) if master else None
+        master, job_id, token = (field.rstrip(b"\0").decode() for field in fields)
+        return Claim(master, job_id, token, JobRecord(Raw(), time_limit=limit)) if master else None
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Shows the worker as idle while its job waits for a process that it watches itself. The
+        supervisor would take a job that uses no CPU for one that hangs."""
+        claim = self.claim("running")
+        self.set_claim("running", None)
+        try:
+            yield
+        finally:
+            self.set_claim("running", claim)
 
     def greet(self, **facts: Any) -> None:
         """Once, when the worker is ready or knows that it cannot be."""

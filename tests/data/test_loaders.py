@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from add_package import worker_main as process
 from add_package.broker.worker_queue import Claim
 from add_package.data import loaders, tables
 from add_package.data.loader_handle import Patience
@@ -156,9 +155,9 @@ def test_a_waiting_worker_shows_its_supervisor_no_job(tmp_path):
         (tmp_path / "page").open("r+b") as page,
         contextlib.closing(StatusPage(page.fileno())) as status_page,
     ):
-        status_page.set_claim("running", Claim("a" * 16, "b" * 16, "c" * 16, "round"))
+        status_page.set_claim("running", Claim("a" * 16, "b" * 16, "c" * 16))
         running = status_page.claim("running")
-        with process._waiting(status_page):
+        with status_page.waiting():
             assert status_page.claim("running") is None
         assert running and status_page.claim("running") == running
 

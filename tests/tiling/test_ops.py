@@ -16,24 +16,24 @@ from support import SPLITS, check, conv, randn, randomize
 
 @pytest.mark.parametrize(("split", "tile"), [("batch", 2), ("space", 4), ("channel", 1)])
 @pytest.mark.parametrize("name", OPS)
-def test_op_is_exact_on_the_workers(cluster, name, split, tile):
+def test_op_is_exact_on_the_workers(in_process, name, split, tile):
     model = between_convolutions(OPS[name])
     model.zero_grad()
-    assert check(model, cluster, randn(3, 3, 13, 10), split=split, tile=tile).on_master == {}
+    assert check(model, in_process, randn(3, 3, 13, 10), split=split, tile=tile).on_master == {}
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_op_gives_pytorchs_strides_and_float32_values(cluster, name):
+def test_op_gives_pytorchs_strides_and_float32_values(in_process, name):
     """Float32 takes other kernels, and channels-last weights, on the workers."""
     model = between_convolutions(OPS[name])[:2].float()
     model.zero_grad()
     close = {"rtol": 1e-3, "atol": 1e-3}
     for form in (torch.contiguous_format, torch.channels_last):
         x = torch.randn(3, 3, 13, 10).contiguous(memory_format=form)
-        check(model, cluster, x, split="space", tile=6, tolerance=close)
+        check(model, in_process, x, split="space", tile=6, tolerance=close)
         model.zero_grad()
     with torch.no_grad():
-        check(model, cluster, x, split="space", tile=6, tolerance=close)
+        check(model, in_process, x, split="space", tile=6, tolerance=close)
 
 
 OTHER_RANKS = {
@@ -82,11 +82,11 @@ OTHER_RANKS = {
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("name", OTHER_RANKS)
-def test_other_ranks_are_exact_on_the_workers(cluster, name, split):
+def test_other_ranks_are_exact_on_the_workers(in_process, name, split):
     layers, shape = OTHER_RANKS[name]
     model = randomize(nn.Sequential(*layers()).double())
     tile = 4 if split == "space" else 1
-    assert check(model, cluster, randn(*shape), split=split, tile=tile).on_master == {}
+    assert check(model, in_process, randn(*shape), split=split, tile=tile).on_master == {}
 
 
 class OneDevice(TorchDispatchMode):
@@ -101,13 +101,13 @@ class OneDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*OPS, "dropout"])
-def test_a_tile_leaves_no_tensor_on_the_wrong_device(cluster, monkeypatch, name):
+def test_a_tile_leaves_no_tensor_on_the_wrong_device(in_process, monkeypatch, name):
     programs, forward = [], Passes.forward
     monkeypatch.setattr(
         Passes, "forward", lambda p, *a: programs.append(p.program) or forward(p, *a)
     )
     model = between_convolutions(OPS.get(name, nn.Dropout()))
-    ap.distribute(model, cluster, split="space", tile=7)(randn(3, 3, 13, 10).requires_grad_())
+    ap.distribute(model, in_process, split="space", tile=7)(randn(3, 3, 13, 10).requires_grad_())
     for program in programs:
         graph, layout = program.graph, program.layout(program.tiles[-1])
 

@@ -1,7 +1,7 @@
 -- Leases jobs of one list to a worker, and returns {master, jobs left, records}; or notes that it
--- waits. See worker/prefetch.py for `debtors` and `batches`.
+-- waits. See worker/prefetch.py for `overserved` and `batches`.
 local worker, token, idle, turn = ARGV[2], ARGV[3], ARGV[4] == '1', tonumber(ARGV[5])
-local lanes, debtors, batches = words(ARGV[6]), words(ARGV[7]), {}
+local lanes, overserved, batches = words(ARGV[6]), words(ARGV[7]), {}
 for family, count in string.gmatch(ARGV[8], '(%x+)=(%d+)') do batches[family] = tonumber(count) end
 
 -- The id has a fixed place in a record (wire/signing.py), and begins with the job's family.
@@ -39,12 +39,12 @@ end
 
 local function masters_in_turn()
   local live, order, owes = alive(masters_key()), {}, {}
-  for _, master in ipairs(debtors) do owes[master] = true end
+  for _, master in ipairs(overserved) do owes[master] = true end
   for i = 1, #live do
     local master = live[(i + turn) % #live + 1]
     if not owes[master] then table.insert(order, master) end
   end
-  for _, master in ipairs(debtors) do
+  for _, master in ipairs(overserved) do
     if is_alive(masters_key(), master) then table.insert(order, master) end
   end
   return order

@@ -6,7 +6,7 @@ import queue
 import time
 from functools import partial
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Reply, Submission
 from add_package.errors import Error
 from add_package.training import param_groups
 from add_package.training.coordinator import buffer_merge, optimizer_state, round_sizing
@@ -18,7 +18,7 @@ from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import ReplicaHandle
 from add_package.training.coordinator.round_builder import RoundBuilder
 from add_package.training.coordinator.round_sizing import Work
-from add_package.training.messages import Report
+from add_package.training.messages import Report, RoundFailed
 from add_package.training.train_step import buffers_of
 from add_package.wire import pickling
 
@@ -128,7 +128,7 @@ class Coordinator:
     def _send(self, partner: ReplicaHandle, batches: list[Batch], **wishes: bool) -> bool:
         if round_ := self._briefing.next_round(partner, batches, **wishes):
             partner.send(round_)
-            self._team.master.submit(round_.job)
+            self._team.master.submit(round_.job, self._team.outcomes)
         return bool(round_)
 
     def _take(self, partner: ReplicaHandle) -> list[Batch]:
@@ -174,17 +174,17 @@ class Coordinator:
         self._asked = nearest
         self._send(nearest, [], is_last=True, wants_state=is_due or not nearest.member.is_remote)
 
-    def _receive(self, job: Job, outcome: Result | Error) -> None:
+    def _receive(self, job: Submission, outcome: Reply | Error) -> None:
         partners = self._team.partners.values()
         partner = next((p for p in partners if any(r.job is job for r in p.rounds)), None)
         if not partner:
             return
-        if isinstance(outcome, Result):
-            self._attendance.heed_incidents(partner, outcome.body.get("incidents", ()))
+        if isinstance(outcome, Reply):
+            self._attendance.heed_incidents(partner, outcome.result.incidents)
         if isinstance(outcome, Error):
             self._attendance.heed_error(partner, outcome)
-        elif trouble := outcome.body.get("trouble"):
-            self._attendance.heed_trouble(partner, trouble, outcome.body.get("text", ""))
+        elif isinstance(outcome.result, RoundFailed):
+            self._attendance.heed_trouble(partner, outcome.result.cause, outcome.result.text)
         elif job is not partner.rounds[0].job:
             self._attendance.lose(partner)
         else:

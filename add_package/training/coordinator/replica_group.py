@@ -2,17 +2,15 @@
 
 import logging
 import math
-import queue
 import time
 from collections import deque
 from collections.abc import Sequence
 
 import torch
 
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Completions
 from add_package.broker.lanes import PYTHON
 from add_package.broker.master_queue import MasterQueue
-from add_package.errors import Error
 from add_package.planning.profiler import WorkerProfile, profiler_of
 from add_package.training.coordinator import optimizer_state, round_sizing
 from add_package.training.coordinator.data_payload import DataPayload
@@ -34,7 +32,7 @@ class ReplicaGroup:
         self.merged = OuterOptimizer(parameters)
         # By worker id.
         self.partners: dict[str, ReplicaHandle] = {}
-        self.outcomes: queue.SimpleQueue[tuple[Job, Result | Error]] = queue.SimpleQueue()
+        self.outcomes = Completions()
         self._data: DataPayload | None = None
         # By host, one bit per block.
         self.stocked: dict[str, int] = {}

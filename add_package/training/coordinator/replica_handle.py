@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from add_package.broker.jobs import Hold, Job
+from add_package.broker.jobs import KeepAlive, Submission
 from add_package.planning.profiler import WorkerProfile
 from add_package.training.coordinator.batch_queue import Batch
 from add_package.training.messages import Data, Report
@@ -18,7 +18,7 @@ _LOADER_START_SECONDS = 30.0
 
 
 class Round(NamedTuple):
-    job: Job
+    job: Submission
     batches: list[Batch]
     # One bit for each block of data that it carries, and for each that it should find in stock.
     blocks: int
@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 class ReplicaHandle:
     def __init__(self, member: WorkerProfile, like: torch.Tensor, seconds_per_batch: float) -> None:
-        self.member, self.hold, self.serial = member, Hold(), 0
+        self.member, self.hold, self.serial = member, KeepAlive(), 0
         # What it has sent and been sent, added up.
         self.weights = torch.zeros_like(like)
         # The oldest first: one is trained while the next travels.

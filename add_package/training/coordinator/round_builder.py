@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from add_package.broker.jobs import Job
+from add_package.broker.jobs import Submission
 from add_package.data.rng import derive_seed
 from add_package.tiling import precision
 from add_package.training.coordinator import (
@@ -19,7 +19,7 @@ from add_package.training.coordinator.model_payload import ModelPayload
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import ReplicaHandle, Round
 from add_package.training.delta_compression import Change
-from add_package.training.messages import ROUND, Opening, Order, pack_indices
+from add_package.training.messages import Opening, Order, RoundJob, pack_indices
 from add_package.training.train_step import TrainStep
 from add_package.wire.blob import Blob
 
@@ -72,26 +72,14 @@ class RoundBuilder:
         ]
         order = Order(opening, pull, packed, blocks, budget, is_last, wants_state)
         payload = pickle_pieces.pickled(order, "The sampler's indices").snapshot()
-        body = {
-            "worker": member.id,
-            "copy": partner.hold.digest,
-            "serial": partner.serial,
-            "order": payload.ref,
-            "modules": self._modules.ref,
-        }
-        outcomes = team.outcomes
-        job = Job(
-            ROUND,
-            body,
-            lambda *outcome: outcomes.put(outcome),
+        names = member.id, partner.hold.digest, partner.serial
+        job = Submission(
+            RoundJob(*names, payload.ref, self._modules.ref, partner.is_measured),
             inputs=[payload],
             shared=[self._modules],
             spare=[*self.script.blobs, *self.data.blobs] if opening else (),
-            holds=[partner.hold],
+            keep_alive=[partner.hold],
             pin=member.id,
-            # A copy that has trained nothing is not worth waiting for, behind a long task.
-            may_be_stolen=not partner.is_measured,
-            max_crashes=1,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",
         )

@@ -1,0 +1,39 @@
+"""The job that carries a task to a worker, and its result."""
+
+from add_package.broker.messages import Job, Policy, Result
+from add_package.wire.blob import Ref
+
+
+class TaskResult(Result, frozen=True):
+    """Its payload is the pickle of what the task returned, or of what it raised."""
+
+    # None if the task returned.
+    traceback: str | None
+    # The worker's version of Python, if the pickle holds bytecode.
+    python: str | None
+
+    def describe_error(self) -> str | None:
+        return self.traceback and self.traceback.rstrip().rpartition("\n")[2]
+
+
+class TaskJob(Job, frozen=True):
+    """Asks a worker to call a pickled function with pickled arguments."""
+
+    kind, result_type = "task", TaskResult
+
+    function: Ref
+    # The pickle of `(args, kwargs)`, or the path of a file in the host cache that holds it.
+    arguments: Ref | str
+    # The blobs that are for this task alone, and those that other tasks use too.
+    own: list[Ref]
+    stored: list[Ref]
+    # The sources of the user's own modules, and torch's default dtype.
+    modules: Ref
+    dtype: str
+    retries: int
+    time_limit: float
+
+    @property
+    def policy(self) -> Policy:
+        """A task is never raced, because it may have side effects."""
+        return Policy(True, False, self.retries, self.time_limit)
