@@ -31,4 +31,4 @@ def digest() -> str:
 
 
 def scout_source() -> bytes:
-    return (Path(__file__).parent / "scout.py").read_bytes()
+    return (Path(__file__).parent / "bootstrap.py").read_bytes()
