@@ -7,9 +7,9 @@ from pathlib import Path
 
 if __name__ == "__main__":
     set_up = Path(__file__).parent / "scripts" / "run.py"
-    needs = "cloudpickle filelock msgpack paramiko platformdirs psutil redis rich torch"
-    if set_up.exists() and not all(map(importlib.util.find_spec, needs.split())):
-        # A fresh checkout: this makes its environment first.
+    needs = "chardet cloudpickle filelock msgspec packaging paramiko platformdirs psutil redis rich"
+    if set_up.exists() and not all(map(importlib.util.find_spec, [*needs.split(), "torch"])):
+        # In a fresh checkout, that script makes the environment first.
         sys.exit(subprocess.call([sys.executable, str(set_up), "up", *sys.argv[1:]]))
 
     from add_package.cli import init_compute

@@ -1,4 +1,8 @@
-"""What differs between Linux, macOS and Windows. No other module may care."""
+"""Everything that differs between Linux, macOS and Windows, so that no other module has to care.
+
+The topics are folders and files, the network and SSH, cores and memory, starting processes, finding
+and ending processes, this process, and the Redis server.
+"""
 
 import contextlib
 import ctypes
@@ -27,43 +31,27 @@ DELETES_OPEN_FILES = sys.platform != "win32"
 _PR_SET_PDEATHSIG = 1
 
 
-# Files
+# Folders and files
 
 
 def home() -> Path:
-    """The folder for this user's cluster state."""
+    """Returns the folder for this user's cluster state."""
     chosen = os.environ.get("ADD_PACKAGE_HOME")
     return Path(chosen or platformdirs.user_state_dir("add-package", appauthor=False)).absolute()
 
 
-def worker_home() -> Path:
-    """Where a host that was started from the center keeps what it was sent."""
-    return Path(os.environ.get("ADD_PACKAGE_WORKER_HOME") or home())
-
-
-def account_home() -> Path:
-    """Returns the home folder that ssh uses. On POSIX that is the account's, whatever HOME says."""
-    if sys.platform != "win32":
-        import pwd
-
-        with contextlib.suppress(KeyError):
-            return Path(pwd.getpwuid(os.getuid()).pw_dir)
-    return Path.home()
-
-
-def system_ssh_config() -> Path:
-    if sys.platform == "win32":
-        return Path(os.environ.get("PROGRAMDATA", r"C:\ProgramData"), "ssh", "ssh_config")
-    else:
-        return Path("/etc/ssh/ssh_config")
-
-
 def center_folder() -> Path:
+    """Returns the folder for the center's certificate, and its Redis's settings and socket."""
     return home() / "center"
 
 
+def worker_home() -> Path:
+    """Returns the folder in which a host keeps what the center has sent it."""
+    return Path(os.environ.get("ADD_PACKAGE_WORKER_HOME") or home())
+
+
 def working_folder() -> str:
-    """Empty if it has been deleted."""
+    """Returns the current folder, or an empty string if that has been deleted."""
     try:
         return os.getcwd()  # noqa: PTH109
     except OSError:
@@ -71,7 +59,10 @@ def working_folder() -> str:
 
 
 def is_private(folder: Path) -> bool:
-    """Whether it exists, and only this user can write to it. Windows's temporary folders are."""
+    """Says whether the folder exists and only this user can write to it.
+
+    On Windows it need only exist, since temporary folders are private there.
+    """
     try:
         status = folder.lstat()
     except OSError:
@@ -88,6 +79,7 @@ def temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def describe_temporary_disk(error: OSError) -> str:
+    """Returns the message for an error in writing to the temporary folder."""
     folder = f" {tempfile.tempdir}" if tempfile.tempdir else ""
     return (
         f"The temporary folder{folder} on {host_name()} cannot be written to ({error.strerror}). "
@@ -96,7 +88,10 @@ def describe_temporary_disk(error: OSError) -> str:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Atomically, and readable by this user alone. On Windows the user's folders see to that."""
+    """Replaces a file atomically, and lets only this user read it.
+
+    On Windows, the permissions of the user's folders keep others out.
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name)
     try:
@@ -108,7 +103,10 @@ def write_private(path: Path, data: bytes) -> None:
 
 
 def reserve(file: IO[bytes], size: int) -> None:
-    """A full disk then raises here. Under a mapping, it would kill the process."""
+    """Allocates a file's disk space, so that a full disk raises here.
+
+    Under a memory mapping, a full disk would kill the process.
+    """
     if sys.platform == "linux":
         os.posix_fallocate(file.fileno(), 0, size)
     elif sys.platform == "win32":
@@ -121,38 +119,58 @@ def reserve(file: IO[bytes], size: int) -> None:
 
 
 def release_pages(mapping: mmap.mmap) -> None:
-    """Of a shared mapping: they stay in the system's cache. Windows trims them by itself."""
+    """Drops a shared mapping's pages from this process's memory.
+
+    They stay in the system's cache. Windows trims them by itself.
+    """
     if sys.platform != "win32":
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-# The network
+# The network and SSH
 
 
 def host_name() -> str:
+    """Returns this computer's name, in lower case and without its domain."""
     return socket.gethostname().split(".")[0].lower()
 
 
 def own_addresses() -> list[str]:
-    """On every network that this computer is on, loopback included."""
+    """Returns this computer's IP addresses on every network that is up, loopback included."""
     down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
-    found = (
-        item for name, items in psutil.net_if_addrs().items() if name not in down for item in items
-    )
-    return [item.address for item in found if item.family in (socket.AF_INET, socket.AF_INET6)]
+    found = (a for name, own in psutil.net_if_addrs().items() if name not in down for a in own)
+    return [a.address for a in found if a.family in (socket.AF_INET, socket.AF_INET6)]
 
 
 def connect_by_file(path: Path, timeout: float | None) -> socket.socket | None:
-    """None where no such Unix socket listens."""
+    """Connects to a Unix socket, or returns None if none listens at `path`."""
     if sys.platform != "win32":
-        near = socket.socket(socket.AF_UNIX)
-        near.settimeout(timeout)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(timeout)
         with contextlib.suppress(OSError):
-            near.connect(str(path))
-            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-            return near
-        near.close()
+            connection.connect(str(path))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
+            return connection
+        connection.close()
     return None
+
+
+def account_home() -> Path:
+    """Returns the home folder that ssh uses. On POSIX that is the account's, whatever HOME says."""
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            return Path(pwd.getpwuid(os.getuid()).pw_dir)
+    return Path.home()
+
+
+def system_ssh_config() -> Path:
+    """Returns the path of the ssh_config that applies to all users."""
+    if sys.platform == "win32":
+        return Path(os.environ.get("PROGRAMDATA", r"C:\ProgramData"), "ssh", "ssh_config")
+    else:
+        return Path("/etc/ssh/ssh_config")
 
 
 def firewall_advice(port: int) -> str:
@@ -164,27 +182,28 @@ def firewall_advice(port: int) -> str:
 
 
 def may_have_gpu() -> bool:
-    """Without asking torch."""
+    """Guesses whether this computer has a GPU, without importing torch."""
     return sys.platform == "darwin" or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
 
 
 def usable_cores() -> int:
-    """Physical cores that this process can keep busy, given its affinity and its CPU quota."""
+    """Returns the physical cores that this process can keep busy, given its affinity and quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if sys.platform != "darwin":
         cores = min(cores, len(psutil.Process().cpu_affinity()))
     if sys.platform == "linux":
-        cores = min([cores, *(math.ceil(quota) for quota in _cgroup_quotas())])
+        quotas = _cgroup_numbers("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+        cores = min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
     return max(1, cores)
 
 
 def available_memory() -> int:
-    """The bytes that this process could still get, within its cgroup's and its own limits."""
+    """Returns the bytes that this process could still get, within its cgroup's and own limits."""
     room = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         process = psutil.Process()
         used = process.memory_info()
-        limits = _cgroup_files("memory", ["memory.limit_in_bytes"], ["memory.max"])
+        limits = _cgroup_numbers("memory", ["memory.limit_in_bytes"], ["memory.max"])
         room += [limit - used.rss for (limit,) in limits]
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
@@ -192,14 +211,8 @@ def available_memory() -> int:
     return max(min(room), 1)
 
 
-def _cgroup_quotas() -> Iterable[float]:
-    """In cores."""
-    found = _cgroup_files("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
-    return (quota / period for quota, period in found if quota > 0)
-
-
-def _cgroup_files(controller: str, old: list[str], new: list[str]) -> Iterable[list[int]]:
-    """The numbers in these files (v1's or v2's), of this process's cgroup and its ancestors."""
+def _cgroup_numbers(controller: str, v1: list[str], v2: list[str]) -> Iterable[list[int]]:
+    """Yields the numbers in these files, for this process's cgroup and each of its ancestors."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -210,16 +223,18 @@ def _cgroup_files(controller: str, old: list[str], new: list[str]) -> Iterable[l
         for group in (Path(path), *Path(path).parents):
             folder = Path("/sys/fs/cgroup", controllers, group.relative_to("/"))
             with contextlib.suppress(OSError, ValueError):
-                texts = [(folder / file).read_text() for file in (old if controllers else new)]
+                texts = [(folder / file).read_text() for file in (v1 if controllers else v2)]
                 yield [*map(int, " ".join(texts).split())]
 
 
 def compute_environment() -> dict[str, str]:
-    """Variables for a process that computes tiles; the user's own settings win.
+    """Returns the variables for a process that computes tiles. The user's own settings win.
 
     By default glibc returns each freed activation to the kernel, and the next layer pays for
     the page faults again.
     """
+    # 32 MiB is the largest mmap threshold that glibc accepts. The trim threshold is the freed
+    # memory that an idle worker may keep.
     wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
     wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
@@ -259,12 +274,13 @@ def run_program(command: list[str], seconds: float) -> subprocess.CompletedProce
     )
 
 
-def start_tied(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+def start_tied(command: list[str], folder: Path, log: IO[bytes]) -> subprocess.Popen[bytes]:
     """Runs a program that, on Linux, cannot outlive the calling thread even if that is killed."""
+    options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **_apart_from_terminal()}
     if sys.platform == "linux":
         prctl = ctypes.CDLL(None).prctl
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    return subprocess.Popen(command, **_apart_from_terminal(), **options)
+    return subprocess.Popen(command, cwd=folder, **options)
 
 
 def start_daemon(module: str, settings: object, log: Path) -> tuple[subprocess.Popen[bytes], bool]:
@@ -273,20 +289,29 @@ def start_daemon(module: str, settings: object, log: Path) -> tuple[subprocess.P
     Also says whether it can outlive this login session.
     """
     with log.open("wb") as errors:
-        # In a folder that nobody will want to delete or unmount.
+        # It runs in a folder that nobody will want to delete or unmount.
         options: dict[str, Any] = {"cwd": Path(sys.executable).anchor, "stderr": errors}
-        options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         try:
             process, detached = start_module(module, detached=True, **options), True
         except PermissionError:
             process, detached = start_module(module, **options), False
-    assert process.stdin
-    with contextlib.suppress(OSError), process.stdin:  # If it is dead already, its log says why.
-        process.stdin.write(json.dumps(settings).encode() + b"\n")
+    send_settings(process, settings)
     return process, detached
 
 
+def send_settings(process: subprocess.Popen[bytes], settings: object) -> None:
+    """Writes a line of JSON to a new process, whose standard input must be an unbuffered pipe.
+
+    No process list shows the secrets in it. A process that has died already is no error here.
+    """
+    assert process.stdin
+    with contextlib.suppress(OSError):
+        process.stdin.write(json.dumps(settings).encode() + b"\n")
+
+
 def _apart_from_terminal(detached: bool = False) -> dict[str, Any]:
+    """Returns the options of `Popen` that keep the terminal's Ctrl-C from a child."""
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
         # Windows's sshd puts a session in a job object, which kills its processes at the end.
@@ -299,7 +324,7 @@ def _apart_from_terminal(detached: bool = False) -> dict[str, Any]:
 
 
 def identify(pid: int | None = None) -> list[Any]:
-    """Names a process, by default this one, in a way that a later one with its id does not fit."""
+    """Returns a process's id and start time, which a later process with that id does not share."""
     process = psutil.Process(pid)
     # Linux derives the time from the clock, which may be set; since boot, it stays the same.
     since = psutil.boot_time() if sys.platform == "linux" else 0
@@ -307,6 +332,7 @@ def identify(pid: int | None = None) -> list[Any]:
 
 
 def find_process(identity: Any) -> psutil.Process | None:
+    """Returns the process that `identify` described, or None if it has ended."""
     with contextlib.suppress(psutil.Error, TypeError, ValueError):
         pid, created = identity
         if abs(identify(pid)[1] - created) < 0.5 and is_running(process := psutil.Process(pid)):
@@ -315,20 +341,20 @@ def find_process(identity: Any) -> psutil.Process | None:
 
 
 def is_running(process: psutil.Process) -> bool:
-    """False once the process has ended, also while its parent has yet to collect it."""
+    """Says whether a process lives. One that its parent has yet to collect does not."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
 
-def end_process(process: psutil.Process, patience: float = 5.0) -> None:
+def end_process(process: psutil.Process, grace_seconds: float = 5.0) -> None:
     """Asks a process of ours to end, then kills whatever is left of it and its descendants."""
     family = [process]
     with contextlib.suppress(psutil.Error):
         family += process.children(recursive=True)
         process.terminate()
-    for seconds in (patience, 5.0):
+    for seconds in (grace_seconds, 5.0):
         deadline = time.monotonic() + seconds
         while is_running(process) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -356,7 +382,7 @@ def kill_group(leader: int) -> None:
 
 
 def describe_exit(code: int) -> str:
-    """Completes the sentence "The process ..."."""
+    """Returns words for an exit code that complete the sentence "The process ..."."""
     if code >= 0:
         return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
@@ -382,14 +408,17 @@ def stay_awake() -> None:
 
 
 def be_first_to_lose_memory() -> None:
-    """When memory runs out, Linux should kill this process rather than Redis or the script."""
+    """Asks Linux to kill this process, rather than Redis or the master, when memory runs out."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 @contextlib.contextmanager
 def restoring_terminal() -> Iterator[None]:
-    """A password prompt on another thread cannot switch echo back on after Ctrl-C."""
+    """Switches the terminal's echo back on at the end.
+
+    A password prompt on another thread cannot do that after Ctrl-C.
+    """
     if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
         import termios
 
@@ -409,12 +438,12 @@ def restoring_terminal() -> Iterator[None]:
 
 
 def redis_programs() -> list[str]:
-    """The names that a Redis server goes by here, best first."""
+    """Returns the names that a Redis server goes by on this system, the best first."""
     return ["redis-server", "valkey-server", *(["memurai"] if sys.platform == "win32" else [])]
 
 
 def program_search_path() -> str:
-    """PATH, then the places where a server lies although the shell was not told."""
+    """Returns PATH, followed by the folders in which installers put a server."""
     folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
     if sys.platform == "win32":
         programs = Path(os.environ.get("PROGRAMFILES", r"C:\Program Files"))
@@ -425,6 +454,7 @@ def program_search_path() -> str:
 
 
 def redis_install_line() -> str:
+    """Returns the command that installs a Redis server on this system."""
     if sys.platform == "win32":
         return "winget install Memurai.MemuraiDeveloper"
     elif sys.platform == "darwin":

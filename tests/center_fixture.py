@@ -29,6 +29,8 @@ def redis_has_tls():
 
 
 class Center:
+    """Runs the real commands as a user would, and finds the processes that they leave."""
+
     def __init__(self, folder, monkeypatch):
         self.folder, self.sshds = folder, []
         self.ssh = folder / "user" / ".ssh"
@@ -37,7 +39,7 @@ class Center:
         monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
     def host(self, *, known=True, key=None, env=None, **options):
-        """By default it takes the key that ssh would use by default."""
+        """Starts an sshd. By default it is known, and takes the key that ssh would use."""
         if not (key or (self.ssh / "id_ed25519").exists()):
             make_key(self.ssh / "id_ed25519")
         env = {"TEST_CENTER": str(self.folder), **(env or {})}
@@ -54,6 +56,7 @@ class Center:
         return sshd
 
     def start(self, *arguments, command=COMMAND, env=None, **options):
+        """Starts a command, and returns its process."""
         options = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
@@ -66,7 +69,7 @@ class Center:
         )
 
     def run(self, *arguments, code=0, **options):
-        """Returns standard output and standard error."""
+        """Runs a command, checks its exit code, and returns its standard output and error."""
         process = self.start(*arguments, **options)
         output, errors = process.communicate(timeout=240)
         assert (process.returncode, "Traceback" in errors) == (code, False), output + errors
@@ -76,11 +79,11 @@ class Center:
         return json.loads(self.run(*arguments, "--json", **options)[0])
 
     def up(self, *arguments, **options):
-        """Without workers on the center, and with one on each host."""
+        """Runs `up` with no worker on the center and one on each host, and returns its JSON."""
         return self.json("up", "--no-center-worker", "--workers-per-host", 1, *arguments, **options)
 
     def processes(self):
-        """All that this center has started, here or on its hosts."""
+        """Returns all processes that this center has started, here or on its hosts."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -90,12 +93,12 @@ class Center:
         return [process for process in found if system.is_running(process)]
 
     def running(self, module):
-        """Those of its processes that run this module."""
+        """Returns those of its processes that run this module."""
         found = for_each(self.processes(), lambda p: module in p.cmdline() and p)
         return list(filter(None, found))
 
     def assert_nothing_is_left(self, seconds=60):
-        """Far sooner than the ten minutes after which forgotten workers stop by themselves."""
+        """Waits for all to end, far less long than forgotten workers linger by themselves."""
         wait_until(lambda: not self.processes(), seconds)
 
     @property
@@ -111,14 +114,18 @@ class Center:
 
 
 def script(path, text):
+    """Writes a shell script that can be run, and returns its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
 
 
-def works():
-    """Returns the hosts that did the work."""
+def hosts_that_compute():
+    """Checks a model on the running cluster, and returns the hosts that took part.
+
+    A test that expects several needs the fixture `dealt`.
+    """
     with ap.connect() as cluster:
         run = check(small_cnn(norm=True), cluster, randn(12, 3, 16, 16), split="batch", tile=1)
         return {worker.host for worker in cluster.workers() if worker.name in run.jobs_by_worker}

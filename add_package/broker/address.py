@@ -1,4 +1,4 @@
-"""Where a cluster is, and the secrets that admit to it, as one URL.
+"""A cluster's address and secrets, and their form as one URL.
 
 redis://:PASSWORD@HOST:PORT/DB#v=1&cluster=ID&key=HEX     (rediss:// and &pin=HEX with TLS)
 """
@@ -16,6 +16,8 @@ _URL_VERSION = "1"
 
 @dataclass(frozen=True)
 class Address:
+    """A Redis server, the credentials for it, and the key of one cluster on it."""
+
     host: str
     port: int
     password: str | None = field(default=None, repr=False)
@@ -24,12 +26,12 @@ class Address:
     tls: bool = False
     # The SHA-256 of the server's certificate. Without it, TLS trusts the system's authorities.
     pin: str | None = None
-    # Signs every record, and never passes through Redis.
+    # The cluster key signs every record, and never passes through Redis.
     key: bytes = field(default_factory=lambda: secrets.token_bytes(24), repr=False)
 
     @property
     def cluster(self) -> str:
-        """A public name for the key. It keeps clusters on one server apart."""
+        """Returns a public name for the key, which keeps clusters on one server apart."""
         return hashlib.sha256(self.key).hexdigest()[:8]
 
     @property
@@ -38,15 +40,15 @@ class Address:
 
     @property
     def socket_name(self) -> str:
-        """Of the Unix socket by which the center reaches its own Redis without TLS."""
+        """Returns the name of the Unix socket by which the center reaches its Redis without TLS."""
         return f"{self.port}-{self.cluster}-{(self.pin or '')[:8]}.sock"
 
     def __str__(self) -> str:
-        """Safe to print."""
+        """Returns the host and the port, without secrets."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def url(self) -> str:
-        """Holds the secrets."""
+        """Returns the cluster's URL, which holds the secrets."""
         user = f"{quote(self.username or '', safe='')}:{quote(self.password or '', safe='')}@"
         extras = {
             "v": _URL_VERSION,
@@ -60,7 +62,7 @@ class Address:
 
     @classmethod
     def of_server(cls, url: str) -> "Address":
-        """A new cluster, with a new key, on the server at an ordinary Redis URL."""
+        """Returns the address of a new cluster, with a new key, at an ordinary Redis URL."""
         if isinstance(url, str) and len(url) > URL_CHARACTERS:
             raise BadOption(f"The URL has over {URL_CHARACTERS} characters. Copy it again, alone.")
         try:
@@ -80,6 +82,7 @@ class Address:
 
     @classmethod
     def of_cluster(cls, url: str) -> "Address":
+        """Parses what `url` returned. Raises `BadOption` if it is incomplete or damaged."""
         server = cls.of_server(url)
         extras = dict(parse_qsl(urlsplit(url.strip()).fragment))
         if "key" not in extras:

@@ -1,4 +1,4 @@
-"""Looks at servers that are not ours. It changes nothing in them."""
+"""Checks of a Redis server that the user runs. They change nothing in it."""
 
 import contextlib
 import socket
@@ -12,6 +12,7 @@ USUAL_PORT = 6379
 
 
 def answers_on_loopback(port: int) -> bool:
+    """Says whether some Redis server listens on this port of this computer."""
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 0.2) as probe:
         probe.sendall(b"PING\r\n")
         return probe.recv(16).startswith((b"+PONG", b"-NOAUTH", b"-DENIED"))
@@ -19,7 +20,7 @@ def answers_on_loopback(port: int) -> bool:
 
 
 def concerns(address: Address) -> list[str]:
-    """What the user should know about their own server. Raises if it cannot serve at all."""
+    """Returns what the user should know about their server, or raises if it cannot serve."""
     found = []
     with contextlib.closing(RedisConnection(address, timeout=4)) as connection:
         connection.check_commands()
@@ -52,6 +53,7 @@ def concerns(address: Address) -> list[str]:
 
 
 def _listens_to_network(connection: RedisConnection) -> bool:
+    """Says whether other computers can reach the server, as far as its settings tell."""
     if not connection.address.is_loopback:
         return True
     with contextlib.suppress(RedisUnavailable, IndexError):  # CONFIG may be forbidden, or empty.

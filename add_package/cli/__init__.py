@@ -1,16 +1,27 @@
 """The `add-package` command. Each verb is a module with `add_arguments` and `run`.
 
-Verbs import what they need when they run: a worker has neither rich nor paramiko.
+    up, down, status, doctor, invite   the verbs for `cluster.commands`
+    logs           prints the hosts' logs
+    worker         joins a cluster from this computer
+    demo/          denoises a photograph on the workers
+    bench          times CNNs on the cluster
+    dashboard      serves the live page
+    host_options   the arguments that `up` and `doctor` share
+    output         tables and JSON
+    terminal       live progress, and questions to the user
+
+The first line of a verb's docstring is its help. Verbs import what they need when they run, since
+a host has neither rich nor paramiko.
 """
 
 import argparse
-import json
 import logging
 import sys
 from collections.abc import Sequence
 
 from add_package import __version__, system
 from add_package.cli import bench, dashboard, demo, doctor, down, invite, logs, status, up, worker
+from add_package.cli.output import as_json
 from add_package.errors import BadOption, Error
 
 _VERBS = {
@@ -21,6 +32,7 @@ _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit code."""
     parser = argparse.ArgumentParser(
         prog="add-package", description="Spreads a PyTorch CNN over several computers."
     )
@@ -30,9 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(verbs.add_parser(name, help=summary, description=summary))
     options, rest = parser.parse_known_args(arguments)
-    if isinstance(vars(options).get("host"), list) and not any(
-        word.startswith("-") for word in rest
-    ):
+    takes_hosts = isinstance(vars(options).get("host"), list)
+    if takes_hosts and not any(word.startswith("-") for word in rest):
         options.host += rest  # Hosts may stand on both sides of an option.
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -43,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         print(error, file=sys.stderr)
         if getattr(options, "json", False):
-            print(json.dumps({"version": 1, "error": str(error)}))
+            print(as_json(error=str(error)))
         return _WRONG_USAGE if isinstance(error, BadOption) else _FAILED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -51,4 +62,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def init_compute() -> int:
+    """Runs `add-package up`, under the name init_compute.py."""
     return main(["up", *sys.argv[1:]])

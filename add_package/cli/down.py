@@ -1,8 +1,9 @@
 """Stop the cluster: every process on every host."""
 
 import argparse
-import json
 import sys
+
+from add_package.cli.output import as_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,18 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.commands.down import tear_down
+    from add_package.cluster.commands.down import stop_cluster
 
     with Terminal() as terminal:
-        outcome = tear_down(terminal)
-    stopped = sorted(outcome.stopped)
+        stopped, failures = stop_cluster(terminal)
     if options.json:
-        print(json.dumps({"version": 1, "stopped": stopped, "failed": outcome.failures}))
+        print(as_json(stopped=stopped, failed=failures))
     else:
         print(f"Stopped {', '.join(stopped)}." if stopped else "No cluster was running here.")
-    for name, failure in outcome.failures.items():
-        print(
-            f"{name}: {failure} Run down again, or its workers stop by themselves in ten minutes.",
-            file=sys.stderr,
-        )
-    return 1 if outcome.failures else 0
+    advice = "Run down again, or its workers stop by themselves in ten minutes."
+    for name, failure in failures.items():
+        print(f"{name}: {failure} {advice}", file=sys.stderr)
+    return 1 if failures else 0

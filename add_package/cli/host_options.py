@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 
 def bounded(largest: int) -> Callable[[str], int]:
+    """Returns an argparse type for a whole number from 1 to `largest`."""
+
     def number(text: str) -> int:
         if not (text.isdecimal() and 1 <= int(text) <= largest):
             raise argparse.ArgumentTypeError(f"give a whole number from 1 to {largest}")
@@ -21,39 +24,25 @@ def bounded(largest: int) -> Callable[[str], int]:
 
 
 def add_host_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, flag = parser.add_argument, partial(parser.add_argument, action="store_true")
+    number = partial(parser.add_argument, metavar="N")
     add("host", nargs="*", metavar="HOST", help="[user@]host[:port], or an ssh_config alias")
     add("--hosts", type=Path, metavar="FILE", help="a host list, or an MPI hostfile")
     add("-i", dest="key", type=Path, metavar="KEY", help="a private SSH key")
     add("--known-hosts", type=Path, metavar="FILE", help="instead of ~/.ssh/known_hosts")
-    add(
-        "--accept-new-host-keys",
-        action="store_true",
-        help="trust hosts that are seen for the first time",
-    )
+    flag("--accept-new-host-keys", help="trust hosts that are seen for the first time")
     add("--python", metavar="PATH", help="the interpreter on the other hosts")
-    add(
-        "--install", action="store_true", help="install what a host lacks, in a private environment"
-    )
-    add(
-        "--workers-per-host",
-        type=bounded(256),
-        metavar="N",
-        help="default: one per GPU, else by cores",
-    )
-    add("--no-center-worker", action="store_true", help="compute only on the other hosts")
+    flag("--install", help="install what a host lacks, in a private environment")
+    number("--workers-per-host", type=bounded(256), help="default: one per GPU, else by cores")
+    flag("--no-center-worker", help="compute only on the other hosts")
     add("--link", choices=["auto", "direct", "tunnel"], help="TLS, or through SSH (default: auto)")
     add("--redis-url", metavar="URL", help="use a server that you started")
-    add(
-        "--port",
-        type=bounded(65535),
-        metavar="N",
-        help="for Redis; default: the first free from 6390",
-    )
-    add("--json", action="store_true", help="print the result as JSON")
+    number("--port", type=bounded(65535), help="for Redis; default: the first free from 6390")
+    flag("--json", help="print the result as JSON")
 
 
-def read_wishes(options: argparse.Namespace) -> "UpOptions":
+def read_up_options(options: argparse.Namespace) -> "UpOptions":
+    """Checks the parsed arguments, reads the host list, and returns both as `UpOptions`."""
     from add_package.cluster.commands.up_options import UpOptions
     from add_package.cluster.host_list import read_hosts
 
@@ -73,7 +62,7 @@ def read_wishes(options: argparse.Namespace) -> "UpOptions":
             raise BadOption(f"There is no key file {key}. Check the path.")
     return UpOptions(
         hosts,
-        center_works=not options.no_center_worker,
+        center_computes=not options.no_center_worker,
         workers=options.workers_per_host,
         link=options.link,
         key=absolute(options.key),

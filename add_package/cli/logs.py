@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import json
 
+from add_package.cli.output import as_json
 from add_package.errors import BadOption, Error
 
 
@@ -17,11 +17,11 @@ def run(options: argparse.Namespace) -> int:
     from add_package.broker.connection import RedisConnection
     from add_package.cli.terminal import Terminal
     from add_package.cluster.commands.status import current
-    from add_package.cluster.remote.ssh_call import visit
+    from add_package.cluster.remote.session import call_host
 
     address, members = current()
-    with contextlib.closing(RedisConnection(address, timeout=4)) as link:
-        live = [host.name for host in hosts.read(link)]
+    with contextlib.closing(RedisConnection(address, timeout=4)) as redis:
+        live = [host.name for host in hosts.read(redis)]
         names = list(dict.fromkeys([*live, *members]))
         if options.host:
             wanted = options.host.lower().rpartition("@")[2]
@@ -29,16 +29,16 @@ def run(options: argparse.Namespace) -> int:
             if typed.get(wanted, wanted) not in names:
                 raise BadOption(f"There is no host {options.host}. There are: {', '.join(names)}.")
             names = [typed.get(wanted, wanted)]
-        logs = {name: hosts.read_log(link, name) for name in names}
+        logs = {name: hosts.read_log(redis, name) for name in names}
     # What a host wrote after it lost the cluster is only on its own disk.
     for name in logs.keys() - live:
         try:
             with Terminal() as terminal:
-                logs[name] = visit(name, members[name], terminal, "look")["log"]
+                logs[name] = call_host(name, members[name], terminal, "inspect")["log"]
         except Error as error:
             logs[name].append(f"(Later lines cannot be fetched: {str(error).splitlines()[0]})")
     if options.json:
-        print(json.dumps({"version": 1, "logs": logs}))
+        print(as_json(logs=logs))
     else:
         print("\n".join(f"{name} | {line}" for name, lines in logs.items() for line in lines))
     return 0

@@ -2,11 +2,10 @@
 
 import argparse
 import contextlib
-import json
 import sys
 import time
 
-from add_package.cli.tables import describe_cluster
+from add_package.cli.output import as_json, describe_cluster
 from add_package.errors import Error
 
 
@@ -15,11 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, a line for each refresh")
 
 
-def _report(as_json: bool) -> str:
-    from add_package.cluster.commands.status import current, survey
+def _report(is_json: bool) -> str:
+    from add_package.cluster.commands.status import current, status_report
 
-    report = survey(*current())
-    return json.dumps(report) if as_json else describe_cluster(report)
+    report = status_report(*current())
+    return as_json(**report) if is_json else describe_cluster(report)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,9 +35,7 @@ def run(options: argparse.Namespace) -> int:
             try:
                 text = _report(options.json)
             except Error as error:
-                text = (
-                    json.dumps({"version": 1, "error": str(error)}) if options.json else str(error)
-                )
+                text = as_json(error=str(error)) if options.json else str(error)
             if live:
                 live.update(Text(text), refresh=True)
             else:

@@ -1,4 +1,4 @@
-"""The user at a terminal: a live line for each host, and questions."""
+"""Shows a live line of progress for each host, and asks the user questions."""
 
 import getpass
 import sys
@@ -11,11 +11,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from add_package.cluster.commands.host_launch import ProgressListener
+from add_package.cluster.ssh.prompts import ProgressListener
+
+_COLOURS = {"ready": "green", "failed": "red"}
 
 
 class Terminal(ProgressListener):
-    """Writes to standard error. In a pipe, each change is a line of its own."""
+    """Progress and questions on standard error. In a pipe, each change is a line of its own."""
 
     def __init__(self) -> None:
         self._lines: dict[str, str] = {}
@@ -43,7 +45,7 @@ class Terminal(ProgressListener):
     def secret(self, question: str) -> str | None:
         return self._ask(lambda: getpass.getpass(question))
 
-    def confirm(self, question: str) -> bool | None:
+    def confirm(self, question: str) -> bool:
         def ask() -> str:
             print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
             return sys.stdin.readline()
@@ -51,6 +53,7 @@ class Terminal(ProgressListener):
         return (self._ask(ask) or "").strip().lower() in ("y", "yes")
 
     def _ask(self, ask: Callable[[], str]) -> str | None:
+        """Pauses the display for one question at a time. Returns None without a terminal."""
         if not (sys.stdin and sys.stdin.isatty()):
             return None
         with self._asking:
@@ -65,9 +68,6 @@ class Terminal(ProgressListener):
         if self._is_live and not self._is_closed:
             table = Table.grid(padding=(0, 2))
             for host, text in self._lines.items():
-                table.add_row(
-                    Text(host, "bold"),
-                    Text(text, {"ready": "green", "failed": "red"}.get(text, "")),
-                )
+                table.add_row(Text(host, "bold"), Text(text, _COLOURS.get(text, "")))
             self._live.start()
             self._live.update(table, refresh=True)

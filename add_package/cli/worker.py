@@ -6,15 +6,12 @@ import os
 from add_package.cli.host_options import bounded
 from add_package.errors import Error
 
+_URL_HELP = "default: ADD_PACKAGE_URL, which no process list shows"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "url",
-        nargs="?",
-        metavar="URL",
-        help="default: ADD_PACKAGE_URL, which no process list shows",
-    )
+    add("url", nargs="?", metavar="URL", help=_URL_HELP)
     add("--workers", type=bounded(256), metavar="N", help="default: one per GPU, else by cores")
     add("--device", action="append", default=[], help="cpu, cuda, cuda:N or mps; may be repeated")
     add("--name", help="default: this computer's name")
@@ -34,7 +31,6 @@ def run(options: argparse.Namespace) -> int:
     agent.claim_name()
     agent.start_workers(options.workers, options.device)
     if not serve(agent, linger, give_up_on_failure=True):
-        raise Error(
-            agent.host.failure or "The cluster is gone. To join the next one, use a new invitation."
-        )
+        gone = "The cluster is gone. To join the next one, use a new invitation."
+        raise Error(agent.host.failure or gone)
     return 0

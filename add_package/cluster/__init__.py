@@ -1,13 +1,13 @@
-"""Starting a cluster, finding one, and the `Cluster` that a program holds.
+"""Starts and finds clusters, and provides the `Cluster` that a program holds.
 
-open, client, keeper   `local`, `connect`, and the process behind `local`
-tasks/                 the Executor's side of a `Cluster`
-host_list, state       what the user types, and what `up` leaves behind
-revival                restarts a Redis of our own
-wishes, founding       `up`: its options, and the center
-startup, launch        `up`: all hosts, and one host
-teardown, survey, checkup, invitation      `down`, `status`, `doctor` and `invite`
-center/                the center's supervisor: Redis, tunnels, its own workers
-ssh/                   logging in
-remote/                what runs on a host during `up`, and how it gets there
+client         `Cluster`
+connect        `local`, `connect`, and the cluster for calls that name none
+local_daemon   the supervisor process behind `local`
+host_list      parses the hosts that the user types
+state          cluster.json, which `up` leaves on the center
+json_lines     messages between our own processes
+commands/      what `up`, `down`, `status`, `doctor` and `invite` do
+center/        the center's supervisor: Redis, tunnels, and its own workers
+ssh/           logging in to a host
+remote/        what runs on a host during `up`, and how it gets there
 """

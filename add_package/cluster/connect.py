@@ -1,7 +1,6 @@
-"""The ways to get a `Cluster`."""
+"""The ways to get a `Cluster`: `local`, `connect`, and the default for calls that name none."""
 
 import contextlib
-import json
 import os
 import subprocess
 import threading
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from add_package import errors, system
+from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.connection import RedisConnection
 from add_package.broker.outage import configured_wait
@@ -21,7 +20,7 @@ from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnava
 from add_package.tasks.context import refuse_in_task
 from add_package.worker.device_assignment import check_devices
 
-# Enough for the center to restart a Redis that has just died.
+# `connect` keeps trying for this long, which lets the center restart a Redis that has just died.
 _RESTART_SECONDS = 2
 
 # The cluster that was opened for calls that name none, and `_configured()` at that time.
@@ -52,51 +51,41 @@ def local(
         find_program()
     else:
         address = Address.of_server(redis_url)
-        with contextlib.closing(RedisConnection(address, timeout=4)) as link:
-            link.check_commands()
+        with contextlib.closing(RedisConnection(address, timeout=4)) as connection:
+            connection.check_commands()
         url = address.url()
 
-    pipe = subprocess.PIPE
-    keeper = system.start_module(
-        "add_package.cluster.local_daemon", stdin=pipe, stdout=pipe, bufsize=0
-    )
-    settings = {
-        "owner": os.getpid(),
-        "url": url,
-        "workers": workers and int(workers),
-        "devices": devices,
-    }
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    daemon = system.start_module("add_package.cluster.local_daemon", **pipes)
     try:
-        answer = _ask(keeper, settings)
+        settings = {"url": url, "workers": workers and int(workers), "devices": devices}
+        system.send_settings(daemon, {**settings, "owner": os.getpid()})
+        assert daemon.stdout
+        if (answer := json_lines.receive(daemon.stdout)) is None:
+            ending = system.describe_exit(daemon.wait())
+            raise Error(f"The process that starts local workers {ending}. Its messages are above.")
+        json_lines.raise_if_error(answer)
         spool = answer["spool"] and Path(answer["spool"])
         address = Address.of_cluster(answer["url"])
-        return Cluster(address, partial(_stop, keeper), spool, lambda: keeper.poll() is not None)
+        return Cluster(address, partial(_stop, daemon), spool, lambda: daemon.poll() is not None)
     except BaseException:
-        _stop(keeper)
+        _stop(daemon)
         raise
 
 
-def _ask(keeper: subprocess.Popen[bytes], settings: dict[str, Any]) -> dict[str, Any]:
-    assert keeper.stdin and keeper.stdout
-    with contextlib.suppress(OSError):
-        keeper.stdin.write(json.dumps(settings).encode() + b"\n")
-    if (answer := json_lines.receive(keeper.stdout)) is None:
-        ending = system.describe_exit(keeper.wait())
-        raise Error(f"The process that starts local workers {ending}. Its messages are above.")
-    if "error" in answer:
-        raise getattr(errors, answer["kind"], Error)(answer["error"])
-    return answer
-
-
-def _stop(keeper: subprocess.Popen[bytes]) -> None:
+def _stop(daemon: subprocess.Popen[bytes]) -> None:
+    """Asks the local daemon to end, and kills whatever is left of it."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        keeper.communicate(b"\n", timeout=15)
-    system.kill_tree(keeper)
+        daemon.communicate(b"\n", timeout=15)
+    system.kill_tree(daemon)
 
 
 def connect(url: str | None = None) -> Cluster:
-    """The running cluster: at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py
-    started on this computer. Its shutdown leaves the workers running."""
+    """Connects to a running cluster. Its shutdown leaves the workers running.
+
+    That is the one at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py started on
+    this computer.
+    """
     refuse_in_task()
     address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
     is_here = _runs_here(address) is True
@@ -118,6 +107,7 @@ def _runs_here(address: Address) -> bool | None:
 
 
 def running_or_local() -> Cluster:
+    """Connects to the running cluster, or starts a local one if none is running."""
     try:
         return connect()
     except NotRunning:

@@ -1,11 +1,10 @@
-"""Hosts, as the user types them on the command line or in a file.
+"""Parses hosts as the user types them, on the command line or in a file.
 
     [user@]host[:port]  [workers=N] [devices=cuda:0,cuda:1] [python=PATH] [key=FILE] [user=] [port=]
 
 MPI's `slots=` means `workers=`. Backslashes are ordinary characters, as Windows paths need.
 """
 
-import codecs
 import ipaddress
 import re
 import unicodedata
@@ -18,22 +17,22 @@ from add_package.errors import BadOption
 from add_package.worker.device_assignment import check_devices
 
 _FORMAT_VERSION = "1"
-_SYNONYMS = {
-    "slots": "workers",
-    "slot": "workers",
-    "cpu": "workers",
-    "worker": "workers",
-    "device": "devices",
-}
+_SYNONYMS = dict.fromkeys(("slots", "slot", "cpu", "worker"), "workers") | {"device": "devices"}
 _IGNORED = ("max_slots", "max-slots")
 _SETTINGS = ("user", "port", "key", "python", "devices", "workers")
 # MPICH writes host:4 for four processes, and nobody runs sshd on so low a port but 22.
 _SUSPICIOUS_PORTS = set(range(1, 65)) - {22}
+# What Notepad and PowerShell write. A short file is too little evidence to choose among more.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# It matches a comment, or else a quoted value (group 1), in which # starts none.
+_COMMENT = re.compile(r"""(=\s*(?:"[^"]*"|'[^']*'))|(?:^|\s)#.*""")
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 
 
 @dataclass(frozen=True)
 class HostSpec:
+    """One host, with the settings that the user gave for it."""
+
     # A name, an address or an ssh_config alias.
     host: str
     user: str | None = None
@@ -45,6 +44,7 @@ class HostSpec:
 
     @property
     def identity(self) -> tuple[str, int | None]:
+        """Returns what two specs of the same host have in common."""
         return self.host.lower(), None if self.port == 22 else self.port
 
     @property
@@ -52,15 +52,19 @@ class HostSpec:
         return self.devices.split(",") if self.devices else []
 
     def with_defaults(self, **defaults: Any) -> "HostSpec":
+        """Returns a copy in which `defaults` fill the settings that are not given."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
 def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
-    """A host that is given twice is one host, unless its settings contradict each other."""
+    """Returns the hosts in the arguments and the file. Raises `BadOption` for an unclear line.
+
+    A host that is given twice is one host, unless its settings contradict each other.
+    """
     lines = [
         (f"Host {re.sub(r':.*@', ':...@', word)!r}", _quote_user(word), Path())
         for text in arguments
-        for word in _split_argument(text)
+        for word in ([text] if "=" in text else text.split(","))
     ]
     if file:
         numbered = enumerate(re.split(r"\r\n?|\n", _read_text(file)), 1)
@@ -78,48 +82,36 @@ def read_hosts(arguments: Iterable[str], file: Path | None) -> list[HostSpec]:
     return [spec for spec, _ in hosts.values()]
 
 
-def _split_argument(text: str) -> list[str]:
-    return [text] if "=" in text else [word for word in text.split(",") if word.strip()]
-
-
 def _quote_user(argument: str) -> str:
-    """The shell has taken the quotes from "Ada Lovelace@laptop2"."""
+    """Puts back the quotes that the shell has taken from "Ada Lovelace"@laptop2."""
     return re.sub(r'^([^=@"]* [^=@"]*)@', r'"\1"@', argument.strip())
 
 
 def _read_text(file: Path) -> str:
     try:
-        data = file.read_bytes()
+        return decode_text(file.read_bytes())
     except OSError as error:
         notepad = file.with_name(file.name + ".txt")
         hint = f" Did you mean {notepad}?" if notepad.is_file() else " Check the path."
         raise BadOption(f"Cannot read the host list {file}: {error.strerror}.{hint}") from None
-    return decode_text(data)
 
 
 def decode_text(data: bytes) -> str:
     """Returns the text of a file that a user has typed. It may begin with a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")  # Notepad's "ANSI".
+    import chardet  # Hosts import this module too, and lack chardet.
+
+    # chardet needs ten bytes to tell UTF-16, so it is shown the file several times over. It names
+    # no encoding for a file with control characters, such as the Ctrl-Z of DOS.
+    encoding = chardet.detect(data * 5, include_encodings=_ENCODINGS)["encoding"]
+    return data.decode(encoding or "cp1252", "replace")
 
 
 def _parse_line(line: str, folder: Path) -> HostSpec | None:
+    """Returns the host on a line, or None for a line that is blank, a comment or the version."""
     # Byte-order marks, zero-width and no-break spaces come with pasted text; Ctrl-Z, from DOS.
     line = "".join(char for char in line if unicodedata.category(char) != "Cf" and char != "\x1a")
     line = re.sub(r"\s", " ", unicodedata.normalize("NFC", line))
-    line = re.sub(r"""(=\s*(?:"[^"]*"|'[^']*'))|(?:^|\s)#.*""", lambda m: m[1] or "", line).strip(
-        " ,;"
-    )
+    line = _COMMENT.sub(lambda match: match[1] or "", line).strip(" ,;")
     if not line:
         return None
     if not line.isprintable():
@@ -196,6 +188,7 @@ def _number(name: str, text: str, largest: int) -> int:
 
 
 def _merge(earlier: HostSpec, later: HostSpec, where: str) -> HostSpec:
+    """Combines two specs of one host. `where` names the earlier one's place, for the error."""
     for name in _SETTINGS:
         first, second = getattr(earlier, name), getattr(later, name)
         if None not in (first, second) and first != second:

@@ -1,7 +1,9 @@
-"""Lines of JSON between our own processes, among whatever else a shell may print."""
+"""Messages between our own processes: marked lines of JSON, among whatever else a shell prints."""
 
 import json
 from typing import IO, Any
+
+from add_package import errors
 
 MARKER = b"add-package>"
 
@@ -12,7 +14,7 @@ def send(stream: IO[bytes], **message: Any) -> None:
 
 
 def receive(stream: IO[bytes], other_lines: list[str] | None = None) -> dict[str, Any] | None:
-    """None at the end of the stream."""
+    """Returns the next message, or None at the end. Unmarked lines are added to `other_lines`."""
     while line := stream.readline(1 << 20):
         _, marked, message = line.partition(MARKER)
         if marked and line.endswith(b"\n"):
@@ -20,3 +22,15 @@ def receive(stream: IO[bytes], other_lines: list[str] | None = None) -> dict[str
         if other_lines is not None and line.strip():
             other_lines.append(line.decode(errors="replace").strip())
     return None
+
+
+def send_error(stream: IO[bytes], error: errors.Error) -> None:
+    """Sends an error as a reply, for `raise_if_error` at the other end."""
+    send(stream, error=str(error), kind=type(error).__name__)
+
+
+def raise_if_error(reply: dict[str, Any]) -> dict[str, Any]:
+    """Raises the error that a reply from `send_error` holds, and returns any other reply."""
+    if "error" in reply:
+        raise getattr(errors, reply["kind"], errors.Error)(reply["error"])
+    return reply

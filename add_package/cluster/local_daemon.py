@@ -1,4 +1,4 @@
-"""The process behind `ap.local()`: it runs Redis and the workers for as long as its owner lives.
+"""The supervisor of `ap.local()`, which runs Redis and the workers for as long as its owner lives.
 
 The owner writes one line of settings to standard input, and reads one line of answer.
 """
@@ -16,41 +16,38 @@ import psutil
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import new_address
+from add_package.broker.server import Server, new_address
 from add_package.cluster import json_lines
-from add_package.cluster.center.redis_restart import RevivingServer
 from add_package.errors import Error, RedisUnavailable
 from add_package.worker.supervisor import Supervisor
+from add_package.worker.supervisor_loop import SupervisorLoop
 
 
 def main() -> None:
     logging.basicConfig(format="add_package: %(message)s")
-    settings = json.loads(sys.stdin.readline())
-    stop = threading.Event()
-    system.on_termination(stop.set)
-    threading.Thread(target=_wait_for_goodbye, args=[stop], daemon=True).start()
+    settings, loop = json.loads(sys.stdin.readline()), SupervisorLoop()
+    threading.Thread(target=_stop_on_input, args=[loop], daemon=True).start()
     try:
         with contextlib.ExitStack() as cleanup:
-            _keep(settings, stop, cleanup)
+            _serve(settings, loop, cleanup)
     except Error as error:
-        json_lines.send(sys.stdout.buffer, error=str(error), kind=type(error).__name__)
+        json_lines.send_error(sys.stdout.buffer, error)
 
 
-def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.ExitStack) -> None:
+def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.ExitStack) -> None:
     # A forked child of the owner would hold standard input open, so the owner is watched as well.
     owner = psutil.Process(settings["owner"])
     server = spool = None
     if settings["url"]:
         address = Address.of_cluster(settings["url"])
     else:
-        folder = system.temporary_folder()
-        spool = cleanup.enter_context(folder)  # A private server has only local workers.
+        # A private server has only local workers, so values can reach them through a folder.
+        spool = cleanup.enter_context(system.temporary_folder())
         address, server = _start_redis(Path(spool))
         cleanup.callback(server.stop)
-    host = system.host_name()
     supervisor = Supervisor(
         address,
-        host,
+        system.host_name(),
         settings["workers"],
         settings["devices"],
         is_at_center=address.is_loopback,
@@ -58,23 +55,23 @@ def _keep(settings: dict[str, Any], stop: threading.Event, cleanup: contextlib.E
     )
     cleanup.callback(supervisor.stop)
 
-    answered = False
-    while not stop.is_set() and system.is_running(owner):
+    has_answered = False
+    for _ in loop.ticks(supervisor.tick):
+        if not system.is_running(owner):
+            break
         if server:
-            server.tick()
-        supervisor.tick()
-        if not answered and supervisor.failure:
+            server.keep_running()
+        if not has_answered and supervisor.failure:
             raise Error(supervisor.failure)
-        if not answered and supervisor.is_ready:
+        if not has_answered and supervisor.is_ready:
             json_lines.send(sys.stdout.buffer, url=address.url(), spool=spool)
-            answered = True
-        stop.wait(supervisor.pause)
+            has_answered = True
 
 
-def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RevivingServer]:
-    """Another program may take the free port first."""
+def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, Server]:
+    """Starts Redis on a free port, and tries again if another program takes that port first."""
     address = new_address()
-    server = RevivingServer(address, folder)
+    server = Server(address, folder)
     try:
         server.start()
     except OSError as error:
@@ -86,9 +83,10 @@ def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RevivingServ
     return address, server
 
 
-def _wait_for_goodbye(stop: threading.Event) -> None:
+def _stop_on_input(loop: SupervisorLoop) -> None:
+    """Stops the loop when the owner writes another byte, or closes the pipe."""
     os.read(sys.stdin.fileno(), 1)
-    stop.set()
+    loop.stop()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `up` leaves on the center, so that programs and the other commands find the cluster."""
+"""The file cluster.json, through which programs and commands find the cluster that `up` started."""
 
 import contextlib
 import json
@@ -10,17 +10,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from add_package import system
 from add_package.broker.address import Address
 from add_package.cluster.host_list import HostSpec
 from add_package.errors import Error, NotRunning
 
 _FORMAT_VERSION = 1
-# A center that was killed leaves its file as it was, so its process is looked up this often.
+# A center that was killed leaves its file as it was, so its process is looked up this often. A
+# look-up on every call would slow small calls down.
 _RECHECK_SECONDS = 0.2
 
 
-class Damaged(Error):
+class DamagedState(Error):
     """The state file cannot be read."""
 
 
@@ -38,7 +41,9 @@ class KnownHost:
 
 
 @dataclass
-class State:
+class ClusterState:
+    """The contents of cluster.json. The names of the fields are its stored format."""
+
     url: str
     # The center's supervisor: see `system.identify`, and `center.control`.
     process: list[Any]
@@ -46,6 +51,7 @@ class State:
     control_token: str
     # The server that the user named, without secrets; None if we started it.
     users_redis: str | None = None
+    # The hosts that were started over SSH, by name.
     members: dict[str, KnownHost] = field(default_factory=dict)
 
     @property
@@ -61,40 +67,34 @@ def path() -> Path:
     return system.home() / "cluster.json"
 
 
-def save(state: State) -> None:
+def save(state: ClusterState) -> None:
+    text = json.dumps({"version": _FORMAT_VERSION, **asdict(state)}, indent=1)
     with writing():
-        system.write_private(
-            path(), json.dumps({"version": _FORMAT_VERSION, **asdict(state)}, indent=1).encode()
-        )
+        system.write_private(path(), text.encode())
 
 
-def load() -> State | None:
+def load() -> ClusterState | None:
+    """Returns the saved state, or None without one. Raises `DamagedState` if it is unusable."""
     try:
         data = json.loads(path().read_bytes())
-        version = data.pop("version")
-        if version > _FORMAT_VERSION:
+        if data["version"] > _FORMAT_VERSION:
             raise Error(f"{path()} was written by a newer add_package. Upgrade this one.")
-        members = {
-            name: KnownHost(**{**member, "spec": HostSpec(**member["spec"])})
-            for name, member in data.pop("members").items()
-        }
-        state = State(**data, members=members)
-        if not isinstance(state.control_port, int) or not state.address:
-            raise ValueError
+        state = msgspec.convert(data, ClusterState)
+        Address.of_cluster(state.url)  # It raises a ValueError for a damaged URL.
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        problem = (
-            f"cannot be read ({error.strerror})" if isinstance(error, OSError) else "is damaged"
-        )
-        raise Damaged(
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, msgspec.DecodeError) as error:
+        reason = getattr(error, "strerror", None)
+        problem = f"cannot be read ({reason})" if reason else "is damaged"
+        raise DamagedState(
             f"The cluster's state in {path()} {problem}. "
             "Run `add-package down`, and then init_compute.py again."
         ) from error
     return state
 
 
-def running() -> State:
+def running() -> ClusterState:
+    """Returns the state of the cluster that runs here, or raises `NotRunning`."""
     state = load()
     if state is None:
         raise NotRunning(
@@ -110,21 +110,24 @@ def running() -> State:
 
 def running_key() -> bytes | None:
     """Returns the key of the cluster that runs here, if one does. It mostly costs one `stat`."""
-    file = _cached_path(os.environ.get("ADD_PACKAGE_HOME"), time.monotonic() // _RECHECK_SECONDS)
+    period = time.monotonic() // _RECHECK_SECONDS
+    file = _cached_path(os.environ.get("ADD_PACKAGE_HOME"), period)
     try:
         status = file.stat()
     except OSError:
         return None
-    return _read_key(file, status.st_ino, status.st_mtime_ns, time.monotonic() // _RECHECK_SECONDS)
+    return _read_key(file, status.st_ino, status.st_mtime_ns, period)
 
 
 @lru_cache(1)
 def _cached_path(*cache_key: object) -> Path:
+    """Returns `path()`, and works it out again only when the arguments change."""
     return path()
 
 
 @lru_cache(1)
 def _read_key(*cache_key: object) -> bytes | None:
+    """Returns the running cluster's key, and reads it again only when the arguments change."""
     try:
         return running().address.key
     except NotRunning:
@@ -132,12 +135,14 @@ def _read_key(*cache_key: object) -> bytes | None:
 
 
 def find_address(url: str | None = None) -> Address:
+    """Returns the address in `url`, else in ADD_PACKAGE_URL, else of the cluster that runs here."""
     url = url or os.environ.get("ADD_PACKAGE_URL")
     return Address.of_cluster(url) if url else running().address
 
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
+    """Turns a failure to write to the state folder into an `Error` with advice."""
     try:
         yield
     except OSError as error:
@@ -149,7 +154,7 @@ def writing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked() -> Iterator[None]:
-    """For commands that start or stop things."""
+    """Lets only one command at a time start or stop things on this center."""
     import filelock  # It takes a while, and programs that only connect do not need it.
 
     lock = filelock.FileLock(system.home() / "cluster.lock")

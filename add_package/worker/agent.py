@@ -1,6 +1,7 @@
-"""A host as a member of a cluster: its workers, its description and log, and its end.
+"""Makes a host a member of a cluster: it reports the host's state and log, and obeys `down`.
 
-As a program it is what `up` leaves running on a host, with its settings on standard input.
+Run as a program, this is the supervisor that `up` leaves on a host. It reads its settings from
+standard input.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ import logging
 import os
 import platform
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -25,15 +25,18 @@ from add_package.broker.connection import RedisConnection
 from add_package.broker.telemetry import excerpt
 from add_package.errors import BadOption, RedisUnavailable
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
-from add_package.worker.supervisor import Supervisor
+from add_package.worker.supervisor import HEARTBEAT_SECONDS, Supervisor
+from add_package.worker.supervisor_loop import SupervisorLoop
 
 log = logging.getLogger("add_package.worker.agent")
 
-_HEARTBEAT_SECONDS = 1.0
+# A failing heartbeat takes a few seconds (see the connection's timeout). A gap between two ticks
+# that is longer than this means that the host slept.
+_LONGEST_TICK_SECONDS = 20
 
 
 def configured_linger() -> float:
-    """The seconds for which a host waits for a cluster that is gone."""
+    """Returns the seconds for which a host waits for a cluster that is gone."""
     text = os.environ.get("ADD_PACKAGE_LINGER") or "600"
     with contextlib.suppress(ValueError):
         if (seconds := float(text)) >= 0:
@@ -47,7 +50,7 @@ class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[str] = deque(maxlen=500)
-        # Each with its time.
+        # The latest warnings, each with its time.
         self.errors: deque[tuple[str, float]] = deque(maxlen=3)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -58,10 +61,13 @@ class _LogBuffer(logging.Handler):
 
 
 class Agent:
-    """Its owner calls `tick` every `pause` seconds, and it logs for the whole process."""
+    """A host's entry in the cluster, and the `Supervisor` of its workers if it has any.
+
+    A `SupervisorLoop` drives its `tick`. It takes over the logging of the whole process.
+    """
 
     def __init__(self, address: Address, name: str, host_id: str, link: str) -> None:
-        self._address, self._link = address, RedisConnection(address, timeout=8)
+        self._address, self._connection = address, RedisConnection(address, timeout=8)
         self.host = hosts.Host(
             name,
             host_id,
@@ -73,8 +79,8 @@ class Agent:
         )
         self.supervisor: Supervisor | None = None
         self._nvidia_gpus = 0
-        self._backlog = _LogBuffer()
-        handlers = [logging.StreamHandler(), self._backlog]
+        self._log_buffer = _LogBuffer()
+        handlers = [logging.StreamHandler(), self._log_buffer]
         logging.basicConfig(
             format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=handlers, force=True
         )
@@ -83,18 +89,19 @@ class Agent:
         self._last_tick = self._next_heartbeat = time.monotonic()
         self._is_connected = True
         self.must_stop = False
-        # Since the center was last heard of. Time that this host slept does not count.
-        self.seconds_alone = 0.0
+        # Time that this host slept does not count.
+        self.seconds_without_center = 0.0
         system.stay_awake()
 
     def claim_name(self) -> None:
         """Joins under this host's name, or under a numbered one if another host has that."""
         wanted = self.host.name
-        self._link.check_commands()
-        self.host = replace(self.host, name=hosts.join(self._link, replace(self.host, ready=False)))
+        self._connection.check_commands()
+        name = hosts.join(self._connection, replace(self.host, ready=False))
+        self.host = replace(self.host, name=name)
         if self.host.name != wanted:
             log.info("The name %s is taken, so this host is %s.", wanted, self.host.name)
-        for other in hosts.read(self._link):
+        for other in hosts.read(self._connection):
             if other.link == "local" and other.protocol != self.host.protocol:
                 log.warning("%s", other_version(f"The center, {other.name},", other.protocol))
 
@@ -117,28 +124,27 @@ class Agent:
             self.supervisor.stop()
         self.supervisor, self.host = None, replace(self.host, ready=True, failure=None, warnings=())
 
-    @property
-    def pause(self) -> float:
-        return self.supervisor.pause if self.supervisor else 0.2
-
-    def tick(self) -> None:
+    def tick(self) -> bool:
+        """Looks after the workers, and sends a heartbeat if due. Returns whether they are ready."""
         now = time.monotonic()
-        # A failing heartbeat takes a few seconds; more than that was sleep.
-        self.seconds_alone += min(now - self._last_tick, 20)
+        self.seconds_without_center += min(now - self._last_tick, _LONGEST_TICK_SECONDS)
         self._last_tick = now
         if self.supervisor:
             self.supervisor.tick()
             self._describe_workers(self.supervisor)
         if now >= self._next_heartbeat or self.host != self._announced:
             self._heartbeat()
+        return self.host.ready
 
     def close(self) -> None:
+        """Ends the workers, and leaves the cluster."""
         if self.supervisor:
             self.supervisor.stop()
         with contextlib.suppress(RedisUnavailable):
-            hosts.heartbeat(self._link, self.host, list(self._backlog.lines), leaving=True)
+            hosts.heartbeat(self._connection, self.host, [*self._log_buffer.lines], leaving=True)
 
     def _describe_workers(self, supervisor: Supervisor) -> None:
+        """Copies the workers' readiness, failure and GPU warnings into the host's entry."""
         if supervisor.is_ready and not self.host.ready:
             devices = [worker.device for worker in supervisor.workers]
             warnings = gpu_warnings(self._nvidia_gpus, supervisor.facts, devices)
@@ -150,7 +156,7 @@ class Agent:
         self.host = replace(self.host, ready=supervisor.is_ready, failure=failure)
 
     def _heartbeat(self) -> None:
-        lines, errors = list(self._backlog.lines), list(self._backlog.errors)
+        lines, errors = list(self._log_buffer.lines), list(self._log_buffer.errors)
         host = replace(
             self.host,
             cpu_percent=psutil.cpu_percent(),
@@ -158,45 +164,46 @@ class Agent:
             errors=[text for text, _ in errors],
             error_ages=[time.time() - created for _, created in errors],
         )
-        self._announced, self._next_heartbeat = self.host, time.monotonic() + _HEARTBEAT_SECONDS
+        self._announced, self._next_heartbeat = self.host, time.monotonic() + HEARTBEAT_SECONDS
         try:
-            news = hosts.heartbeat(self._link, host, lines)
+            news = hosts.heartbeat(self._connection, host, lines)
         except RedisUnavailable as error:
             if self._is_connected:
                 log.warning("%s Trying again.", error)
             self._is_connected = False
             return
         for _ in lines:
-            self._backlog.lines.popleft()
+            self._log_buffer.lines.popleft()
         if not self._is_connected:
             log.info("Connected again.")
         self._is_connected, self.must_stop = True, news.must_stop
         if news.center_lives:
-            self.seconds_alone = 0
+            self.seconds_without_center = 0
 
 
 def serve(agent: Agent, linger: float, *, give_up_on_failure: bool = False) -> bool:
-    """Until it is told to stop (True), or cannot go on (False)."""
-    stop = threading.Event()
-    system.on_termination(stop.set)
+    """Runs the agent, and returns True once it is told to stop.
+
+    Returns False if the center has been gone for `linger` seconds, or, with `give_up_on_failure`,
+    if the workers fail at their first start.
+    """
     with contextlib.closing(agent):
-        while not (stop.is_set() or agent.must_stop):
-            agent.tick()
-            if agent.seconds_alone > linger:
+        for _ in SupervisorLoop().ticks(agent.tick):
+            if agent.must_stop:
+                break
+            if agent.seconds_without_center > linger:
                 log.warning("The cluster has been gone for %g seconds. Stopping.", linger)
                 return False
             if give_up_on_failure and agent.host.failure and not agent.host.torch:
                 return False
-            stop.wait(agent.pause)
         log.info("Stopping.")
     return True
 
 
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
-    agent = Agent(
-        Address.of_cluster(settings["url"]), settings["name"], settings["id"], settings["link"]
-    )
+    address = Address.of_cluster(settings["url"])
+    agent = Agent(address, settings["name"], settings["id"], settings["link"])
     agent.start_workers(settings["workers"], settings["devices"])
     serve(agent, settings["linger"])
 

@@ -1,4 +1,4 @@
-"""How many workers a host runs, and with which device and how many threads each."""
+"""Decides how many workers a host runs, and which device and how many threads each gets."""
 
 import os
 import re
@@ -10,29 +10,36 @@ import psutil
 from add_package import system
 from add_package.errors import BadOption
 
-# Beyond this, more threads per worker serve a host better than more processes.
+# Beyond this, a host's cores become more threads per worker. Each further process would hold its
+# own torch and its own copy of the weights.
 _MAX_CPU_WORKERS = 8
+# By default a host runs one CPU worker for each 1.5 GiB, to leave each room for torch and tiles.
 _MEMORY_PER_CPU_WORKER = 3 << 29
 
 
 class Hardware(NamedTuple):
-    # As torch names them: "cuda:0", "cuda:1" or "mps".
+    """A host's GPUs, usable cores and bytes of memory."""
+
+    # The GPUs have torch's names: "cuda:0", "cuda:1" or "mps".
     gpus: Sequence[str]
     cores: int
     memory: int
 
 
 class Assignment(NamedTuple):
+    """One worker's device and number of threads."""
+
     device: str
     threads: int
 
 
 def hardware_without_gpus() -> Hardware:
+    """Returns what can be known of this host without importing torch."""
     return Hardware([], system.usable_cores(), psutil.virtual_memory().total)
 
 
 def configured_memory() -> int:
-    """The bytes that the user allows each worker for tiles."""
+    """Returns the bytes that ADD_PACKAGE_MEMORY allows each worker for tiles."""
     text = os.environ.get("ADD_PACKAGE_MEMORY") or "1000000 GB"
     if not (match := re.fullmatch(r"\s*(\d+\.?\d*) *([kmg])i?b?\s*", text.lower())):
         raise BadOption(f"ADD_PACKAGE_MEMORY is {text!r}. Set it to a size, such as 2GB or 500MB.")
@@ -40,13 +47,14 @@ def configured_memory() -> int:
 
 
 def check_devices(names: Sequence[str]) -> None:
+    """Raises `BadOption` for a name that no host could have as a device."""
     for name in names:
         if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
             raise BadOption(f"{name!r} is not a device for workers. Use cpu, cuda, cuda:N or mps.")
 
 
 def assign(hardware: Hardware, count: int | None, devices: Sequence[str]) -> list[Assignment]:
-    """By default one worker per GPU, else CPU workers that share the cores."""
+    """Returns an assignment per worker: by default one per GPU, else some that share the cores."""
     chosen: list[str] = []
     for name in devices:
         matches = [have for have in ("cpu", *hardware.gpus) if name in (have, have.split(":")[0])]

@@ -1,24 +1,27 @@
-"""Says when a host has GPUs that its workers do not use."""
+"""Warnings for a host that has GPUs which its workers do not use."""
 
 import os
 import subprocess
 from collections.abc import Sequence
 from typing import Any
 
+from add_package import system
+
 
 def count_nvidia_gpus() -> int:
-    """By the driver, which does not heed CUDA_VISIBLE_DEVICES or the build of torch."""
+    """Counts GPUs by asking the driver, which ignores CUDA_VISIBLE_DEVICES and torch's build."""
     try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, timeout=20, stdin=subprocess.DEVNULL
-        )
+        listing = system.run_program(["nvidia-smi", "-L"], 20)
     except (OSError, subprocess.TimeoutExpired):
         return 0
-    return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
 
 
 def gpu_warnings(installed: int, facts: dict[str, Any], devices: Sequence[str]) -> list[str]:
-    """`facts` are a worker's; `devices` are those of all the host's workers."""
+    """Returns a warning, with its remedy, for each reason why GPUs are idle.
+
+    `facts` is what one worker reported at its start. `devices` are those of all the host's workers.
+    """
     seen, visible = facts["gpus"], os.environ.get("CUDA_VISIBLE_DEVICES")
     has = f"It has {installed} NVIDIA GPU{'s' * (installed != 1)}"
     warnings = []

@@ -1,8 +1,7 @@
-"""One life of a worker process, as its supervisor sees it."""
+"""One worker process, as its supervisor starts, watches and ends it."""
 
 import contextlib
 import io
-import json
 import logging
 import subprocess
 import tempfile
@@ -21,26 +20,34 @@ from add_package.worker.status_page import PAGE_BYTES, StatusPage
 
 log = logging.getLogger(__name__)
 
-# A process hangs when, for this long, it should be doing something and uses no CPU.
+# A process hangs if it should be working and has used no CPU for this long. A shorter limit would
+# kill one that only waits for a slow link or disk; a longer one holds up its jobs.
 _STALL_SECONDS = 15.0
-# Or when one tile takes this long, as it would in an endless loop or on a GPU that hangs.
+# A process also hangs if one tile takes this long, as in an endless loop or on a stuck GPU. The
+# limit is meant to lie far above any real tile.
 _TILE_SECONDS = 900.0
+# A first import of torch, under a virus scanner, can take minutes.
 _START_SECONDS = 600.0
-# The share of the host's memory below which a task that holds a tenth of it is stopped, before the
-# system begins to swap and nothing on the host answers any more.
-_LAST_MEMORY = 0.02
+# When less than this share of the host's memory is free, a task that holds a tenth of it is
+# stopped. Any later, the system would swap, and nothing on the host would answer.
+_MIN_FREE_MEMORY = 0.02
 
 
 class ProcessFailure(NamedTuple):
-    """Why a process is of no more use."""
+    """The reason why a worker process must be replaced."""
 
-    # Completes "The worker ...".
+    # It completes the sentence "The worker ...".
     cause: str
     # Whether its task ran past its time limit, and so must not run again.
     is_overrun: bool = False
 
 
+_HANGS = ProcessFailure("stopped making progress")
+
+
 class ProcessHandle:
+    """A worker process, which is watched through its `StatusPage` and through the system."""
+
     def __init__(self, host: str, name: str, settings: dict[str, Any]) -> None:
         """Starts the process. Raises an `Error` if the host has no room for it."""
         self._host, self.name, self.id = host, name, new_id()
@@ -63,35 +70,33 @@ class ProcessHandle:
                 )
             except OSError as error:
                 raise Error(f"{error}. Check the memory and the Python of {host}.") from error
-        self._last_words: deque[str] = deque(maxlen=2)
+        self._last_output: deque[str] = deque(maxlen=2)
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
-        assert self._process.stdin
-        self._stdin = self._process.stdin
-        with contextlib.suppress(OSError):  # If it is dead already, `examine` will say so.
-            self._stdin.write(
-                json.dumps({**settings, "name": name, "id": self.id}).encode() + b"\n"
-            )
+        system.send_settings(self._process, {**settings, "name": name, "id": self.id})
+        # What the worker reported when it became ready, or failed to.
         self.facts: dict[str, Any] = {}
         self.job: Claim | None = None
         # The seconds since that job began or the last ended, and since the last beat.
-        self.on_job = self.silent = 0.0
+        self.seconds_on_job = self.seconds_silent = 0.0
         self._beats = self._jobs_done = self._memory = 0
-        self._cpu_seconds = self._stalled = 0.0
+        self._cpu_seconds = self._seconds_stalled = 0.0
 
     def _relay_output(self) -> None:
+        """Copies the process's output to the log, and keeps the last lines for an error message."""
         assert self._process.stderr
         buffered = io.BufferedReader(self._process.stderr)  # type: ignore[type-var]
         with io.TextIOWrapper(buffered, "utf-8", "replace") as output:
             for line in iter(lambda: output.readline(2000), ""):
                 log.warning("%s: %s", self.name, line.rstrip())
-                self._last_words.append(line.strip())
+                self._last_output.append(line.strip())
 
     @property
     def is_ready(self) -> bool:
         return "pid" in self.facts
 
     def describe(self) -> Worker:
+        """Returns the worker's entry for the roster."""
         facts = self.facts
         return Worker(
             name=self.name,
@@ -110,63 +115,62 @@ class ProcessHandle:
 
     @property
     def task(self) -> Claim | None:
+        """Returns the running job if it is a task."""
         return self.job if self.job and self.job.is_task else None
 
-    def examine(self, elapsed: float) -> ProcessFailure | None:
-        """`elapsed` excludes time that the host slept."""
+    def check(self, elapsed: float) -> ProcessFailure | None:
+        """Returns why the process must be replaced, or None if it is healthy.
+
+        `elapsed` is the seconds since the last check, without those that the host slept.
+        """
         code = self._process.poll()
         self.facts = self.facts or self._status_page.greeting() or {}
         if code is not None:
             cause = system.describe_exit(code) if self.is_ready else self._why_not_started(code)
             is_large = self._memory > 1e9
             return ProcessFailure(cause + f", holding {self._memory / 1e9:.0f} GB" * is_large)
-        job, jobs_done, beats = (
-            self._status_page.claim("running"),
-            self._status_page.jobs_done,
-            self._status_page.beats,
-        )
-        self.on_job = (
-            self.on_job + elapsed if (job, jobs_done) == (self.job, self._jobs_done) else 0
-        )
-        self.silent = self.silent + elapsed if beats == self._beats else 0
+        page = self._status_page
+        job, jobs_done, beats = page.claim("running"), page.jobs_done, page.beats
+        is_same_job = (job, jobs_done) == (self.job, self._jobs_done)
+        self.seconds_on_job = self.seconds_on_job + elapsed if is_same_job else 0
+        self.seconds_silent = self.seconds_silent + elapsed if beats == self._beats else 0
         self.job, self._jobs_done, self._beats, self._memory = job, jobs_done, beats, 0
         if not self.is_ready:
-            return (
-                ProcessFailure("took too long to start") if self.on_job > _START_SECONDS else None
-            )
+            is_late = self.seconds_on_job > _START_SECONDS
+            return ProcessFailure("took too long to start") if is_late else None
         if self.task:
-            return self._examine_task(self.task.time_limit, elapsed)
-        is_waiting_for_work = job is None and not self.silent
-        self._stalled = 0 if is_waiting_for_work or self._used_cpu() else self._stalled + elapsed
-        if self._stalled > _STALL_SECONDS or (job and self.on_job > _TILE_SECONDS):
-            return ProcessFailure("stopped making progress")
-        return None
+            return self._check_task(self.task.time_limit, elapsed)
+        is_waiting_for_work = job is None and not self.seconds_silent
+        is_alive = is_waiting_for_work or self._used_cpu()
+        self._seconds_stalled = 0 if is_alive else self._seconds_stalled + elapsed
+        is_endless = job and self.seconds_on_job > _TILE_SECONDS
+        return _HANGS if self._seconds_stalled > _STALL_SECONDS or is_endless else None
 
-    def _examine_task(self, limit: float, elapsed: float) -> ProcessFailure | None:
-        """A task may sleep, or hold the GIL, for as long as it likes."""
-        if limit and self.on_job > limit:
+    def _check_task(self, limit: float, elapsed: float) -> ProcessFailure | None:
+        """Checks a process that runs a task, which may sleep or hold the GIL without limit."""
+        if limit and self.seconds_on_job > limit:
             return ProcessFailure(f"ran past its time_limit of {limit:g} s", is_overrun=True)
         try:
             process = psutil.Process(self.facts["pid"])
             self._memory, is_stopped = process.memory_info().rss, process.status() == "stopped"
         except psutil.Error:
             return None
-        self._stalled = self._stalled + elapsed if is_stopped else 0
+        self._seconds_stalled = self._seconds_stalled + elapsed if is_stopped else 0
         host = psutil.virtual_memory()
-        if host.available < _LAST_MEMORY * host.total and self._memory > host.total / 10:
+        if host.available < _MIN_FREE_MEMORY * host.total and self._memory > host.total / 10:
             return ProcessFailure(f"ran out of memory, holding {self._memory / 1e9:.0f} GB")
-        return ProcessFailure("stopped making progress") if self._stalled > _STALL_SECONDS else None
+        return _HANGS if self._seconds_stalled > _STALL_SECONDS else None
 
     def _why_not_started(self, code: int) -> str:
         if error := self.facts.get("error"):
             return f"could not start: {error}"
         self._relay.join(1)
-        said = f" ({' '.join(self._last_words)})" if self._last_words else ""
-        return f"{system.describe_exit(code)} at its start{said}. Does `import torch` work there?"
+        output = f" ({' '.join(self._last_output)})" if self._last_output else ""
+        return f"{system.describe_exit(code)} at its start{output}. Does `import torch` work there?"
 
     def _used_cpu(self) -> bool:
-        """More than a process does that only beats."""
-        if self._stalled < 2:
+        """Says whether the process has used more CPU time than its beats alone would."""
+        if self._seconds_stalled < 2:  # Most jobs end sooner, and need no system call.
             return False
         try:
             seconds = sum(psutil.Process(self.facts["pid"]).cpu_times()[:2])
@@ -178,10 +182,11 @@ class ProcessHandle:
         return True
 
     def end(self) -> Claim | None:
-        """Returns the job that is to blame, if the process died on its own."""
+        """Kills the process and its descendants, and returns the job that it was on."""
         system.kill_tree(self._process)
         system.kill_group(self._process.pid)
-        self._stdin.close()
-        culprit = self._status_page.claim("running") or self._status_page.claim("fetching")
+        assert self._process.stdin
+        self._process.stdin.close()
+        blamed_job = self._status_page.claim("running") or self._status_page.claim("fetching")
         self._status_page.close()
-        return culprit
+        return blamed_job

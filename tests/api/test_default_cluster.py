@@ -54,7 +54,7 @@ def test_distribute_inside_a_block_starts_no_second_cluster():
     """)
 
 
-def test_a_wrapper_that_names_no_cluster_follows_the_default_one(cluster):
+def test_a_wrapper_that_names_no_cluster_follows_the_default_one(cluster, pinned):
     model, x = small_cnn(), randn(2, 3, 8, 8)
     with ap.connect(cluster._address.url()):
         fast = ap.distribute(model, split="batch")

@@ -48,6 +48,19 @@ def test_a_file_reads_like_a_clean_one(read, name):
     assert read(SAVED[name]) == MEANT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\r\n\x1a"])
+def test_a_very_short_file_is_not_misread(read, encoding, ending):
+    assert read(f"pc{ending}".encode(encoding)) == [HostSpec("pc")]
+    for user in ("Åsa", "é", "Ñu"):
+        assert read(f"{user}@pc{ending}".encode(encoding)) == [HostSpec("pc", user)]
+
+
+def test_a_pasted_zero_width_character_or_a_foreign_comment_changes_nothing(read):
+    for content in ("10.0.0.1\u200b2\n", "\u200e10.0.0.12", "10.0.0.12 # für".encode("cp850")):
+        assert read(content) == [HostSpec("10.0.0.12")]
+
+
 def test_every_setting_and_form_of_address(read, tmp_path):
     assert read(
         "fe80::1\n[::1]:2200 devices=0,cuda:1 key=keys/a\nme@corp@pc port=5 python='/a #b/py'"

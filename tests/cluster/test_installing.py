@@ -13,7 +13,7 @@ import torch
 
 import add_package as ap
 from add_package.cluster.remote import bootstrap
-from center_fixture import needs_sshd, works
+from center_fixture import hosts_that_compute, needs_sshd
 from support import check, randn, small_cnn, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +46,7 @@ def bare_python(folder):
 def test_install_prepares_a_bare_python_and_changes_nothing_in_it(center, tmp_path, offline_pip):
     host, python = center.host(env=offline_pip), bare_python(tmp_path / "bare")
     center.up(host, "--python", python, "--install")
-    assert works()
+    assert hosts_that_compute()
     assert not list(tmp_path.glob("bare/lib/*/site-packages/*"))
     center.run("down")
     assert center.up(host, "--python", python)["workers"]
@@ -170,6 +170,6 @@ def test_the_wheel_alone_is_enough(center, tmp_path, source, own_redis):
         "Largest difference"
         in center.run("demo", command=[target / "bin" / "add-package"], env=env)[0]
     )
-    assert works()
+    assert hosts_that_compute()
     center.run("down", command=[python, "-m", "add_package"], env=env)
     center.assert_nothing_is_left()

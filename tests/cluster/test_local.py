@@ -11,8 +11,6 @@ import redis
 
 import add_package as ap
 from add_package import system
-from add_package.broker.address import Address
-from add_package.worker.device_assignment import Hardware, assign
 from support import check, client, conv, kill, python, randn, visible_text, wait_until
 
 OWNER = """
@@ -57,15 +55,15 @@ def test_the_end_of_its_owner_ends_every_process(ending):
 @pytest.mark.skipif(sys.platform == "win32", reason="process groups are POSIX")
 def test_ctrl_c_in_the_terminal_does_not_reach_the_workers():
     script = """
-        import time, add_package as ap
+        import os, time, add_package as ap
         with ap.local(1, device="cpu") as cluster:
             before = cluster.workers()
             try:
                 print("ready", flush=True)
                 time.sleep(60)
             except KeyboardInterrupt:
-                time.sleep(1)
-            print(cluster.workers() == before)
+                # A worker that had got the signal could not answer from the same process.
+                print(cluster.submit(os.getpid).result() == before[0].pid)
     """
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with python(script, start_new_session=True, preexec_fn=restore) as owner:
@@ -97,9 +95,9 @@ def test_a_second_master_connects_and_its_shutdown_leaves_the_workers(cluster, m
 
 
 def test_without_a_cluster_distribute_starts_one_from_any_folder(tmp_path):
-    (tmp_path / "msgpack.py").write_text("raise SystemExit('the user has a file of this name')")
+    (tmp_path / "msgspec.py").write_text("raise SystemExit('the user has a file of this name')")
     script = f"""
-        import os, torch, add_package as ap, msgpack
+        import os, torch, add_package as ap, msgspec
         os.chdir({str(tmp_path)!r})
         fast = ap.distribute(torch.nn.Conv2d(1, 1, 1), split="batch")
         fast(torch.ones(2, 1, 2, 2))
@@ -142,31 +140,3 @@ def test_without_a_redis_server_the_error_gives_the_install_line(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(ap.Error, match=system.redis_install_line()):
         ap.local()
-
-
-def test_a_url_keeps_all_of_an_address_and_a_damaged_one_is_refused():
-    address = Address("::1", 7000, "p@ss:/#word", "me", 3, tls=True, pin="ab" * 32)
-    assert Address.of_cluster(f" {address.url()}\n") == address
-    with pytest.raises(ap.Error, match="not the key of the cluster"):
-        Address.of_cluster(address.url().replace(address.key.hex(), address.key.hex()[:-2]))
-    with pytest.raises(ap.Error, match="holds no cluster key"):
-        ap.connect("redis://localhost")
-    with pytest.raises(ap.Error, match="No cluster is running"):
-        ap.connect()
-
-
-@pytest.mark.parametrize(
-    ("gpus", "cores", "gigabytes", "count", "devices", "expected"),
-    [
-        (["cuda:0", "cuda:1"], 8, 16, None, [], [("cuda:0", 4), ("cuda:1", 4)]),
-        (["cuda:0", "cuda:1"], 2, 16, 3, ["cuda"], [("cuda:0", 1), ("cuda:1", 1), ("cuda:0", 1)]),
-        (["cuda:0", "cuda:1"], 8, 16, None, ["cuda:1"], [("cuda:1", 8)]),
-        (["mps"], 8, 16, None, [], [("mps", 8)]),
-        (["mps"], 2, 16, None, ["cpu"], [("cpu", 1), ("cpu", 1)]),
-        ([], 5, 16, 2, [], [("cpu", 3), ("cpu", 2)]),
-        ([], 4, 4, None, [], [("cpu", 2), ("cpu", 2)]),
-        ([], 32, 64, None, [], [("cpu", 4)] * 8),
-    ],
-)
-def test_workers_share_a_hosts_devices_and_cores(gpus, cores, gigabytes, count, devices, expected):
-    assert assign(Hardware(gpus, cores, gigabytes << 30), count, devices) == expected

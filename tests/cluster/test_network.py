@@ -6,6 +6,7 @@ import socket
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,16 +18,18 @@ from support import wait_until
 
 pytestmark = [needs_root, needs_sshd]
 
-# Its input has a recognisable run of bytes in every tile.
+# Every host gets tiles, as with the fixture `dealt`, and each tile holds recognisable bytes.
 SCRIPT = """
-import torch, add_package as ap
+import functools, sys, torch, add_package as ap
 from add_package.bench.models import resnet18
-from add_package.master import dispatch
-dispatch._STRAGGLER_SECONDS = float("inf")  # A host that is slow to start keeps its tiles.
+from add_package.planning.profiler import profiled_by
+sys.path.append(sys.argv[1])
+from fixed_profiler import FixedProfiler
 torch.manual_seed(0)
 x = torch.randn(12, 3, 48, 48).double()
 x[:, 0, 0] = 1.2345678
-with ap.connect() as cluster:
+dealt = profiled_by(functools.partial(FixedProfiler, share_a_list=False))
+with dealt, ap.connect() as cluster:
     fast = ap.distribute(resnet18(width=4).double().eval(), cluster, split="batch", tile=1)
     report = ap.verify(fast, x.requires_grad_())
     assert report.output_difference + report.gradient_difference < 1e-9, report
@@ -51,7 +54,7 @@ def status(hosts):
 
 
 def hosts_that_work(hosts):
-    return int(hosts.output(0, sys.executable, "-c", SCRIPT))
+    return int(hosts.output(0, sys.executable, "-c", SCRIPT, str(Path(__file__).parents[1])))
 
 
 @pytest.mark.parametrize("link", ["direct", "tunnel"])

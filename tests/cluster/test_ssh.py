@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 
 from add_package.cluster.host_list import HostSpec
-from add_package.cluster.remote.session import Session
-from add_package.cluster.remote.shells import python_command
-from add_package.cluster.ssh.config import resolve
-from add_package.cluster.ssh.connection import Connection
+from add_package.cluster.remote.session import HostSession
+from add_package.cluster.remote.shell_quoting import python_command
+from add_package.cluster.ssh.connection import SshConnection
+from add_package.cluster.ssh.login import resolve
 from add_package.cluster.ssh.prompts import Prompts
 from add_package.errors import HostError
-from center_fixture import COMMAND, needs_root, needs_sshd, script, works
+from center_fixture import COMMAND, hosts_that_compute, needs_root, needs_sshd, script
 from sshd import make_key
 from support import wait_until
 
@@ -31,15 +31,15 @@ def users_home(center, monkeypatch):
     monkeypatch.setenv("HOME", center.env["HOME"])
 
 
-def log_in(host, **options):
+def log_in(host, prompts=None, **options):
     spec = HostSpec(host) if isinstance(host, str) else HostSpec(host.address, port=host.port)
-    return contextlib.closing(Connection(resolve(spec, **options), Prompts()))
+    return contextlib.closing(SshConnection(resolve(spec, **options), prompts or Prompts()))
 
 
 def python_on(host, named=None):
     with (
         log_in(host) as connection,
-        contextlib.closing(Session(connection, named, False, print)) as session,
+        contextlib.closing(HostSession(connection, named, False, print)) as session,
     ):
         return session.python
 
@@ -96,7 +96,7 @@ def test_an_alias_with_an_include_a_jump_host_and_its_own_key(center, tmp_path):
         f' User {getpass.getuser()}\n IdentityFile "{key}"\n ProxyJump gate\n'
     )
     center.up("lab", "--link", "tunnel")
-    assert works() == {"lab"}
+    assert hosts_that_compute() == {"lab"}
     assert "Accepted publickey" in jump.log.read_text()
 
 
@@ -123,6 +123,52 @@ def test_a_key_in_the_agent(center, tmp_path, monkeypatch):
             agent.terminate()
 
 
+class Passphrases(Prompts):
+    def __init__(self, *answers):
+        self.answers = list(answers)
+
+    def secret(self, question):
+        return self.answers.pop(0)
+
+
+@pytest.mark.parametrize("passphrase", ["", "sésame"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("ed25519", "RFC4716"), ("ecdsa", "RFC4716"), ("ecdsa", "PEM"), ("rsa", "PEM")],
+)
+def test_each_kind_of_key_file_logs_in(center, kind, form, passphrase):
+    key = center.ssh / f"id_{kind}"
+    options = ["-t", kind, "-m", form, "-N", passphrase, "-a", "1", "-f", key]
+    subprocess.run(["ssh-keygen", "-q", *options], check=True)
+    key.write_bytes(key.read_bytes().replace(b"\n", b"\r\n"))
+    host = center.host(key=key)
+    if passphrase:
+        with pytest.raises(HostError, match="needs its passphrase"), log_in(host):
+            pass
+    prompts = Passphrases(*["wrong", passphrase] * bool(passphrase))
+    with log_in(host, prompts) as connection:
+        assert (connection.is_alive(), prompts.answers) == (True, [])
+
+
+def test_a_file_that_is_no_key_is_named(center, tmp_path):
+    host = center.host(key=make_key(tmp_path / "key"))
+    shutil.copy(tmp_path / "key.pub", center.ssh / "id_rsa")
+    with pytest.raises(HostError, match="id_rsa is not a private key"), log_in(host):
+        pass
+
+
+def test_a_key_with_a_certificate_logs_in_by_either(center, tmp_path):
+    knows_the_key, authority = center.host(), make_key(tmp_path / "authority")
+    signing = ["-s", authority, "-I", "test", "-n", getpass.getuser()]
+    subprocess.run(["ssh-keygen", "-q", *signing, center.ssh / "id_ed25519.pub"], check=True)
+    knows_the_authority = center.host(
+        key=make_key(tmp_path / "other"), options=[f"TrustedUserCAKeys {authority}.pub"]
+    )
+    for host in (knows_the_key, knows_the_authority):
+        with log_in(host) as connection:
+            assert connection.is_alive()
+
+
 def converse(center, arguments, *exchanges):
     """Runs `up` at a terminal. Returns its exit code and all that it showed."""
     pexpect = pytest.importorskip("pexpect")
@@ -144,7 +190,7 @@ def test_a_new_host_key_and_a_passphrase_are_asked_for(center, tmp_path):
     exchanges = ("Trust it?", "yes"), ("Passphrase", "wrong"), ("Passphrase", "open sesame")
     code, shown = converse(center, [host, "-i", key, "--link", "tunnel"], *exchanges)
     assert (code, "sesame" in shown) == (0, False), shown
-    assert works()
+    assert hosts_that_compute()
 
 
 @needs_root
@@ -168,7 +214,7 @@ def test_another_user_with_a_password(center, tmp_path):
         center, [f"ada@{host}", "--link", "tunnel"], ("Password of ada", "open sesame")
     )
     assert (code, "sesame" in shown) == (0, False), shown
-    assert works()
+    assert hosts_that_compute()
     stored = [
         file
         for file in tmp_path.rglob("*")
@@ -216,7 +262,7 @@ def test_a_host_whose_shell_is_not_posix(center, tmp_path, shell):
         runner = f"{sys.executable} -c {shlex.quote(code)}"
     host = center.host(options=[f"ForceCommand {script(tmp_path / 'shell', f'exec {runner}')}"])
     center.up(host, "--python", environment_at(tmp_path / "with space"))
-    assert works()
+    assert hosts_that_compute()
 
 
 def patched(tmp_path, code):
@@ -239,8 +285,8 @@ def refuse_once(self, command, *args, refused=[], **options):
 subprocess.Popen.__init__ = refuse_once
 """
     center.up(center.host(env=patched(tmp_path, refusal)), "--python", sys.executable)
-    assert works()
-    assert center.running("add_package.cluster.remote.landing")
+    assert hosts_that_compute()
+    assert center.running("add_package.cluster.remote.host_service")
     center.run("down")
     center.assert_nothing_is_left()
 
@@ -294,5 +340,5 @@ def test_a_pythons_path_stays_text_in_every_shell(center, tmp_path, shell):
 
 
 def test_a_percent_sign_and_an_ampersand_stay_text_for_cmd():
-    command = python_command(r"C:\R&D $1\%OS%\python.exe", "-V", lambda _: "Windows_NT $ShellId")
-    assert command.line == r'"C:\R&D $1\"^%"OS"^%"\python.exe" -V'
+    command, _ = python_command(r"C:\R&D $1\%OS%\python.exe", "-V", lambda _: "Windows_NT $ShellId")
+    assert command == r'"C:\R&D $1\"^%"OS"^%"\python.exe" -V'

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from add_package.cluster.host_list import HostSpec
-from add_package.cluster.ssh.config import resolve
+from add_package.cluster.ssh.login import resolve
 from add_package.errors import HostError
 
 needs_ssh = pytest.mark.skipif(not shutil.which("ssh") or sys.platform == "win32", reason="no ssh")
@@ -72,7 +72,7 @@ def test_matches_tokens_and_paths_with_spaces(read):
     assert login.key_files == [str(Path.home() / "key of ada")]
     assert login.known_hosts == [str(Path.home() / "hosts of lab"), "/etc/hosts2"]
     assert login.accepts_new_key
-    first = login.first_hop
+    first = login.jump.jump
     assert (login.jump.port, first.user, first.hostname, first.port) == (2200, "ada", "::1", 23)
     assert login.jump.key_files == [str(Path.home() / ".ssh" / "id_rsa")]
     other = read(text, user="bob")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import add_package as ap
-from add_package import cli, system
+from add_package import cli
 from add_package.broker import hosts
 from add_package.broker.jobs import PROBE, Job
 from add_package.storage.host_cache import HostCache
@@ -28,8 +28,8 @@ def test_workers_that_join_at_the_same_moment_get_different_names(own_redis, mon
     names, together, read = [], threading.Barrier(4), hosts.read
     waited = threading.local()
 
-    def read_before_anyone_has_joined(link):
-        listed = read(link)
+    def read_before_anyone_has_joined(connection):
+        listed = read(connection)
         if not vars(waited):
             waited.once = together.wait(60)
         return listed
@@ -81,17 +81,7 @@ def test_a_full_temporary_folder_is_named_and_the_worker_comes_back_with_room(tm
     assert answer == "7"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="counts POSIX blocks")
-@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
-def test_a_reserved_file_is_not_sparse(tmp_path, monkeypatch, platform):
-    with (tmp_path / "file").open("w+b") as file, monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", platform)
-        system.reserve(file, 3_000_000)
-    status = (tmp_path / "file").stat()
-    assert status.st_blocks * 512 >= status.st_size == 3_000_000
-
-
-def test_a_sweep_removes_only_the_shelfs_own_files(tmp_path, monkeypatch):
+def test_a_sweep_removes_only_the_host_caches_own_files(tmp_path, monkeypatch):
     host_cache, kept, dropped = HostCache(tmp_path), Blob([b"kept"]), Blob([b"dropped"])
     tmp_path.chmod(0o700)
     (tmp_path / "data-1").mkdir()

@@ -1,7 +1,7 @@
-"""The center's supervisor, which stays behind when `up` returns.
+"""The center's supervisor, which goes on running when `up` returns.
 
-daemon    the process, and what commands may ask of it
-control   a command's end of that conversation
-hub       Redis, its certificate, and its opening to the network
-holding   SSH connections that must stay open
+daemon           the process, and the calls that commands may make to it
+control          starts and ends that process, and makes those calls
+redis_endpoint   its Redis, the certificate, and the opening to the network
+ssh_keepalive    its SSH connections, which are made again when they drop
 """

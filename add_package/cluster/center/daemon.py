@@ -1,220 +1,205 @@
-"""The center's supervisor, as a process: it keeps Redis, the tunnels and its own workers up."""
+"""The center's supervisor: the process that keeps Redis, tunnels and its own workers running."""
 
 import contextlib
 import hmac
 import json
 import logging
 import os
-import queue
-import shutil
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import IO, TYPE_CHECKING, Any, cast
+
+import msgspec
 
 from add_package import system
 from add_package.broker import hosts
 from add_package.broker.connection import RedisConnection
 from add_package.cluster import json_lines, state
 from add_package.cluster.center import control
-from add_package.cluster.center.redis_endpoint import Hub
+from add_package.cluster.center.redis_endpoint import RedisEndpoint
 from add_package.cluster.remote import package_archive
 from add_package.errors import Error, RedisUnavailable
 from add_package.wire.signing import new_id
 from add_package.worker.agent import Agent
+from add_package.worker.supervisor_loop import SupervisorLoop
 
 if TYPE_CHECKING:
-    from add_package.cluster.center.ssh_keepalive import Holding
+    from add_package.cluster.center.ssh_keepalive import SshKeepalive
 
 log = logging.getLogger("add_package.cluster.center.daemon")
 
-# For the founder to connect. After that, its connection says whether it still lives.
-_FOUNDING_SECONDS = 30
+# The supervisor ends unless the `up` that started it connects within this time, which is ample
+# on a busy computer. From then on, that connection tells whether the command still lives.
+_ADOPTION_SECONDS = 30
+# Hosts hear an order to stop with their next heartbeat. This allows for three of those.
+_LEAVING_SECONDS = 3
 
 
-class Center:
-    def __init__(self, hub: Hub) -> None:
-        self.hub = hub
-        self.agent = Agent(hub.address, system.host_name(), new_id(), "local")
-        self.holdings: dict[tuple[str, bool], Holding] = {}
-        self.stop = threading.Event()
-        self.has_founder = self.offers_package = False
-        self._link = RedisConnection(hub.address, timeout=4)
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._redis_pid: int | None = 0
+class CenterSupervisor:
+    """Everything that the center keeps running: Redis, its own workers, and SSH connections."""
 
-    def in_main_thread(self, function: Callable[[], Any]) -> Any:
-        """Which owns the child processes."""
-        future: Future[Any] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function())
-            except Error as error:
-                future.set_exception(error)
-            except OSError as error:
-                future.set_exception(Error(f"On the center: {error}. Is its disk full?"))
-
-        self._calls.put(call)
-        return future.result()
+    def __init__(self, endpoint: RedisEndpoint) -> None:
+        self.endpoint, self.loop = endpoint, SupervisorLoop()
+        self.agent = Agent(endpoint.address, system.host_name(), new_id(), "local")
+        # The key is a host's name, and whether the connection holds its agent or its tunnel.
+        self.keepalives: dict[tuple[str, bool], SshKeepalive] = {}
+        self.is_adopted = self._offers_package = False
+        self._connection = RedisConnection(endpoint.address, timeout=4)
+        self._noted_pid: int | None = 0
 
     def offer_package(self) -> None:
-        self.offers_package = True
-        hosts.offer_package(self._link, package_archive.archive())
+        """Keeps this package in Redis from now on, for invited computers to fetch."""
+        self._offers_package = True
+        hosts.offer_package(self._connection, package_archive.archive())
 
-    def note_processes(self) -> None:
-        pid = self.hub.server.pid if self.hub.server else None
-        if pid != self._redis_pid and (not self.hub.server or self.hub.server.is_running()):
+    def write_pid_file(self) -> None:
+        """Records this process and its Redis, if the file does not name them yet."""
+        server = self.endpoint.server
+        pid = server.pid if server else None
+        if pid != self._noted_pid and (not server or server.is_running()):
             identities = [system.identify(), *([system.identify(pid)] if pid else [])]
             system.write_private(control.pid_file(), json.dumps(identities).encode())
-            self._redis_pid = pid
+            self._noted_pid = pid
 
     def run(self) -> None:
-        started = time.monotonic()
-        while not self.stop.is_set() and (
-            self.has_founder or time.monotonic() < started + _FOUNDING_SECONDS
-        ):
-            self.hub.tick()
-            self.agent.tick()
+        """Keeps everything running until the loop is stopped."""
+        deadline = time.monotonic() + _ADOPTION_SECONDS
+        for _ in self.loop.ticks(self.agent.tick):
+            if not self.is_adopted and time.monotonic() > deadline:
+                break
+            if self.endpoint.server:
+                self.endpoint.server.keep_running()
             with contextlib.suppress(RedisUnavailable, OSError):
-                self.note_processes()
-                if self.offers_package:
-                    self.offer_package()  # Again, if Redis has lost it.
-            with contextlib.suppress(queue.Empty):
-                self._calls.get(timeout=self.agent.pause)()
+                self.write_pid_file()
+                if self._offers_package:
+                    self.offer_package()  # Redis may have lost it.
 
     def close(self) -> None:
-        """Tells the hosts to stop, and gives them a moment to hear it."""
+        """Tells the hosts to stop, gives them a moment to hear it, and erases the cluster."""
         self.agent.close()
         try:
-            hosts.order_stop(self._link, [host.id for host in hosts.read(self._link)])
-            deadline = time.monotonic() + 3
-            while hosts.read(self._link) and time.monotonic() < deadline:
+            hosts.order_stop(self._connection, [host.id for host in hosts.read(self._connection)])
+            deadline = time.monotonic() + _LEAVING_SECONDS
+            while hosts.read(self._connection) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            hosts.erase_cluster(self._link)
+            hosts.erase_cluster(self._connection)
         except RedisUnavailable as error:
             log.warning("%s The cluster's keys will expire by themselves.", error)
-        for holding in self.holdings.values():
-            holding.release()
+        for keepalive in self.keepalives.values():
+            keepalive.close()
 
 
 class Transaction:
-    """One control connection. Its public methods are what a command may call."""
+    """The supervisor's end of one `ControlClient`. Its public methods are what that may call.
 
-    def __init__(self, center: Center) -> None:
-        self._center = center
+    A command may meet the supervisor of an earlier release, so the methods keep their names.
+    """
+
+    def __init__(self, center: CenterSupervisor) -> None:
+        self._center, self._in_main_thread = center, center.loop.call
         self._undo = contextlib.ExitStack()
 
-    def found(self) -> None:
-        self._center.has_founder = True
-        self._undo.callback(self._center.stop.set)
+    def adopt(self) -> None:
+        """Makes the whole center part of this transaction. The `up` that started it calls this."""
+        self._center.is_adopted = True
+        self._undo.callback(self.stop)
 
     def work(self, workers: int | None, devices: list[str]) -> None:
         """Starts the center's own workers, unless it has them."""
-        center, agent = self._center, self._center.agent
-        if agent.supervisor is None:
-            center.in_main_thread(lambda: (agent.start_workers(workers, devices), agent.tick()))  # type: ignore[func-returns-value]
+        if (agent := self._center.agent).supervisor is None:
+            self._in_main_thread(lambda: agent.start_workers(workers, devices))
+            self._in_main_thread(agent.tick)  # The caller must not read the host as still ready.
             self._undo.callback(self.rest)
 
     def rest(self) -> None:
-        self._center.in_main_thread(self._center.agent.stop_workers)
+        """Stops the center's own workers."""
+        self._in_main_thread(self._center.agent.stop_workers)
 
     def open(self) -> dict[str, Any]:
-        return {"url": self._center.in_main_thread(self._center.hub.open).url()}
+        """Opens Redis to the network, and returns the URL for other computers."""
+        return {"url": self._in_main_thread(self._center.endpoint.open).url()}
 
     def offer(self) -> dict[str, Any]:
-        self._center.in_main_thread(self._center.offer_package)
+        """Puts this package in Redis for invited computers, and returns its hash."""
+        self._in_main_thread(self._center.offer_package)
         return {"digest": package_archive.digest()}
 
-    def hold(
-        self, name: str, login: dict[str, Any], agent: dict[str, Any] | None
-    ) -> dict[str, Any]:
-        """Opens a tunnel; or, with `agent`, starts that in a session which stays open."""
+    def hold(self, name: str, login: object, agent: dict[str, Any] | None) -> dict[str, Any]:
+        """Opens a tunnel from a host; or, with `agent`, starts that in a session that lasts."""
         # paramiko is slow to import, and most clusters need no tunnel.
-        from add_package.cluster.center.ssh_keepalive import Holding
-        from add_package.cluster.ssh.config import Login
+        from add_package.cluster.center.ssh_keepalive import SshKeepalive
+        from add_package.cluster.ssh.login import Login
 
-        address = self._center.hub.address
-        holding = Holding(
-            name, Login.from_data(login), None if agent else (address.host, address.port), agent
+        keepalive = SshKeepalive(
+            name, msgspec.convert(login, Login), self._center.endpoint.address, agent
         )
-        self._center.holdings[name, bool(agent)] = holding
+        self._center.keepalives[name, bool(agent)] = keepalive
         self._undo.callback(self.release, name)
-        return {"port": holding.port}
+        return {"port": keepalive.port}
 
     def release(self, name: str) -> None:
+        """Closes the SSH connections that `hold` opened to a host."""
         for has_agent in (True, False):
-            if holding := self._center.holdings.pop((name, has_agent), None):
-                holding.release()
+            if keepalive := self._center.keepalives.pop((name, has_agent), None):
+                keepalive.close()
 
     def ping(self) -> None:
-        pass
+        """Does nothing, and so shows that the supervisor lives."""
 
     def keep(self) -> None:
+        """Commits the transaction: what it has started outlasts the connection."""
         self._undo.pop_all()
 
     def stop(self) -> None:
-        self._center.stop.set()
+        """Ends the whole cluster."""
+        self._center.loop.stop()
 
     def _serve(self, connection: socket.socket, token: str) -> None:
+        """Answers calls until the connection closes or misbehaves, and then rolls back."""
         stream = cast(IO[bytes], connection.makefile("rwb"))
-        with (
-            connection,
-            self._undo,
-            contextlib.suppress(OSError, ValueError, TypeError, AttributeError),
-        ):
+        bad_requests = contextlib.suppress(OSError, ValueError, TypeError, AttributeError)
+        with connection, self._undo, bad_requests:
             while request := json_lines.receive(stream):
                 if not hmac.compare_digest(request.pop("token", ""), token):
                     return
                 try:
-                    reply = getattr(self, request.pop("call"))(**request) or {}
+                    json_lines.send(stream, **getattr(self, request.pop("call"))(**request) or {})
                 except Error as error:
-                    reply = _failure(error)
-                json_lines.send(stream, **reply)
+                    json_lines.send_error(stream, error)
+                except OSError as error:
+                    problem = f"On the center: {error}. Is its disk full?"
+                    json_lines.send_error(stream, Error(problem))
 
 
-def _failure(error: Error) -> dict[str, str]:
-    return {"error": str(error), "kind": type(error).__name__}
-
-
-def _accept(listener: socket.socket, center: Center, token: str) -> None:
+def _accept(listener: socket.socket, center: CenterSupervisor, token: str) -> None:
     while True:
-        connection, _ = listener.accept()
-        threading.Thread(
-            target=Transaction(center)._serve, args=[connection, token], daemon=True
-        ).start()
+        arguments = listener.accept()[0], token
+        threading.Thread(target=Transaction(center)._serve, args=arguments, daemon=True).start()
 
 
 def main() -> None:
-    settings = json.loads(sys.stdin.readline())
+    settings, output = json.loads(sys.stdin.readline()), sys.stdout.buffer
     os.environ["ADD_PACKAGE_HOME"] = settings["home"]
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(control.pid_file().unlink, missing_ok=True)
-        cleanup.callback(shutil.rmtree, control.folder(), ignore_errors=True)
+        cleanup.callback(control.remove_files)
         try:
             with state.writing():
-                hub = Hub(
-                    control.folder(), settings["users_url"], settings["port"], settings["public"]
-                )
-                cleanup.callback(hub.close)
-                center = cleanup.enter_context(contextlib.closing(Center(hub)))
-                center.note_processes()
+                endpoint = RedisEndpoint(**settings["endpoint"])
+                if endpoint.server:
+                    cleanup.callback(endpoint.server.stop)
+                center = cleanup.enter_context(contextlib.closing(CenterSupervisor(endpoint)))
+                center.write_pid_file()
         except Error as error:
-            json_lines.send(sys.stdout.buffer, **_failure(error))
+            json_lines.send_error(output, error)
             return
-        system.on_termination(center.stop.set)
         center.agent.tick()
         listener = socket.create_server(("127.0.0.1", 0))
-        threading.Thread(
-            target=_accept, args=[listener, center, settings["token"]], daemon=True
-        ).start()
+        arguments = listener, center, settings["token"]
+        threading.Thread(target=_accept, args=arguments, daemon=True).start()
         port = listener.getsockname()[1]
-        json_lines.send(
-            sys.stdout.buffer, url=hub.address.url(), process=system.identify(), port=port
-        )
+        json_lines.send(output, url=endpoint.address.url(), process=system.identify(), port=port)
         center.run()
 
 

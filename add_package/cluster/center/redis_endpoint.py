@@ -9,22 +9,25 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import CERTIFICATE, find_program
-from add_package.cluster.center.redis_restart import RevivingServer
+from add_package.broker.server import CERTIFICATE, Server, find_program
 from add_package.errors import Error, RedisUnavailable
 
 # The set-up scripts open these in the firewall.
 PORTS = range(6390, 6400)
 
 
-class Hub:
-    """For the main thread. It listens on loopback alone until `open` is called."""
+class RedisEndpoint:
+    """Starts the center's Redis, or adopts the user's, and opens it to the network on demand.
 
-    def __init__(self, folder: Path, users_url: str | None, port: int | None, public: bool) -> None:
-        self._folder, self._port = folder, port
-        self._pin = _write_certificate(folder / CERTIFICATE)
-        self._public: Address | None = None
-        self.server: RevivingServer | None = None
+    Ours listens on loopback until `open` is called, unless it is `public` from the start. Only the
+    main thread may use this object, since Redis ends with the thread that started it.
+    """
+
+    def __init__(self, users_url: str | None, port: int | None, public: bool) -> None:
+        self._folder, self._port = system.center_folder(), port
+        self._pin = _write_certificate(self._folder / CERTIFICATE)
+        self._proxy_address: Address | None = None
+        self.server: Server | None = None
         if users_url:
             self.address = Address.of_server(users_url)
             return
@@ -38,57 +41,55 @@ class Hub:
             self._start(plain, False)
 
     def _start(self, address: Address, public: bool) -> None:
-        self.address, self.server = address, RevivingServer(address, self._folder)
+        self.address, self.server = address, Server(address, self._folder)
         self.server.is_public = public
         self.server.start()
 
     def open(self) -> Address:
-        """The address for other computers. Where its host is loopback, they need the center's."""
+        """Makes Redis reachable over TLS, and returns the address for other computers.
+
+        If its host is loopback, the caller puts in the center's address as they know it. A server
+        without TLS gets a `TlsProxy` in front of it.
+        """
         if self.address.tls and not (self.server is None and self.address.is_loopback):
             if self.server and not self.server.is_public:
-                self._go_public(self.server)
+                self._listen_to_network(self.server)
             return self.address
         if self.address.tls:
             raise Error(f"Other computers cannot reach {self.address}. Name it as they know it.")
-        if self._public is None:
+        if self._proxy_address is None:
             # It brings asyncio, which is slow to import and rarely needed.
             from add_package.broker.tls_proxy import TlsProxy
 
             port, password = _free_port(None if self.server else self._port), secrets.token_hex(24)
             TlsProxy(_listen(port), self._folder / CERTIFICATE, password, self.address)
-            self._public = Address(
+            self._proxy_address = Address(
                 "127.0.0.1", port, password, tls=True, pin=self._pin, key=self.address.key
             )
-        return self._public
+        return self._proxy_address
 
-    def _go_public(self, server: RevivingServer) -> None:
+    def _listen_to_network(self, server: Server) -> None:
         server.stop()
         server.is_public = True
         try:
             server.start()
         except (RedisUnavailable, OSError) as error:
-            server.is_public = False  # `tick` starts it as it was.
+            server.is_public = False  # The supervisor restarts it as it was.
             raise Error(
                 f"Redis cannot listen to the network on port {self.address.port} "
                 f"({str(error).splitlines()[0]}). Run down, then up with another --port."
             ) from error
 
-    def tick(self) -> None:
-        if self.server:
-            self.server.tick()
-
-    def close(self) -> None:
-        if self.server:
-            self.server.stop()
-
 
 def _listen(port: int) -> socket.socket:
+    """Listens on all networks, with IPv6 too where the system allows it."""
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))
 
 
 def _free_port(chosen: int | None) -> int:
+    """Returns the chosen port, or else the first of `PORTS`, that nothing listens on."""
     for port in [chosen] if chosen else PORTS:
         try:
             # Some systems let both succeed only one at a time.
@@ -102,7 +103,10 @@ def _free_port(chosen: int | None) -> int:
 
 
 def _write_certificate(file: Path) -> str:
-    """Returns its pin. Clients check that alone, so its name and dates mean nothing."""
+    """Writes a self-signed certificate with its key, and returns its SHA-256.
+
+    Clients check only that pin, so the certificate's name and dates mean nothing.
+    """
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -110,13 +114,10 @@ def _write_certificate(file: Path) -> str:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "add-package")])
     dates = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), x509.random_serial_number(), *dates
-    )
+    serial = x509.random_serial_number()
+    builder = x509.CertificateBuilder(name, name, key.public_key(), serial, *dates)
     certificate = builder.sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    private = key.private_bytes(pem, pkcs8, serialization.NoEncryption())
     system.write_private(file, certificate.public_bytes(pem) + private)
     return hashlib.sha256(certificate.public_bytes(serialization.Encoding.DER)).hexdigest()

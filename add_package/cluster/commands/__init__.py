@@ -1,1 +1,14 @@
-"""What `up`, `down`, `status`, `doctor` and `invite` do."""
+"""What the cluster's commands do. `cli` parses their arguments, and prints their results.
+
+up              starts the center and all missing hosts
+up_options      its options, and notes on those that have no effect
+center_start    its first half: finds or starts the center
+host_launch     its second half, for one host over SSH
+setup_scripts   `up --write-scripts`
+down            ends everything
+status          lists hosts and workers
+doctor          checks each host
+speed_check     times a host's link and workers, for `doctor`
+invite          writes the line that joins a computer without SSH
+parallel        does something for several hosts at once
+"""

@@ -12,57 +12,48 @@ from add_package.broker.availability import other_version
 from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.master_queue import MasterQueue
-from add_package.cluster.commands.host_launch import ProgressListener
-from add_package.cluster.commands.parallel import in_parallel
-from add_package.cluster.commands.speed_check import Finding as Finding
-from add_package.cluster.commands.speed_check import check_speed
-from add_package.cluster.commands.status import survey
-from add_package.cluster.commands.up import Startup
+from add_package.cluster.commands.parallel import for_each_host
+from add_package.cluster.commands.speed_check import Finding, check_speed
+from add_package.cluster.commands.status import status_report
+from add_package.cluster.commands.up import ClusterLaunch
 from add_package.cluster.commands.up_options import UpOptions
-from add_package.cluster.remote.session import centers_torch
-from add_package.cluster.remote.ssh_call import visit
-from add_package.errors import Error
+from add_package.cluster.remote.session import call_host, center_torch
+from add_package.cluster.ssh.prompts import ProgressListener
 
 
-def check_up(wishes: UpOptions, audience: ProgressListener) -> list[Finding]:
+def run_checks(options: UpOptions, listener: ProgressListener) -> list[Finding]:
+    """Checks every host, and leaves nothing running that was not running before."""
     # Starting a lost host would end workers that may only be asleep.
-    with Startup(replace(wishes, revive=False), audience) as startup:
-        outcome = startup.outcome
-        with contextlib.closing(RedisConnection(outcome.state.address, timeout=8)) as link:
-            live, workers = hosts.read(link), [w for w in roster.read(link) if w.ready]
-        findings = [
-            Finding(name, "start", "failed", text) for name, text in outcome.failures.items()
-        ]
-        live = [host for host in live if host.name not in outcome.failures]
-        lost = survey(outcome.state.address, outcome.state.members)["lost"]
+    with ClusterLaunch(replace(options, restart_lost=False), listener) as launch:
+        address, members, failures = launch.state.address, launch.state.members, launch.failures
+        with contextlib.closing(RedisConnection(address, timeout=8)) as redis:
+            live = [host for host in hosts.read(redis) if host.name not in failures]
+            workers = [worker for worker in roster.read(redis) if worker.ready]
+        lost = status_report(address, members)["lost"]
+        findings = [Finding(name, "start", "failed", text) for name, text in failures.items()]
         findings += [Finding(name, "workers", "failed", why) for name, why in lost.items()]
-        names = {*outcome.state.members, *startup.joined} - outcome.failures.keys()
-        in_parallel(partial(_check_ssh, name, startup, audience, findings) for name in names)
-        with contextlib.closing(MasterQueue(outcome.state.address)) as master:
+
+        names = {*members, *launch.joined} - failures.keys()
+        untried = names - launch.joined.keys()
+        refused = for_each_host(lambda n: call_host(n, members[n], listener, "inspect"), untried)
+        findings += [Finding(name, "SSH", "ok", "logged in") for name in names - refused.keys()]
+        findings += [Finding(name, "SSH", "failed", text) for name, text in refused.items()]
+
+        with contextlib.closing(MasterQueue(address)) as master:
             for host in live:
-                audience.progress(host.name, "measuring")
+                listener.progress(host.name, "measuring")
                 own = [worker for worker in workers if worker.host == host.name]
-                findings += _describe(host, own)
+                findings += _check_software(host, own)
                 if host.protocol == PROTOCOL:
                     findings += check_speed(master, host, own)
-                audience.progress(host.name, "checked")
-    if not (workers or outcome.failures or lost):
+                listener.progress(host.name, "checked")
+    if not (workers or failures or lost):
         findings.append(Finding("cluster", "workers", "failed", "There are none. Name some hosts."))
-    return findings + [Finding("cluster", "note", "warning", note) for note in outcome.notes]
+    return findings + [Finding("cluster", "note", "warning", note) for note in launch.notes]
 
 
-def _check_ssh(
-    name: str, startup: Startup, audience: ProgressListener, findings: list[Finding]
-) -> None:
-    try:
-        if name not in startup.joined:
-            visit(name, startup.outcome.state.members[name], audience, "look")
-        findings.append(Finding(name, "SSH", "ok", "logged in"))
-    except Error as error:
-        findings.append(Finding(name, "SSH", "failed", str(error)))
-
-
-def _describe(host: hosts.Host, workers: list[roster.Worker]) -> list[Finding]:
+def _check_software(host: hosts.Host, workers: list[roster.Worker]) -> list[Finding]:
+    """Returns the findings on a host's Python, torch, GPUs and versions."""
     found = partial(Finding, host.name)
     findings = [found("Python", "ok", f"{host.python} on {host.system}")]
     if host.failure:
@@ -76,8 +67,8 @@ def _describe(host: hosts.Host, workers: list[roster.Worker]) -> list[Finding]:
         findings.append(found("GPU", "ok", ", ".join(gpus) or "none, so it computes on the CPU"))
     if host.protocol != PROTOCOL:
         findings.append(found("versions", "failed", other_version("It", host.protocol)))
-    elif centers_torch() and host.torch.split(".")[:2] != centers_torch().split(".")[:2]:
-        text = f"The center has torch {centers_torch()}. Both work, but may round differently."
+    elif center_torch() and host.torch.split(".")[:2] != center_torch().split(".")[:2]:
+        text = f"The center has torch {center_torch()}. Both work, but may round differently."
         findings.append(found("versions", "warning", text))
     else:
         findings.append(found("versions", "ok", f"add_package {host.add_package}"))

@@ -1,4 +1,4 @@
-"""`invite`: one line that turns any computer with Python into a worker.
+"""`invite`: writes one line that makes a host of any computer with Python.
 
 The line trusts nothing on the network. It sends the password only to the pinned certificate, and
 runs the package only if that has the hash it was given.
@@ -13,12 +13,12 @@ from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.keys import Keys
 from add_package.cluster import state as states
-from add_package.cluster.center.control import Control
-from add_package.cluster.remote.session import centers_torch
+from add_package.cluster.center.control import ControlClient
+from add_package.cluster.remote.session import center_torch
 from add_package.errors import BadOption, Error
 
 # Between double quotes, sh, cmd and PowerShell agree on every character but " $ ` \ % and !.
-_FETCH = """
+_JOIN_SCRIPT = """
 import socket as n,ssl,sys,io,zipfile;from hashlib import sha256 as h
 q=sys.exit
 sys.excepthook=lambda k,e,t:print('Cannot join {host}:{port}:',e,'{advice}',file=sys.stderr)
@@ -38,6 +38,8 @@ _ADVICE = "- is the cluster up, and this port open in its firewall?"
 
 
 class Invitation(NamedTuple):
+    """The line to paste on another computer, and the cluster's URL as it is reached from there."""
+
     line: str
     url: str
     # The center's addresses on other networks.
@@ -45,12 +47,17 @@ class Invitation(NamedTuple):
 
 
 def invite(host: str | None) -> Invitation:
-    """`host` is the center's address as the invited computer knows it."""
+    """Opens the cluster to the network, and returns an invitation to it.
+
+    `host` is the center's address as the invited computer knows it, or None to guess that.
+    """
     state = states.running()
-    # First those that hosts already use.
+    # The addresses that hosts already use come first.
     known = [member.center_address for member in state.members.values()]
-    addresses = list(dict.fromkeys(a for a in (*known, *_network_addresses()) if _is_on_network(a)))
-    with contextlib.closing(Control(state)) as center:
+    # Virtual adapters (WSL, Docker, VirtualBox) take x.1 or 172.x, and so come last.
+    own = sorted(system.own_addresses(), key=lambda a: (":" in a, a[-2:] == ".1", a[:4] == "172."))
+    addresses = list(filter(_is_on_network, dict.fromkeys([*known, *own])))
+    with contextlib.closing(ControlClient(state)) as center:
         address = Address.of_cluster(center.call("open")["url"])
         digest = center.call("offer")["digest"]
     if host or address.is_loopback:
@@ -62,7 +69,7 @@ def invite(host: str | None) -> Invitation:
             f"{address.host!r} is not an address. Give --address a name or an IP address."
         )
     others = [other for other in addresses if other != address.host]
-    return Invitation(_line(address, digest), address.url(), others)
+    return Invitation(_join_command(address, digest), address.url(), others)
 
 
 def _is_on_network(text: str) -> bool:
@@ -72,25 +79,19 @@ def _is_on_network(text: str) -> bool:
     return False
 
 
-def _network_addresses() -> list[str]:
-    """The likeliest first: virtual adapters (WSL, Docker, VirtualBox) take 172.x, or x.1."""
-    return sorted(
-        system.own_addresses(), key=lambda a: (":" in a, a.endswith(".1"), a.startswith("172."))
-    )
+def _encode_command(words: list[str]) -> bytes:
+    """Returns a command in RESP, since the invited computer has no Redis client yet."""
+    parts = (b"$%d\r\n%s\r\n" % (len(word), word) for word in map(str.encode, words))
+    return b"*%d\r\n" % len(words) + b"".join(parts)
 
 
-def _line(address: Address, digest: str) -> str:
-    commands = (
-        [["AUTH", *filter(None, [address.username, address.password])]] if address.password else []
-    )
+def _join_command(address: Address, digest: str) -> str:
+    credentials = filter(None, [address.username, address.password])
+    commands = [["AUTH", *credentials]] if address.password else []
     commands += [["SELECT", str(address.db)], ["GET", Keys(address.cluster)("package")]]
-    request = b"".join(
-        b"*%d\r\n" % len(words)
-        + b"".join(b"$%d\r\n%s\r\n" % (len(w), w) for w in map(str.encode, words))
-        for words in commands
-    )
+    request = b"".join(map(_encode_command, commands))
     url = address.url()
-    code = _FETCH.format(
+    code = _JOIN_SCRIPT.format(
         host=address.host,
         port=address.port,
         advice=_ADVICE,
@@ -100,6 +101,6 @@ def _line(address: Address, digest: str) -> str:
         replies=len(commands),
         digest=digest,
         url=f"bytes.fromhex('{url.encode().hex()}').decode()" if "%" in url else repr(url),
-        torch=centers_torch(),
+        torch=center_torch(),
     )
     return f'python -c "{";".join(code.strip().splitlines())}"'

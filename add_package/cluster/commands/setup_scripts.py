@@ -10,11 +10,12 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 def write_scripts(folder: Path) -> list[Path]:
-    """With this computer's public key. A host list that is already there is left as it is."""
-    # Inside the package in a wheel, and beside it in a checkout.
-    source = next(
-        path for path in (_PACKAGE / "workers", _PACKAGE.parent / "workers") if path.is_dir()
-    )
+    """Writes the scripts and this computer's public key into `folder`, and returns their paths.
+
+    A host list that is already there is left as it is.
+    """
+    # They lie inside the package in a wheel, and beside it in a checkout.
+    source = next(filter(Path.is_dir, (_PACKAGE / "workers", _PACKAGE.parent / "workers")))
     contents = {file.name: file.read_bytes() for file in sorted(source.iterdir()) if file.is_file()}
     with state.writing():
         contents["center.pub"] = own_public_key().encode() + b"\n"

@@ -1,4 +1,4 @@
-"""`status`: who is there, and who should be."""
+"""`status`: lists the hosts and workers that are there, and the hosts that should be."""
 
 import contextlib
 import os
@@ -14,22 +14,23 @@ from add_package.broker.keys import PROTOCOL
 from add_package.cluster import state as states
 from add_package.cluster.state import KnownHost
 
-_UNLISTED = "id", "errors", "error_ages"
+_WORKER_FIELDS = "name", "host", "pid", "device", "jobs_done"
+_HIDDEN_FIELDS = "id", "errors", "error_ages"
 
 
 def current() -> tuple[Address, dict[str, KnownHost]]:
-    """The cluster that `connect` would find, and its SSH hosts if this is its center."""
+    """Returns the address that `connect` would find, and its SSH hosts if this is its center."""
     if os.environ.get("ADD_PACKAGE_URL"):
         return states.find_address(), {}
     state = states.running()
     return state.address, state.members
 
 
-def survey(address: Address, members: dict[str, KnownHost]) -> dict[str, Any]:
-    """This is the format of `status --json`."""
-    with contextlib.closing(RedisConnection(address, timeout=4)) as link:
-        live = hosts.read(link)
-        workers = [worker for worker in roster.read(link) if worker.ready]
+def status_report(address: Address, members: dict[str, KnownHost]) -> dict[str, Any]:
+    """Returns the cluster's workers, hosts and lost hosts, as `status --json` prints them."""
+    with contextlib.closing(RedisConnection(address, timeout=4)) as redis:
+        live = hosts.read(redis)
+        workers = [worker for worker in roster.read(redis) if worker.ready]
     for index, host in enumerate(live):
         if host.protocol != PROTOCOL:
             live[index] = replace(host, failure=other_version("It", host.protocol))
@@ -38,21 +39,16 @@ def survey(address: Address, members: dict[str, KnownHost]) -> dict[str, Any]:
         "version": 1,
         "redis": str(address),
         "workers": [
-            {
-                **{
-                    name: getattr(w, name)
-                    for name in ("name", "host", "pid", "device", "jobs_done")
-                },
-                "link": links.get(w.host, "local"),
-            }
+            {k: getattr(w, k) for k in _WORKER_FIELDS} | {"link": links.get(w.host, "local")}
             for w in workers
         ],
-        "hosts": [{k: v for k, v in asdict(h).items() if k not in _UNLISTED} for h in live],
+        "hosts": [{k: v for k, v in asdict(h).items() if k not in _HIDDEN_FIELDS} for h in live],
         "lost": {name: why_lost(member) for name, member in members.items() if name not in links},
     }
 
 
 def why_lost(member: KnownHost) -> str:
+    """Returns the likely reason why a host is missing, and what to do about it."""
     if member.center_address and member.center_address not in system.own_addresses():
         return (
             f"it knows the center as {member.center_address}, which is no longer its address. "

@@ -1,9 +1,10 @@
 """Starts workers on a host that has only Python.
 
-    session    on the center: gets any Python running there, and talks to the two below
-    scout      on the host: unpacks this package, and finds or makes a Python that has torch
-    landing    on the host, in that Python: tries the link, and starts or stops the host's agent
-    shipping   this package, as the zip file that travels
+    session           on the center: gets any Python running on the host, and talks to it
+    shell_quoting     on the center: quotes that Python's path for the host's shell
+    package_archive   on the center: this package, as the zip file that travels
+    bootstrap         on the host: unpacks it, and finds or makes a Python that has torch
+    host_service      on the host, in that Python: tries the link, and starts or stops the agent
 
 Everything, secrets included, goes through standard input: no shell has anything to misquote, and
 no process list anything to show.

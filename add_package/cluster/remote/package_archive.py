@@ -1,4 +1,4 @@
-"""This very package, as far as a worker needs it, and our cloudpickle, as both ends must match."""
+"""The zip file that hosts get: this package, and our cloudpickle, since both ends must match."""
 
 import hashlib
 import io
@@ -9,12 +9,13 @@ from pathlib import Path
 import cloudpickle
 
 _ROOT = Path(__file__).parents[2]
+# No worker needs these folders.
 _LEFT_OUT = ("bench", "dashboard", "workers")
 
 
 @cache
 def archive() -> bytes:
-    """The same files always give the same bytes."""
+    """Returns the zip file. The same sources always give the same bytes."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as package:
         for root in (_ROOT, Path(cloudpickle.__file__).parent):
@@ -27,8 +28,9 @@ def archive() -> bytes:
 
 
 def digest() -> str:
+    """Returns the SHA-256 of the zip file."""
     return hashlib.sha256(archive()).hexdigest()
 
 
-def scout_source() -> bytes:
+def bootstrap_source() -> bytes:
     return (Path(__file__).parent / "bootstrap.py").read_bytes()

@@ -1,4 +1,4 @@
-"""An SSH connection, or the reason why there is none and what to do about it."""
+"""Connects and logs in to a host, or explains why that failed and what to do about it."""
 
 import contextlib
 import logging
@@ -8,19 +8,25 @@ from typing import Any
 import paramiko
 
 from add_package.cluster.ssh import credentials, host_keys
-from add_package.cluster.ssh.config import Login
+from add_package.cluster.ssh.login import Login
 from add_package.cluster.ssh.prompts import Prompts
 from add_package.errors import HostError
 
 SSH_ERRORS = (paramiko.SSHException, OSError, EOFError)
+# A host on the same network answers well within these limits. They are short, because `up` waits
+# that long for each host that is asleep.
 _CONNECT_SECONDS, _HANDSHAKE_SECONDS = 6, 10
+# The bytes that may be on their way unconfirmed. A tunnel stalls when they are used up, so this is
+# eight times paramiko's default.
 _WINDOW_BYTES = 16 << 20
 
-# paramiko logs a traceback for every failure that we explain ourselves.
+# paramiko logs a traceback for every failure that we explain_unreachable ourselves.
 logging.getLogger("paramiko").setLevel(logging.CRITICAL + 1)
 
 
-class Connection:
+class SshConnection:
+    """A logged-in paramiko transport, together with those to its jump hosts."""
+
     def __init__(self, login: Login, prompts: Prompts) -> None:
         self.login = login
         self._closing = contextlib.ExitStack()
@@ -37,7 +43,10 @@ class Connection:
             self._closing.close()
 
     def is_alive(self) -> bool:
-        """Asks for an answer. paramiko's keepalive does not, so never notices a dead peer."""
+        """Says whether the host still answers.
+
+        paramiko's keepalive asks for no answer, and so never notices a dead peer.
+        """
         try:
             self.transport.open_session(timeout=30).close()
         except paramiko.ChannelException:
@@ -47,14 +56,13 @@ class Connection:
         return True
 
     def _log_in(self, login: Login, prompts: Prompts) -> paramiko.Transport:
-        transport = paramiko.Transport(
-            self._reach(login, prompts), default_window_size=_WINDOW_BYTES
-        )
+        stream = self._open_socket(login, prompts)
+        transport = paramiko.Transport(stream, default_window_size=_WINDOW_BYTES)
         self._closing.callback(transport.close)
         transport.banner_timeout = _HANDSHAKE_SECONDS
         security = transport.get_security_options()
         security.key_types = host_keys.preferred_kinds(login, tuple(security.key_types))
-        # Twice as fast as the default, where both sides have it.
+        # GCM is twice as fast as the default cipher, where both sides have it.
         security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)
         try:
             transport.start_client(timeout=_HANDSHAKE_SECONDS)
@@ -74,7 +82,8 @@ class Connection:
             ) from error
         return transport
 
-    def _reach(self, login: Login, prompts: Prompts) -> Any:
+    def _open_socket(self, login: Login, prompts: Prompts) -> Any:
+        """Returns the stream for SSH: a socket, a proxy command or a jump host's channel."""
         if login.jump:
             try:
                 via = self._log_in(login.jump, prompts)
@@ -84,7 +93,7 @@ class Connection:
                 raise HostError(f"its jump host {login.jump.hostname}: {error}") from error
             except SSH_ERRORS as error:
                 raise HostError(
-                    f"its jump host {login.jump.hostname} cannot reach {login.hostname} on port "
+                    f"its jump host {login.jump.hostname} cannot open_socket {login.hostname} on port "
                     f"{login.port} ({error}). Check the name, and that it allows forwarding."
                 ) from error
         try:
@@ -92,13 +101,13 @@ class Connection:
                 return paramiko.ProxyCommand(login.proxy_command)
             plain = socket.create_connection((login.hostname, login.port), _CONNECT_SECONDS)
         except (OSError, UnicodeError) as error:
-            raise HostError(_explain(error, login)) from error
+            raise HostError(_explain_unreachable(error, login)) from error
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address, self.peer_address = plain.getsockname()[0], plain.getpeername()[0]
         return plain
 
 
-def _explain(error: Exception, login: Login) -> str:
+def _explain_unreachable(error: Exception, login: Login) -> str:
     if login.proxy_command:
         return f"its ProxyCommand cannot be run ({error}). Correct it in ~/.ssh/config."
     if isinstance(error, socket.gaierror | UnicodeError):

@@ -1,19 +1,24 @@
-"""Proving who we are: with the named keys, the agent, the usual keys, or a password."""
+"""Authenticates an SSH connection, with key files, the SSH agent or a password."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
+from paramiko.pkey import UnknownKeyType
 
 from add_package import system
-from add_package.cluster.ssh.config import Login
+from add_package.cluster.ssh.login import Login
 from add_package.cluster.ssh.prompts import Prompts
 from add_package.errors import HostError
 
+_BAD_KEY = (ValueError, UnsupportedAlgorithm, paramiko.SSHException, UnknownKeyType)
+# ssh also asks three times for a password or a passphrase.
 _ATTEMPTS = 3
 # One key serves many hosts, and its passphrase is asked for once.
 _passphrases: dict[str, str] = {}
@@ -25,18 +30,17 @@ def _own_key_file() -> Path:
 
 
 def own_public_key() -> str:
-    """Of the key that the set-up scripts authorise. It is made when first asked for."""
-    if not _own_key_file().exists():
+    """Returns the public key that the set-up scripts authorise, and makes it the first time."""
+    if not (file := _own_key_file()).exists():
         formats = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH
-        data = ed25519.Ed25519PrivateKey.generate().private_bytes(
-            *formats, serialization.NoEncryption()
-        )
-        system.write_private(_own_key_file(), data)
-    key = paramiko.Ed25519Key.from_private_key_file(str(_own_key_file()))
+        new = ed25519.Ed25519PrivateKey.generate()
+        system.write_private(file, new.private_bytes(*formats, serialization.NoEncryption()))
+    key = paramiko.PKey.from_path(file)
     return f"{key.get_name()} {key.get_base64()} add-package@{system.host_name()}"
 
 
 def authenticate(transport: paramiko.Transport, login: Login, prompts: Prompts) -> None:
+    """Tries each key, and then passwords. Raises `HostError` if the host refuses them all."""
     try:
         transport.auth_none(login.user)
         return
@@ -66,30 +70,30 @@ def authenticate(transport: paramiko.Transport, login: Login, prompts: Prompts) 
 
 
 def _passwords(login: Login, prompts: Prompts) -> Iterator[str]:
+    """Yields the password that has worked before, and then those that the user types."""
     if "" in login.secrets:
         yield login.secrets[""]
     for attempt in range(_ATTEMPTS):
         again = "That password was refused. " * bool(attempt)
-        if not (
-            password := prompts.secret(f"{again}Password of {login.user} on {login.hostname}: ")
-        ):
+        password = prompts.secret(f"{again}Password of {login.user} on {login.hostname}: ")
+        if not password:
             return
         yield password
 
 
 def _keys(login: Login, prompts: Prompts, problems: list[str]) -> Iterator[paramiko.PKey]:
-    """Those that need no question come first."""
+    """Yields the keys to try, first those that need no question. It adds to `problems`."""
     usual = [Path.home() / ".ssh" / f"id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
     others = [] if login.only_these_keys else [_own_key_file(), *usual]
     locked = []
     for file in dict.fromkeys([*login.key_files, *(str(f) for f in others if f.is_file())]):
         try:
-            yield _load(file, login.secrets.get(file))
-        except paramiko.PasswordRequiredException:
+            yield from _load(file, login.secrets.get(file))
+        except TypeError:
             locked.append(file)
         except OSError as error:
             problems.append(f"{file} cannot be read: {error.strerror}.")
-        except ValueError:
+        except _BAD_KEY:
             problems.append(f"{file} is not a private key in OpenSSH's format.")
     with (
         contextlib.suppress(paramiko.SSHException, OSError),
@@ -97,32 +101,32 @@ def _keys(login: Login, prompts: Prompts, problems: list[str]) -> Iterator[param
     ):
         yield from agent.get_keys()
     for file in locked:
-        if key := _unlock(file, login, prompts):
-            yield key
+        if keys := _unlock(file, login, prompts):
+            yield from keys
         else:
             problems.append(f"{file} needs its passphrase: run this in a terminal, or use ssh-add.")
 
 
-def _unlock(file: str, login: Login, prompts: Prompts) -> paramiko.PKey | None:
+def _unlock(file: str, login: Login, prompts: Prompts) -> list[paramiko.PKey]:
+    """Loads an encrypted key as `_load` does, or returns nothing without the right passphrase."""
     with _unlocking:
         for _ in range(_ATTEMPTS):
             passphrase = _passphrases.get(file) or prompts.secret(f"Passphrase of {file}: ")
             if not passphrase:
                 break
-            with contextlib.suppress(ValueError):
-                key = _load(file, passphrase)
+            with contextlib.suppress(*_BAD_KEY):
+                keys = _load(file, passphrase)
                 _passphrases[file] = login.secrets[file] = passphrase
-                return key
-    return None
+                return keys
+    return []
 
 
-def _load(file: str, passphrase: str | None) -> paramiko.PKey:
-    kinds: list[type[paramiko.PKey]] = [paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey]
-    for kind in kinds:
-        try:
-            return kind.from_private_key_file(file, passphrase)
-        except paramiko.PasswordRequiredException:
-            raise
-        except (paramiko.SSHException, ValueError, IndexError):
-            continue
-    raise ValueError(file)
+def _load(file: str, passphrase: str | None) -> list[paramiko.PKey]:
+    """Returns the key in a file; and then, if a certificate lies beside it, the key with that.
+
+    Raises TypeError if the key is encrypted and there is no passphrase, and else one of `_BAD_KEY`.
+    """
+    key = paramiko.PKey.from_path(file, passphrase.encode() if passphrase else None)  # type: ignore[arg-type]
+    plain = copy.copy(key)
+    plain.public_blob = None
+    return [plain, key] if key.public_blob else [key]

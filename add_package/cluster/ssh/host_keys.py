@@ -1,15 +1,16 @@
-"""known_hosts. paramiko's own reader raises on markers, and does not know patterns."""
+"""Checks a host's key against the known_hosts files, and adds new keys to them.
 
-import base64
+paramiko's own reader raises on markers such as @revoked, and does not know patterns.
+"""
+
 import fnmatch
-import hashlib
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
 import paramiko
 
-from add_package.cluster.ssh.config import Login
+from add_package.cluster.ssh.login import Login
 from add_package.cluster.ssh.prompts import Prompts
 from add_package.errors import HostError
 
@@ -17,7 +18,9 @@ _SYSTEM_FILE = "/etc/ssh/ssh_known_hosts"
 _writing = threading.Lock()
 
 
-class _Entry(NamedTuple):
+class _KnownKey(NamedTuple):
+    """One line of a known_hosts file."""
+
     kind: str
     key: str
     revoked: bool
@@ -25,8 +28,9 @@ class _Entry(NamedTuple):
     line: int
 
 
-def _entries(login: Login) -> list[_Entry]:
-    entries = []
+def _known_keys(login: Login) -> list[_KnownKey]:
+    """Returns the lines that apply to this host, from the user's files and the system's."""
+    known_keys = []
     for file in (*login.known_hosts, _SYSTEM_FILE):
         try:
             lines = Path(file).read_text("utf-8-sig", "replace").splitlines()
@@ -35,16 +39,14 @@ def _entries(login: Login) -> list[_Entry]:
         for number, line in enumerate(lines, 1):
             words = line.split()
             marker = words.pop(0) if line.lstrip().startswith("@") else ""
-            if (
-                len(words) >= 3
-                and marker in ("", "@revoked")
-                and _matches(words[0], login.key_name)
-            ):
-                entries.append(_Entry(words[1], words[2], bool(marker), file, number))
-    return entries
+            is_key = len(words) >= 3 and marker in ("", "@revoked")
+            if is_key and _matches(words[0], login.key_name):
+                known_keys.append(_KnownKey(words[1], words[2], bool(marker), file, number))
+    return known_keys
 
 
 def _matches(names: str, name: str) -> bool:
+    """Says whether a line's hashed name, or its list of patterns, covers `name`."""
     if names.startswith("|1|"):
         try:
             return paramiko.HostKeys.hash_host(name, names) == names
@@ -56,19 +58,18 @@ def _matches(names: str, name: str) -> bool:
 
 
 def preferred_kinds(login: Login, offered: tuple[str, ...]) -> list[str]:
-    """A host has several keys. Ask for one that we know."""
-    known = {entry.kind for entry in _entries(login) if not entry.revoked}
+    """Sorts the key algorithms so that the host shows a key that we know, of its several."""
+    known = {entry.kind for entry in _known_keys(login) if not entry.revoked}
     return sorted(offered, key=lambda kind: ("ssh-rsa" if "rsa" in kind else kind) not in known)
 
 
 def check(login: Login, key: paramiko.PKey, prompts: Prompts) -> None:
-    """Before any credential is sent."""
-    entries, text = _entries(login), key.get_base64()
-    digest = base64.b64encode(hashlib.sha256(key.asbytes()).digest()).decode().rstrip("=")
-    fingerprint = f"{key.get_name()} SHA256:{digest}"
-    if revoked := [entry for entry in entries if entry.revoked and entry.key == text]:
+    """Raises `HostError` unless the key is known or newly trusted. Call it before logging in."""
+    known_keys, text = _known_keys(login), key.get_base64()
+    fingerprint = f"{key.get_name()} {key.fingerprint}"
+    if revoked := [entry for entry in known_keys if entry.revoked and entry.key == text]:
         raise HostError(f"its host key is revoked in {revoked[0].file}. Give it a new one.")
-    known = [entry for entry in entries if not entry.revoked]
+    known = [entry for entry in known_keys if not entry.revoked]
     if any(entry.key == text for entry in known):
         return
     if known:
@@ -93,7 +94,5 @@ def _remember(file: Path, line: str) -> None:
             with file.open("a", encoding="utf-8") as output:
                 output.write("\n" * unfinished + line)
     except OSError as error:
-        advice = "Name another file with --known-hosts."
-        raise HostError(
-            f"cannot save its host key in {file}: {error.strerror}. {advice}"
-        ) from error
+        problem = f"cannot save its host key in {file}: {error.strerror}."
+        raise HostError(f"{problem} Name another file with --known-hosts.") from error

@@ -1,4 +1,4 @@
-"""A port on a host's loopback that leads, through SSH, to Redis."""
+"""A reverse SSH tunnel: a port on a host's loopback that leads to the center's Redis."""
 
 import contextlib
 import socket
@@ -7,15 +7,15 @@ from typing import Any
 
 import paramiko
 
-from add_package.cluster.ssh.connection import SSH_ERRORS, Connection
+from add_package.cluster.ssh.connection import SSH_ERRORS, SshConnection
 from add_package.errors import HostError
 
-# What SSH puts in one packet. `Channel.sendall` copies anything larger over and over.
+# This much fits in one SSH packet. `Channel.sendall` copies anything larger over and over.
 _PACKET_BYTES = 32_000
 
 
-def forward(connection: Connection, remote_port: int, target: tuple[str, int]) -> int:
-    """Returns the port on the host, which is any free one if `remote_port` is 0."""
+def forward(connection: SshConnection, remote_port: int, target: tuple[str, int]) -> int:
+    """Opens the tunnel, and returns its port on the host: any free one if `remote_port` is 0."""
 
     def accept(channel: paramiko.Channel, *_: object) -> None:
         threading.Thread(target=_relay, args=[channel, target], daemon=True).start()

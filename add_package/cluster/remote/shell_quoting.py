@@ -7,39 +7,36 @@ is asked what it is, unless the path needs no quoting anywhere.
 import re
 import shlex
 from collections.abc import Callable
-from typing import NamedTuple
 
 # Only cmd expands the first word, and only PowerShell knows the second.
 _QUESTION = "echo %OS% $ShellId"
-# Runs one line of standard input. It means the same in sh, bash, zsh, fish and csh.
+# This runs one line of standard input. It means the same in sh, bash, zsh, fish and csh.
 _RUN_INPUT_LINE = "sh -c 'IFS=;set -f;read -r line;eval $line'"
 
 
-class Command(NamedTuple):
-    line: str
-    # What must come first on its standard input.
-    input: bytes = b""
+def python_command(python: str, arguments: str, ask: Callable[[str], str]) -> tuple[str, bytes]:
+    """Returns the command line, and the bytes that must come first on its standard input.
 
-
-def python_command(python: str, arguments: str, ask: Callable[[str], str]) -> Command:
-    """`arguments` must mean the same in every shell. `ask` returns a command's output."""
+    `arguments` must mean the same in every shell. `ask` returns the output of a command on the
+    host.
+    """
     path = re.sub(r"^~(?=[/\\])", ".", python)  # A session starts in the home folder.
     if re.fullmatch(r"[\w./:+-]+|py -[\d.]+", path):
-        return Command(f"{path} {arguments}")
+        return f"{path} {arguments}", b""
     answer = ask(_QUESTION).split()
     if "Microsoft.PowerShell" in answer:
         # PowerShell takes typographic quotes for plain ones.
         doubled = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", path)
-        return Command(f"& '{doubled}' {arguments}")
+        return f"& '{doubled}' {arguments}", b""
     if "Windows_NT" in answer:
-        return Command(f"{_quote_for_cmd(path)} {arguments}")
+        return f"{_quote_for_cmd(path)} {arguments}", b""
     if not re.search(r'[$`"\\!%]', path):
-        return Command(f'"{path}" {arguments}')
-    return Command(_RUN_INPUT_LINE, f"exec {shlex.quote(path)} {arguments}\n".encode())
+        return f'"{path}" {arguments}', b""
+    return _RUN_INPUT_LINE, f"exec {shlex.quote(path)} {arguments}\n".encode()
 
 
 def _quote_for_cmd(path: str) -> str:
-    """cmd expands %NAME% even between quotes, so a percent sign is escaped outside them."""
+    """Quotes a path for cmd, which expands %NAME% even between quotes, so % goes outside them."""
     if re.fullmatch(r"[\w./\\:+-]+", path):
         return path
     # No path on Windows has a double quote, and one would end ours.

@@ -23,6 +23,7 @@ import paramiko
 from add_package import system
 from add_package.cluster.host_list import HostSpec, decode_text
 
+# The limit ends a loop of files that include each other.
 _MAX_INCLUDE_DEPTH = 8
 # `Match exec` and `CanonicalizeHostname` may wait for the network.
 _SSH_SECONDS = 30
@@ -36,7 +37,10 @@ def config_file() -> Path:
 
 
 def look_up(spec: HostSpec) -> dict[str, Any]:
-    """Raises ValueError, OSError or paramiko's SSHException if the configuration is unusable."""
+    """Returns the host's settings.
+
+    Raises ValueError, OSError or paramiko's SSHException if the configuration is unusable.
+    """
     ssh = shutil.which("ssh")
     return _ask_ssh(ssh, spec) if ssh else _ask_paramiko(spec)
 
@@ -53,8 +57,10 @@ def _ask_ssh(ssh: str, spec: HostSpec) -> dict[str, Any]:
         except subprocess.TimeoutExpired:
             raise ValueError(f"`ssh -G {spec.host}` did not end in {_SSH_SECONDS} s") from None
     if done.returncode:
-        said = done.stderr.replace(file, str(config_file())) if file else done.stderr
-        raise ValueError(f"`ssh -G {spec.host}` says: {'; '.join(said.splitlines()).rstrip('.')}")
+        message = done.stderr.replace(file, str(config_file())) if file else done.stderr
+        raise ValueError(
+            f"`ssh -G {spec.host}` says: {'; '.join(message.splitlines()).rstrip('.')}"
+        )
     lines = [line.partition(" ")[::2] for line in done.stdout.splitlines()]
     settings: dict[str, Any] = dict(lines)
     settings["user"] = spec.user or settings["user"]
@@ -63,7 +69,7 @@ def _ask_ssh(ssh: str, spec: HostSpec) -> dict[str, Any]:
     if settings.get("identitiesonly") != "yes" and _DEFAULT_KEYS.issubset(keys):
         # `credentials` tries the usual ones.
         keys = [key for key in keys if not _IS_DEFAULT_KEY(key)]
-    settings["identityfile"] = [_expand(_with_variables(key), spec, settings) for key in keys]
+    settings["identityfile"] = [_expand(_expand_variables(key), spec, settings) for key in keys]
     settings["userknownhostsfile"] = _known_hosts(settings.get("userknownhostsfile", "none"))
     if command := settings.get("proxycommand"):
         # It runs without a shell, and what a token stands for stays one word.
@@ -80,7 +86,7 @@ def _file_for_ssh() -> Iterator[str | None]:
 
     ssh ignores HOME, and stumbles over the byte-order marks and line ends of some editors.
     """
-    clean = _text(config_file()).encode()
+    clean = _read_text(config_file()).encode()
     if (not clean or clean == config_file().read_bytes()) and Path.home() == system.account_home():
         yield None
         return
@@ -91,17 +97,17 @@ def _file_for_ssh() -> Iterator[str | None]:
         yield str(Path(folder, "config"))
 
 
-def _text(file: Path) -> str:
-    """Returns nothing for a file that does not exist."""
+def _read_text(file: Path) -> str:
+    """Returns a file's text as ssh needs it, or "" if the file does not exist."""
     text = decode_text(file.read_bytes()) if file.is_file() else ""
     return re.sub(r"\r(?!\n)", "\n", text.removeprefix("\ufeff"))
 
 
 def _known_hosts(text: str) -> list[str]:
-    """ssh prints these paths unquoted, and has expanded `~` to the account's home folder."""
+    """Splits the paths that ssh prints unquoted, and makes their `~` mean HOME again."""
     files = re.split(r" (?=[/\\~%]|[A-Za-z]:)", text) if text != "none" else []
     account, home = system.account_home(), Path.home()
-    written = _text(config_file())
+    written = _read_text(config_file())
     return [
         str(home / Path(file).relative_to(account))
         if Path(file).is_relative_to(account) and file not in written
@@ -110,7 +116,7 @@ def _known_hosts(text: str) -> list[str]:
     ]
 
 
-def _with_variables(path: str) -> str:
+def _expand_variables(path: str) -> str:
     return re.sub(r"\$\{(\w+)\}", lambda m: os.environ.get(m[1], m[0]).replace("%", "%%"), path)
 
 
@@ -140,11 +146,11 @@ def _ask_paramiko(spec: HostSpec) -> dict[str, Any]:
 
 
 def _text_for_paramiko(file: Path, depth: int = 0) -> str:
-    """paramiko knows neither Include, nor a comment after a value, nor `Match final all`."""
+    """Rewrites what paramiko does not know: Include, comments after values, `Match final all`."""
     if depth > _MAX_INCLUDE_DEPTH or not file.is_file():
         return ""
     lines, block = [], "Host *"
-    for line in _text(file).splitlines():
+    for line in _read_text(file).splitlines():
         line = re.sub(r'("[^"]*")|\s#.*', lambda m: m[1] or "", line).strip()
         line = re.sub(r"(?i)^(match\s+final)\s+all$", r"\1", line)
         keyword, value = [*re.split(r"\s*=\s*|\s+", line, maxsplit=1), ""][:2]
@@ -159,4 +165,5 @@ def _text_for_paramiko(file: Path, depth: int = 0) -> str:
 
 
 def _words(text: str) -> list[str]:
+    """Splits a value at the spaces outside double quotes."""
     return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', text)]

@@ -1,4 +1,4 @@
-"""From a host as the user names it, through ~/.ssh/config, to where and how to log in."""
+"""Works out where and how to log in, from a host as the user names it and from ~/.ssh/config."""
 
 import getpass
 import os
@@ -10,14 +10,17 @@ from typing import Any
 import paramiko
 
 from add_package.cluster.host_list import HostSpec, read_hosts
-from add_package.cluster.ssh.settings import config_file, look_up
+from add_package.cluster.ssh.ssh_config import config_file, look_up
 from add_package.errors import BadOption, HostError
 
-_MAX_DEPTH = 8
+# No real chain of jump hosts is this deep, so a deeper one is taken for a loop.
+_MAX_JUMPS = 8
 
 
 @dataclass
 class Login:
+    """Everything that is needed to log in to one host, through its jump hosts if it has any."""
+
     hostname: str
     port: int
     user: str
@@ -33,16 +36,9 @@ class Login:
     # What the user typed, kept only in memory: the password under "", and each key's passphrase.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Login":
-        return cls(**{**data, "jump": data["jump"] and cls.from_data(data["jump"])})
-
-    @property
-    def first_hop(self) -> "Login":
-        return self.jump.first_hop if self.jump else self
-
 
 def resolve(spec: HostSpec, known_hosts: str | None = None, accept_new: bool = False) -> Login:
+    """Returns the login for a host. Raises `HostError` if ssh_config cannot be used."""
     try:
         return _resolve(spec, known_hosts, accept_new, spec.key, 0)
     except (paramiko.SSHException, ValueError, OSError, BadOption) as error:
@@ -52,7 +48,7 @@ def resolve(spec: HostSpec, known_hosts: str | None = None, accept_new: bool = F
 
 
 def _settings(spec: HostSpec) -> dict[str, Any]:
-    """A host list ignores letter case, so LAB also finds the alias lab."""
+    """Looks the host up in ssh_config. As in a host list, LAB also finds the alias lab."""
     settings, lower = look_up(spec), spec.host.lower()
     if spec.host != lower and settings["hostname"].lower() == lower:
         other = look_up(replace(spec, host=lower))
@@ -68,23 +64,23 @@ def _resolve(
     hostname, port = settings["hostname"], spec.port or int(settings.get("port", 22))
     files = [str(Path(file).expanduser()) for file in settings["userknownhostsfile"]]
     keys = [key] if key else []
+    keys += [path for path in settings.get("identityfile", []) if Path(path).is_file()]
+    key_name = (hostname if port == 22 else f"[{hostname}]:{port}").lower()
     checking = settings.get("stricthostkeychecking")
     login = Login(
         hostname,
         port,
         spec.user or settings.get("user") or getpass.getuser(),
-        key_files=keys
-        + [path for path in settings.get("identityfile", []) if Path(path).is_file()],
+        key_files=keys,
         only_these_keys=settings.get("identitiesonly") == "yes",
-        key_name=settings.get("hostkeyalias")
-        or (hostname if port == 22 else f"[{hostname}]:{port}").lower(),
+        key_name=settings.get("hostkeyalias") or key_name,
         known_hosts=[known_hosts] if known_hosts else files or [os.devnull],
         accepts_new_key=accept_new or checking in ("accept-new", "no", "off", "false"),
         proxy_command=settings.get("proxycommand"),
     )
     hops = settings.get("proxyjump", "none")
     for hop in hops.split(",") if hops != "none" else ():
-        if depth > _MAX_DEPTH:
+        if depth > _MAX_JUMPS:
             raise ValueError("its ProxyJump settings form a loop")
         jump = _resolve(_parse_hop(hop), known_hosts, accept_new, key, depth + 1)
         jump.jump = login.jump or jump.jump
@@ -93,5 +89,5 @@ def _resolve(
 
 
 def _parse_hop(hop: str) -> HostSpec:
-    """Unlike in a host list, a number after the colon is always a port."""
+    """Parses one jump host. Unlike in a host list, a number after the colon is always a port."""
     return read_hosts([re.sub(r"(?<!:):(\d+)$", r" port=\1", hop)], None)[0]
