@@ -32,6 +32,7 @@ SAVED = {
         for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
     },
     "CRLF": CLEAN.replace("\n", "\r\n"),
+    "DOS": (CLEAN + "\x1a").encode("cp1252"),
     "CR": CLEAN.replace("\n", "\r"),
     "comments and blanks": "# mine\n\n  \t\n" + CLEAN.replace("\n", "  # note\n"),
     "tabs": CLEAN.replace(" workers", "\t\tworkers"),
@@ -49,7 +50,7 @@ def test_a_file_reads_like_a_clean_one(read, name):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\r\n\x1a"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
 def test_a_very_short_file_is_not_misread(read, encoding, ending):
     assert read(f"pc{ending}".encode(encoding)) == [HostSpec("pc")]
     for user in ("Åsa", "é", "Ñu"):
@@ -92,13 +93,19 @@ def test_every_setting_and_form_of_address(read, tmp_path):
         ("ada:secret@pc", "password does not belong"),
         ("laptop2 workers=3", "but 2 in .*line 2"),
         ("version=2", "Upgrade"),
-        ("pc\0\1", "not text"),
+        ("pc\1\2", "not text"),
     ],
 )
 def test_an_ambiguous_line_is_named_by_its_number(read, line, message):
     with pytest.raises(BadOption, match=f"line 3: .*{message}") as raised:
         read(f"# hosts\nlaptop2 workers=2\n{line}\n")
     assert "secret" not in str(raised.value)
+
+
+def test_a_file_with_zero_bytes_in_it_is_refused(read):
+    for damage in ("\0\1\n", "\0" * 512):
+        with pytest.raises(BadOption, match=r"line \d: .*one host on each line"):
+            read(f"# hosts\nlaptop2 workers=2\npc{damage}")
 
 
 def test_a_list_without_hosts_is_not_taken_for_the_center_alone(read):

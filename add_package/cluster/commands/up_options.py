@@ -22,7 +22,7 @@ class UpOptions:
     link: str | None = None
     key: str | None = None
     python: str | None = None
-    # Whether, with no hosts named, those that the cluster devices lost are started again.
+    # Whether, with no hosts named, those that the cluster has lost are started again.
     restart_lost: bool = True
     install: bool = False
     known_hosts: str | None = None

@@ -20,7 +20,7 @@ _CONNECT_SECONDS, _HANDSHAKE_SECONDS = 6, 10
 # eight times paramiko's default.
 _WINDOW_BYTES = 16 << 20
 
-# paramiko logs a traceback for every failure that we explain_unreachable ourselves.
+# paramiko logs a traceback for every failure that we explain ourselves.
 logging.getLogger("paramiko").setLevel(logging.CRITICAL + 1)
 
 
@@ -93,7 +93,7 @@ class SshConnection:
                 raise HostError(f"its jump host {login.jump.hostname}: {error}") from error
             except SSH_ERRORS as error:
                 raise HostError(
-                    f"its jump host {login.jump.hostname} cannot open_socket {login.hostname} on port "
+                    f"its jump host {login.jump.hostname} cannot reach {login.hostname} on port "
                     f"{login.port} ({error}). Check the name, and that it allows forwarding."
                 ) from error
         try:

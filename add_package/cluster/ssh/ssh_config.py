@@ -23,7 +23,7 @@ import paramiko
 from add_package import system
 from add_package.cluster.host_list import HostSpec, decode_text
 
-# The limit ends a loop of files that include each other.
+# This limit ends a loop of files that include each other.
 _MAX_INCLUDE_DEPTH = 8
 # `Match exec` and `CanonicalizeHostname` may wait for the network.
 _SSH_SECONDS = 30
