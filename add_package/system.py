@@ -174,6 +174,7 @@ def system_ssh_config() -> Path:
 
 
 def firewall_advice(port: int) -> str:
+    """Returns the advice on opening a port of the center, without a full stop."""
     script = "setup-center.ps1" if sys.platform == "win32" else "setup-center.sh"
     return f"Open TCP port {port} on the center ({script} does; see `up --write-scripts`)"
 

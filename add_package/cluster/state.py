@@ -60,6 +60,7 @@ class ClusterState:
 
     @property
     def is_running(self) -> bool:
+        """Says whether the center's supervisor is alive."""
         return system.find_process(self.process) is not None
 
 

@@ -106,6 +106,7 @@ class Agent:
                 log.warning("%s", other_version(f"The center, {other.name},", other.protocol))
 
     def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
+        """Starts `count` workers on `devices`. Without either, the hardware decides."""
         is_center = self.host.link == "local"
         self.supervisor = Supervisor(
             self._address,
@@ -120,6 +121,7 @@ class Agent:
         self._nvidia_gpus = count_nvidia_gpus()
 
     def stop_workers(self) -> None:
+        """Ends the workers, while the host stays in the cluster."""
         if self.supervisor:
             self.supervisor.stop()
         self.supervisor, self.host = None, replace(self.host, ready=True, failure=None, warnings=())
