@@ -1,4 +1,4 @@
-"""`explain`: the plan for a call and its forecast, in words."""
+"""`explain`, which describes the plan for a call and its forecast in words."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,20 +10,25 @@ from add_package.api.wrapper import Distributed
 from add_package.errors import BadType
 from add_package.execution.context import Context
 from add_package.execution.evaluation import device_of, note_where, request_for
-from add_package.planning.forecast import TRY_TRAIN_EPOCH, Forecast, limit_of
-from add_package.planning.plan import Placement, Plan, total_seconds
+from add_package.planning.forecast import TRY_TRAIN_EPOCH, limit_of, seconds_in
+from add_package.planning.plan import Placement, Plan, forecasts_of, total_seconds
 from add_package.recording.pending_graph import PendingGraph
 from add_package.reporting.last_run import readable_size
 from add_package.tiling.execute import Tensors
 
-_GIGABIT = 125e6
+# A link below a quarter of a gigabit per second is likely wireless, so a cable is advised.
+_SLOW_BYTES_PER_SECOND = 125e6 / 4
+# Advice is given on what takes more than this share of the time. Less could gain little.
+_NOTABLE_SHARE = 0.2
+# The longest runs are described, as many as fit a screen with two lines each.
 _LISTED_RUNS = 8
 
 
 class Explanation(str):
-    """Text, with the forecast also as numbers."""
+    """The text that `explain` returns, with the forecast also as numbers."""
 
-    # For the call with its backward pass, if it has one; and for the plain model on this computer.
+    # The seconds of the call with its backward pass, if it has one; and those of the plain model
+    # on this computer.
     seconds: float
     local_seconds: float
 
@@ -32,7 +37,7 @@ class Explanation(str):
 
 
 def explain(fast: Distributed, /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `fast(*args, **kwargs)` would do, how long it would take, and what limits it.
+    """Says what `fast(*args, **kwargs)` would do, how long it would take, and what limits it.
 
     No tile is computed, and the model is left as it was. The workers and links are timed, once
     per cluster. Where `forward` branches on a computed value, it sees zeros.
@@ -74,10 +79,11 @@ def _explanation(lines: list[str], plans: Sequence[Plan]) -> Explanation:
 
 def _lines(context: Context) -> Iterator[str]:
     plans = context.plans
-    seconds, local = (sum(getattr(c, name) for c in plans) for name in ("seconds", "local_seconds"))
-    remote = [placement for plan in plans for placement in plan.placements if placement.forecast]
+    seconds, local = sum(p.seconds for p in plans), sum(p.local_seconds for p in plans)
+    placements = [placement for plan in plans for placement in plan.placements]
+    remote = [placement for placement in placements if placement.forecast]
     refused = [placement for plan in plans for placement in plan.refused if placement.forecast]
-    is_training = any(s.segment.program.has_backward for c in plans for s in c.placements)
+    is_training = any(placement.segment.program.has_backward for placement in placements)
     call = "forward and backward" if is_training else "forward"
     if remote:
         yield f"Predicted: {seconds:.3g} s {call}, against {local:.3g} s on this computer alone."
@@ -87,16 +93,14 @@ def _lines(context: Context) -> Iterator[str]:
         yield _describe(placement)
     if len(remote) > _LISTED_RUNS:
         yield f"  And {len(remote) - _LISTED_RUNS} shorter runs of layers."
-    by_reason: dict[str, list[str]] = {}
-    for op, reason in context.report.on_master.items():
-        by_reason.setdefault(reason, []).append(op)
-    for reason, ops in by_reason.items():
+    on_master = context.report.on_master
+    for reason in dict.fromkeys(on_master.values()):
+        ops = (op for op in on_master if on_master[op] == reason)
         yield f"  On the master: {', '.join(ops)}, because {reason}."
-    if placements := remote or refused:
-        forecasts = [placement.forecast for placement in placements if placement.forecast]
-        if remote:
-            yield f"It is limited by {limit_of(forecasts)}."
-        yield from (f"Advice: {advice}" for advice in _advice(context, placements, forecasts))
+    if remote:
+        yield f"It is limited by {limit_of(forecasts_of(remote))}."
+    if remote or refused:
+        yield from (f"Advice: {advice}" for advice in _advice(context, remote or refused))
 
 
 def _describe(placement: Placement) -> str:
@@ -113,32 +117,29 @@ def _describe(placement: Placement) -> str:
     )
 
 
-def _advice(
-    context: Context, placements: Sequence[Placement], forecasts: Sequence[Forecast]
-) -> Iterator[str]:
+def _advice(context: Context, placements: Sequence[Placement]) -> Iterator[str]:
+    """Yields what the user could change to make these remote placements faster."""
+    forecasts, programs = forecasts_of(placements), [p.segment.program for p in placements]
+    is_training = any(program.has_backward for program in programs)
+
     def matters(*parts: str) -> bool:
-        seconds = sum(getattr(forecast, part) for forecast in forecasts for part in parts)
-        return seconds > total_seconds(placements) / 5
+        return seconds_in(forecasts, *parts) > _NOTABLE_SHARE * total_seconds(placements)
 
     profiles = context.planner.profiler.profiles()
-    idle = {m.name for m in profiles} - {m.name for f in forecasts for m in f.tiles}
+    idle = {p.name for p in profiles} - {p.name for f in forecasts for p in f.tiles}
     links = [profile for profile in profiles if profile.is_remote]
     slowest = min(links, key=lambda profile: profile.bytes_per_second, default=None)
-    is_link_bound = matters("activations", "weights") or any(m.name in idle for m in links)
-    if slowest and is_link_bound and slowest.bytes_per_second < _GIGABIT / 4:
+    is_link_bound = matters("activations", "weights") or any(p.name in idle for p in links)
+    if slowest and is_link_bound and slowest.bytes_per_second < _SLOW_BYTES_PER_SECOND:
         rate = slowest.bytes_per_second * 8 / 1e6
         yield f"The link to {slowest.host} carries {rate:.0f} Mbit/s. A cable would help most."
     if matters("activations") and not context.options.wire:
         yield "wire=torch.bfloat16 halves the traffic of activations, and rounds them."
-    if matters("weights") and any(
-        placement.segment.program.has_backward for placement in placements
-    ):
+    if matters("weights") and is_training:
         yield "Every step moves all weights and gradients. A larger batch makes that rarer."
-    if is_link_bound and any(placement.segment.program.has_backward for placement in placements):
+    if is_link_bound and is_training:
         yield f"{TRY_TRAIN_EPOCH}."
-    if any(placement.segment.program.barriers for placement in placements) and matters(
-        "replays", "round_trips"
-    ):
+    if any(program.barriers for program in programs) and matters("replays", "round_trips"):
         yield (
             "Each live normalisation is a round trip, and makes a tile that does not fit in memory "
             "replay from its start. Freeze BatchNorm with .eval(), or use norm='tile'."

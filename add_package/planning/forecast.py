@@ -1,57 +1,33 @@
-"""Who should compute each tile of a segment, and how long that will take."""
+"""Assigns a segment's tiles to workers, and predicts how long they will take.
+
+`tiling/cost.py` gives the effort and the bytes, and each `WorkerProfile` the rates. The shares
+below are rough figures, whose errors `Calibration` corrects from real timings.
+"""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from add_package.planning.profiler import WorkerProfile
 from add_package.tiling import cost
 from add_package.tiling.program import Program, Tile
 
-# A job's own cost on the master, as a share of the latency of one that does nothing.
-_JOB_SHARE = 0.4
-# Of the weights' journeys, where there are stages for them to overlap.
-_HIDDEN_SHARE = 0.4
-# A tile that keeps no state is computed again for its backward pass.
+# A job costs the master this share of the latency of one that does nothing. Only the first few jobs
+# of each worker count, because the master prepares the later ones while the workers compute.
+_JOB_SHARE, _EXPOSED_JOBS = 0.4, 4
+# A trained weight crosses the link twice in a call: itself, and then its gradient. In a run with
+# several stages, computing hides up to this share of that time.
+TRAINED_TRANSFERS, HIDDEN_SHARE = 2, 0.4
+# The share of a worker's memory that is taken to be free for the tiles that it keeps.
 _KEPT_SHARE = 0.5
+# A tile that was not kept replays its forward pass, which is about a third of its work, at each
+# later phase.
+_FORWARD_SHARE = 1 / 3
+# More tiles than this count as equal. Their differences even out, and each layout costs time.
+_MOST_WEIGHED_TILES = 64
 
-
-class Conditions(NamedTuple):
-    # How many times the model's estimate this graph takes to compute on workers.
-    compute_factor: float = 1.0
-    # The share of the activations' bytes that `wire` leaves.
-    wire_share: float = 1.0
-    # The share of the weights' one journey that is charged to this call, if they do not change.
-    weights_share: float = 0.0
-
-
-class Forecast(NamedTuple):
-    """In seconds, along the critical path."""
-
-    compute: float
-    # Activations, as far as computing does not hide them.
-    activations: float
-    weights: float
-    # Barriers and jobs.
-    round_trips: float
-    # Tiles that are computed again, because their state does not fit.
-    replays: float
-    # What earlier runs took beyond their forecast.
-    excess: float
-    # For each worker that is used: its tiles, and what the typical one takes there.
-    tiles: dict[WorkerProfile, list[Tile]]
-    tile_seconds: dict[WorkerProfile, float]
-    compute_seconds: dict[WorkerProfile, float]
-    compute_factor: float
-    footprint: cost.Footprint
-    # A tile's work, as a multiple of the typical one's.
-    loads: dict[Tile, float]
-
-    @property
-    def seconds(self) -> float:
-        return sum(getattr(self, part) for part in _LIMITS) + self.excess
-
-
+# The parts of a forecast, and how each is named when it is the largest.
 _LIMITS = {
     "compute": "the workers' arithmetic",
     "activations": "the link, which carries activations",
@@ -59,92 +35,121 @@ _LIMITS = {
     "round_trips": "round trips",
     "replays": "recomputing tiles that do not fit in memory",
 }
-
-
 TRY_TRAIN_EPOCH = "ap.train_epoch gains on such a link, by averaging copies, which is not exact"
 
 
+class Conditions(NamedTuple):
+    """The factors of a forecast that come from the options and from earlier calls."""
+
+    # How many times the cost model's estimate this graph takes to compute on workers.
+    compute_factor: float
+    # The share of the activations' bytes that `wire` leaves.
+    wire_share: float
+    # Weights that do not change travel once. This call is charged this share of that.
+    weights_share: float
+
+
+class Forecast(NamedTuple):
+    """One segment's seconds along the critical path, and the assignment of tiles behind them."""
+
+    compute: float
+    # Moving activations and weights, as far as computing does not hide it.
+    activations: float
+    weights: float
+    # Waiting for barriers and jobs.
+    round_trips: float
+    # Computing tiles again, because their state does not fit.
+    replays: float
+    # For each worker that is used: its tiles, and what the typical one takes there.
+    tiles: dict[WorkerProfile, list[Tile]]
+    tile_seconds: dict[WorkerProfile, float]
+    # For every worker: the part of that time which is computing.
+    compute_seconds: dict[WorkerProfile, float]
+    compute_factor: float
+    # The bytes of the typical tile, and each tile's work as a multiple of that one's.
+    footprint: cost.Footprint
+    loads: dict[Tile, float]
+    # The seconds that earlier calls took beyond their forecast.
+    excess: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return seconds_in([self], *_LIMITS) + self.excess
+
+
+def seconds_in(forecasts: Iterable[Forecast], *parts: str) -> float:
+    """Returns the seconds that these forecasts spend in the named parts, such as "weights"."""
+    return sum(getattr(forecast, part) for forecast in forecasts for part in parts)
+
+
 def limit_of(forecasts: Sequence[Forecast]) -> str:
-    return _LIMITS[max(_LIMITS, key=lambda part: sum(getattr(f, part) for f in forecasts))]
+    """Names, for the user, what takes the most time."""
+    return _LIMITS[max(_LIMITS, key=lambda part: seconds_in(forecasts, part))]
+
+
+def weight_seconds(nbytes: float, profiles: Iterable[WorkerProfile]) -> float:
+    """Returns the time to move that many bytes of weights to each of these workers in turn."""
+    return sum(nbytes * profile.seconds_per_weight_byte for profile in profiles)
 
 
 def forecast(
     program: Program, profiles: Sequence[WorkerProfile], conditions: Conditions
 ) -> Forecast:
-    typical = cost.typical_tile(program)
+    """Returns the forecast for a program on these workers, of which it may leave some idle."""
+    factor, typical = conditions.compute_factor, cost.typical_tile(program)
     size, unit = cost.footprint(program, typical), cost.share(program, typical)
-    efforts = {
-        machine: cost.effort(program, machine, typical) for machine in {m.machine for m in profiles}
-    }
-    compute = {m: efforts[m.machine].total * conditions.compute_factor / m.flops for m in profiles}
+    efforts = {m: cost.effort(program, m, typical).total for m in {p.machine for p in profiles}}
+
+    # The typical tile on each worker, which computes one tile while it transfers others.
+    compute = {p: efforts[p.machine] * factor / p.flops for p in profiles}
     moved = max(size.inputs, size.outputs)  # Links are duplex.
     if program.has_backward:
         has_gradient = any(program.graph[value].grad for value in program.inputs)
         moved = size.inputs * (1 + has_gradient) + 2 * size.outputs
-    transfer = {m: moved * conditions.wire_share / m.bytes_per_second for m in profiles}
-    # The remote ones share the center's link, and so slow each other once it is full.
-    crowding = sum(
-        transfer[m] / max(compute[m], transfer[m], 1e-9) for m in profiles if m.is_remote
-    )
-    each = {
-        m: max(compute[m], transfer[m], 1e-6) * (max(crowding, 1) if m.is_remote else 1)
-        for m in profiles
-    }
+    transfer = {p: moved * conditions.wire_share / p.bytes_per_second for p in profiles}
+    # The remote workers share the center's link, and so slow each other once it is full.
+    usage = sum(transfer[p] / max(compute[p], transfer[p], 1e-9) for p in profiles if p.is_remote)
+    slowdown = {p: max(usage, 1) if p.is_remote else 1 for p in profiles}
+    each = {p: max(compute[p], transfer[p], 1e-6) * slowdown[p] for p in profiles}
 
-    is_uniform = len(program.tiles) > 64
+    # All tiles, on the workers that get any.
+    is_uniform = len(program.tiles) > _MOST_WEIGHED_TILES
     loads = {tile: 1 if is_uniform else cost.share(program, tile) / unit for tile in program.tiles}
-    tiles = _deal(loads, each)
-    busy = {profile: sum(map(loads.__getitem__, own)) for profile, own in tiles.items()}
-    computing = max(load * compute[profile] for profile, load in busy.items())
+    tiles = _assign(loads, each)
+    busy = {p: sum(map(loads.__getitem__, own)) for p, own in tiles.items()}
+    computing = max(load * compute[p] for p, load in busy.items())
     # The first tiles' inputs and the last ones' outputs overlap nothing.
-    exposed = sum(transfer[profile] for profile in tiles)
-    activations = max(load * each[profile] for profile, load in busy.items()) - computing + exposed
+    exposed = sum(transfer[p] for p in tiles)
+    activations = max(load * each[p] for p, load in busy.items()) - computing + exposed
 
-    journeys = size.trained * 2 + (size.weights - size.trained) * conditions.weights_share
-    latency = max(profile.latency for profile in tiles)
-    round_trips = (
-        len(program.schedule) * latency * (1 + _JOB_SHARE * min(len(loads), 4 * len(tiles)))
-    )
-    state = size.kept or (size.peak - size.weights) / 2
-    lost = max(1 - _KEPT_SHARE * m.memory / max(load * state, 1) for m, load in busy.items())
-    replays = (
-        computing * max(lost, 0) * (len(program.schedule) - 1) / 3 if program.schedule[1:] else 0
-    )
-    weights = sum(journeys * profile.seconds_per_weight_byte for profile in tiles)
+    frozen = (size.weights - size.trained) * conditions.weights_share
+    weights = weight_seconds(size.trained * TRAINED_TRANSFERS + frozen, tiles)
     if len(program.stages) > 1 and program.has_backward:
-        weights -= min(weights, computing) * _HIDDEN_SHARE
-    return Forecast(
-        computing,
-        activations,
-        weights,
-        round_trips,
-        replays,
-        0,
-        tiles,
-        {m: each[m] for m in tiles},
-        compute,
-        conditions.compute_factor,
-        size,
-        loads,
-    )
+        weights -= min(weights, computing) * HIDDEN_SHARE
+    phases, jobs = len(program.schedule), min(len(loads), _EXPOSED_JOBS * len(tiles))
+    round_trips = phases * max(p.latency for p in tiles) * (1 + _JOB_SHARE * jobs)
+    # Without a backward pass, a tile's state between stages is about half of its peak.
+    state = size.kept or (size.peak - size.weights) / 2
+    lost = max(1 - _KEPT_SHARE * p.memory / max(load * state, 1) for p, load in busy.items())
+    replays = computing * max(lost, 0) * (phases - 1) * _FORWARD_SHARE
+    seconds = computing, activations, weights, round_trips, replays
+    return Forecast(*seconds, tiles, {p: each[p] for p in tiles}, compute, factor, size, loads)
 
 
-def _deal(
+def _assign(
     loads: dict[Tile, float], seconds: dict[WorkerProfile, float]
 ) -> dict[WorkerProfile, list[Tile]]:
-    """The largest tile first, each to the worker that would be done with it soonest."""
+    """Gives each tile, the largest first, to the worker that would be done with it soonest.
+
+    This is longest-processing-time-first scheduling. Tiles of one size share a heap.
+    """
     profiles, tiles = list(seconds), dict[WorkerProfile, list[Tile]]()
-    if len(set(loads.values())) == 1:
-        ends = [(seconds[profile], index) for index, profile in enumerate(profiles)]
-        heapq.heapify(ends)
-        for tile in loads:
-            end, index = ends[0]
-            heapq.heapreplace(ends, (end + seconds[profiles[index]], index))
-            tiles.setdefault(profiles[index], []).append(tile)
-        return tiles
-    busy = dict.fromkeys(profiles, 0.0)
-    for tile in sorted(loads, key=loads.__getitem__, reverse=True):
-        best = min(profiles, key=lambda profile: busy[profile] + loads[tile] * seconds[profile])
-        busy[best] += loads[tile] * seconds[best]
-        tiles.setdefault(best, []).append(tile)
+    busy, load_of = dict.fromkeys(profiles, 0.0), loads.__getitem__
+    for load, equal_tiles in groupby(sorted(loads, key=load_of, reverse=True), load_of):
+        ends = sorted((busy[p] + load * seconds[p], index, p) for index, p in enumerate(profiles))
+        for tile in equal_tiles:
+            end, index, best = ends[0]
+            heapq.heapreplace(ends, (end + load * seconds[best], index, best))
+            busy[best] = end
+            tiles.setdefault(best, []).append(tile)
     return tiles

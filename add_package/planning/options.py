@@ -1,4 +1,4 @@
-"""The arguments of `distribute`, checked."""
+"""Checks the arguments of `distribute`."""
 
 import numbers
 from dataclasses import dataclass
@@ -9,11 +9,15 @@ import torch
 from add_package.errors import BadOption, BadType
 
 _SPLITS = ("auto", "batch", "space", "channel", "none")
+# Samples per BatchNorm group with norm="tile". Fewer give noisy statistics, and more give fewer
+# tiles to share out.
 _DEFAULT_NORM_GROUP = 16
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `distribute`, once they have been checked."""
+
     split: str
     tile: tuple[int, ...] | None
     # Samples per BatchNorm group, or None for the statistics of the whole batch.
@@ -22,6 +26,7 @@ class Options:
 
 
 def check_options(split: Any, tile: Any, norm: Any, wire: Any) -> Options:
+    """Returns the options, or raises an error that says which is wrong and what to give."""
     if not isinstance(split, str) or split not in _SPLITS:
         raise BadOption(f"split is {split!r}. Choose one of {', '.join(map(repr, _SPLITS))}.")
     if norm not in ("exact", "tile"):

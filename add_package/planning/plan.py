@@ -1,11 +1,11 @@
-"""A plan with its forecast, and what its runs have taught about that forecast."""
+"""A plan for one graph, and the calibration that corrects its forecasts from real timings."""
 
-import statistics
 import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from statistics import median, median_low
 from typing import NamedTuple
 
 from add_package.planning.forecast import Forecast
@@ -13,66 +13,79 @@ from add_package.planning.profiler import WorkerProfile
 from add_package.tiling.partition import Segment
 from add_package.tiling.program import Program
 
-# A run that computes for this long teaches something even if it is the first.
+# The timings that are kept of each figure. Three is the fewest whose median ignores an outlier.
+_TIMINGS = 3
+# A program's first call also sends weights and builds kernels. Its timing counts only if it
+# computes for this long, so that those are a small part of it.
 _LONG_SECONDS = 3.0
+# Until the master has been timed, it is taken to share most of the workers' error: their factor to
+# this power. At 1 that error could never bring a call back to the master; at 0 it would too often.
+_COMMON_ERROR = 0.7
+# A model is seldom called only once, so it is taken to have this many calls ahead. More would send
+# large weights for a single call, and fewer would keep a model local that is called in a loop.
+_EXPECTED_CALLS = 8
+# Damps the number of calls in `basis`, so that it causes a new plan each time that it has about
+# doubled: 2 to this power is 1.15, the drift that the planner allows.
+_CALLS_EXPONENT = 0.2
+# A local plan is final at once if the workers would take this many times as long. A closer one is
+# final after more than this many calls, which time the master.
+_CLEAR_LOSS, _SETTLING_CALLS = 2, 2
 
 
 class Placement(NamedTuple):
+    """Where one segment runs, and how long it should take."""
+
     segment: Segment
-    # None on the master.
+    # None if the master computes it, which takes `local_seconds`.
     forecast: Forecast | None = None
-    # What it takes there.
     local_seconds: float = 0.0
 
     @property
     def seconds(self) -> float:
         return self.forecast.seconds if self.forecast else self.local_seconds
 
-    @property
-    def kind(self) -> Hashable:
-        """Steps of one kind are taken to miss their forecasts alike."""
-        return self.segment.split, len(self.forecast.tiles) if self.forecast else 0
-
-
-def _latest() -> deque[float]:
-    return deque(maxlen=3)
-
 
 class Calibration:
-    """Of one graph. The lower of two timings counts, because noise only ever slows."""
+    """How far one graph's real timings have been from their forecasts.
+
+    Each figure is the median of the latest timings. Of two the lower counts, because noise only
+    ever slows.
+    """
 
     def __init__(self) -> None:
         self.calls = 0
-        # How many times the model's estimate the workers, and the master, took to compute.
-        self.compute, self.local = _latest(), _latest()
-        # The share of its forecast that a step took beyond it, for reasons other than computing.
-        self._excess: dict[Hashable, deque[float]] = defaultdict(_latest)
+        # How many times the cost model's estimate the workers, and the master, took to compute.
+        self.compute, self.local = deque[float](maxlen=_TIMINGS), deque[float](maxlen=_TIMINGS)
+        # The share of its forecast that a segment took beyond it, for reasons other than computing.
+        # Segments with the same split and number of workers are taken to miss alike.
+        self._excess = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_TIMINGS))
         self._warm: weakref.WeakSet[Program] = weakref.WeakSet()
 
     @property
     def compute_factor(self) -> float:
-        return statistics.median_low(self.compute or [1.0])
+        return median_low(self.compute or [1.0])
 
     @property
     def local_factor(self) -> float:
-        """Until the master has been timed, most of the model's error is taken to be common."""
-        return statistics.median_low(self.local or [self.compute_factor**0.7])
+        return median_low(self.local or [self.compute_factor**_COMMON_ERROR])
+
+    @property
+    def expected_calls(self) -> int:
+        """Returns the number of calls that share the cost of sending weights that never change."""
+        return _EXPECTED_CALLS + self.calls
 
     @property
     def basis(self) -> tuple[float, ...]:
-        """The figures that a plan depends on. With the calls, the weights' journey gets cheaper."""
-        excess = sum(map(statistics.median_low, self._excess.values())) / max(len(self._excess), 1)
-        return (
-            self.compute_factor,
-            self.local_factor,
-            max(1 + excess, 0.01),
-            (8 + self.calls) ** 0.2,
-        )
+        """Returns the figures that a plan depends on, all positive so that ratios compare them."""
+        excess = sum(map(median_low, self._excess.values())) / max(len(self._excess), 1)
+        calls = self.expected_calls**_CALLS_EXPONENT
+        return self.compute_factor, self.local_factor, max(1 + excess, 0.01), calls
 
-    def excess(self, placement: Placement) -> float:
-        if placement.kind in self._excess:
-            return statistics.median_low(self._excess[placement.kind])
-        return max(min(map(statistics.median_low, self._excess.values()), default=0), 0)
+    def corrected(self, segment: Segment, forecast: Forecast) -> Forecast:
+        """Adds the excess of such segments. An untried kind gets the least that any has had."""
+        least = max(min(map(median_low, self._excess.values()), default=0), 0)
+        excess = median_low(self._excess.get((segment.split, len(forecast.tiles)), [least]))
+        return forecast._replace(excess=excess * forecast.seconds)
 
     def note(
         self,
@@ -80,49 +93,61 @@ class Calibration:
         seconds: float,
         timings: dict[WorkerProfile, tuple[float, float]],
     ) -> None:
-        """`timings` has each worker's seconds of computing: as forecast, and as it was."""
-        forecast, program = placement.forecast, placement.segment.program
-        is_warm = program in self._warm  # The first run also sends weights and builds kernels.
-        self._warm.add(program)
+        """Learns from a segment that took `seconds`.
+
+        `timings` has each worker's seconds of computing: as forecast, and as it was.
+        """
+        segment, forecast, _ = placement
+        is_warm = segment.program in self._warm
+        self._warm.add(segment.program)
         if not (forecast and timings and (is_warm or forecast.compute > _LONG_SECONDS)):
             return
-        ratio = statistics.median(took / max(due, 1e-9) for due, took in timings.values())
+        ratio = median(took / max(expected, 1e-9) for expected, took in timings.values())
         self.compute.append(ratio * forecast.compute_factor)
         if is_warm:
-            corrected = forecast._replace(compute=forecast.compute * ratio, excess=0).seconds
-            hidden = min(forecast.compute * (ratio - 1), forecast.activations)
-            self._excess[placement.kind].append(seconds / (corrected - max(hidden, 0)) - 1)
+            explained = forecast._replace(compute=forecast.compute * ratio, excess=0).seconds
+            # Slower computing hides more of the activations' transfer.
+            hidden = max(min(forecast.compute * (ratio - 1), forecast.activations), 0)
+            excess = seconds / (explained - hidden) - 1
+            self._excess[segment.split, len(forecast.tiles)].append(excess)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A `Placement` for each segment of a graph, with the conditions under which it was chosen."""
+
     placements: list[Placement]
     calibration: Calibration
+    # `calibration.basis` and the workers, as they were.
     basis: tuple[float, ...]
     profiles: Sequence[WorkerProfile]
-    # Of recording the call and of comparing the weights, which a call that stays local saves.
+    # The seconds of recording the call and comparing the weights, which a local call saves.
     overhead: float
     # The same graph on the master alone; and the best way with workers, if that was turned down.
     local_seconds: float
     refused: Sequence[Placement] = ()
-    made: float = field(default_factory=time.monotonic)
+    made_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_local(self) -> bool:
-        return not any(placement.forecast for placement in self.placements)
+        return not forecasts_of(self.placements)
 
     @property
     def seconds(self) -> float:
-        return (
-            self.local_seconds if self.is_local else self.overhead + total_seconds(self.placements)
-        )
+        spread = self.overhead + total_seconds(self.placements)
+        return self.local_seconds if self.is_local else spread
 
     @property
     def is_settled(self) -> bool:
-        """It stays local, and timing it again would not change that."""
-        is_clear = not self.refused or total_seconds(self.refused) > 2 * self.local_seconds
-        return self.is_local and (is_clear or self.calibration.calls > 2)
+        """Says whether the call stays local, and timing it again would not change that."""
+        is_close = self.refused and total_seconds(self.refused) <= _CLEAR_LOSS * self.local_seconds
+        return self.is_local and (not is_close or self.calibration.calls > _SETTLING_CALLS)
 
 
 def total_seconds(placements: Sequence[Placement]) -> float:
     return sum(placement.seconds for placement in placements)
+
+
+def forecasts_of(placements: Sequence[Placement]) -> list[Forecast]:
+    """Returns the forecasts of those segments that go to workers."""
+    return [placement.forecast for placement in placements if placement.forecast]

@@ -1,4 +1,4 @@
-"""Keeps a plan for each recorded graph, and makes it anew when what it rests on has changed."""
+"""Keeps a plan for each recorded graph, and plans again when the conditions have changed."""
 
 import threading
 import time
@@ -12,13 +12,18 @@ from add_package.planning.profiler import Profiler
 from add_package.planning.search import Search
 from add_package.tiling.partition import Request
 
+# A plan is made again at this age, so that changes below `_DRIFT` count in the end. A search each
+# minute costs little.
 _REPLAN_SECONDS = 60.0
+# It is made again at once when a speed or a calibrated figure has changed by this ratio. Less would
+# search after every noisy timing.
 _DRIFT = 1.15
-_REMEMBERED = 64
+# The plans that are kept. A model with ever new shapes must not fill the memory.
+_MOST_PLANS = 64
 
 
 class Planner:
-    """Of one distributed model."""
+    """Caches the plan for each graph that one distributed model has recorded."""
 
     def __init__(self, profiler: Profiler, wire: torch.dtype | None) -> None:
         self.profiler, self._wire = profiler, wire
@@ -26,23 +31,26 @@ class Planner:
         self._lock = threading.Lock()
 
     def choose(self, request: Request, device: torch.device, *, measure: bool = False) -> Plan:
-        """`measure` wants true seconds, even where the choice does not depend on them."""
+        """Returns the cached plan for a request, or searches for one.
+
+        `measure` asks for a forecast in true seconds, even where the choice does not depend on it.
+        """
         with self._lock:
             plan = self._plans.get(request)
             if measure or not plan or self._is_stale(plan):
-                facts = request, self.profiler, device, self._wire, plan, measure
-                plan = interruptible(lambda: Search(*facts).run())
+                arguments = request, self.profiler, device, self._wire, plan, measure
+                plan = interruptible(lambda: Search(*arguments).run())
             self._plans[request] = plan
             self._plans.move_to_end(request)
-            if len(self._plans) > _REMEMBERED:
+            if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)
             return plan
 
     def _is_stale(self, plan: Plan) -> bool:
         before, now = plan.profiles, self.profiler.profiles()
-        if [(m.id, m.memory) for m in before] != [(m.id, m.memory) for m in now]:
+        if [(p.id, p.memory) for p in before] != [(p.id, p.memory) for p in now]:
             return True
         pairs = [(a.flops, b.flops) for a, b in zip(before, now, strict=True)]
         pairs += zip(plan.basis, plan.calibration.basis, strict=True)
-        is_old = time.monotonic() - plan.made > _REPLAN_SECONDS
-        return is_old or any(not 1 / _DRIFT < then / since < _DRIFT for then, since in pairs)
+        is_old = time.monotonic() - plan.made_at > _REPLAN_SECONDS
+        return is_old or any(not 1 / _DRIFT < old / current < _DRIFT for old, current in pairs)

@@ -2,35 +2,67 @@
 
 For `split="auto"` it forecasts a few ways to cut the graph, each on a few sets of workers, against
 leaving it on the master. For an explicit split it only fits the tiles into memory.
+
+A forecast needs a partition, which is costly. So the candidates are picked by rough estimates on
+the uncut graph, and only the forecasts decide between them.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from itertools import product
 
 import torch
 
 from add_package import system
 from add_package.errors import OutOfMemory
-from add_package.planning.forecast import TRY_TRAIN_EPOCH, Conditions, forecast, limit_of
-from add_package.planning.plan import Calibration, Placement, Plan, total_seconds
+from add_package.planning import forecast
+from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
 from add_package.reporting.last_run import readable_size
 from add_package.tiling import cost
 from add_package.tiling.axes import Split
-from add_package.tiling.graph import WEIGHT, Node
+from add_package.tiling.graph import WEIGHT
 from add_package.tiling.partition import Request, Segment, partition
 from add_package.tiling.rule import RULES
-from add_package.tiling.sizing import TileSizing
+from add_package.tiling.sizing import CPU_TILE_BYTES, TileSizing
 
 _TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
-# Spreading must promise to take less than this share of the time, and so must a new plan.
+# Spreading must promise to take less than this share of the time, and so must a new plan. Forecasts
+# are rough, and without a margin the plan would change back and forth.
 _WORTH_SPREADING, _WORTH_CHANGING = 0.9, 0.95
+# Leaving the last layers on the master must promise to save this share of the local time. Less is
+# not worth forecasting every split twice.
+_WORTH_A_LOCAL_TAIL = 0.03
+# How often a trained weight counts as crossing the link, before it is known how much computing
+# hides: between the 2 transfers of a forecast and the 1.2 that are left of them at best.
+_TYPICAL_TRANSFERS = 1.5
 # The share of a worker's memory that one tile may need. The rest is for caches and prefetching.
 _TILE_MEMORY = 0.5
+# Tiles are as small as they get once their need has stopped falling, and is this many times what
+# was asked for. One halving alone may change nothing, since tile counts are rounded.
+_HOPELESS_RATIO = 16
+# Workers whose speeds are within this ratio get tiles of one size. Otherwise an average worker's
+# tile has this many units. Both are coarse, so that noise seldom changes the shapes of tiles.
+_EVEN_RATIO, _SHARE_UNITS = 1.08, 16
+# An explicit split treats workers within this ratio of the fastest as equal. It is just over 2
+# because timings on a busy computer drift up to twofold.
+_NOISE_RATIO = 2.2
+# A space split adds halos. It is tried only if there are fewer samples than this for each worker,
+# which share out unevenly, or if one sample's largest value is far beyond the cache.
+_FEW_SAMPLES, _LARGE_SAMPLE_BYTES = 4, 16 << 20
+# The sizes of tile that a space split tries, as multiples of the usual one. Each doubles the sides
+# of the one before, and so has less halo but fits the cache less well.
+_SPACE_SCALES = (1, 4, 16)
+
+Workers = Sequence[WorkerProfile]
 
 
 class Search:
+    """One search for a plan. `last` is the same graph's previous plan, whose calibration it keeps.
+
+    Workers and the master are timed only if the choice depends on it, or if `measure` is set.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -42,12 +74,12 @@ class Search:
     ) -> None:
         self._request, self._last, self._keeps_tiles = request, last, profiler.workers_keep_state
         self._calibration = calibration = last.calibration if last else Calibration()
-        graph, values = request.graph, range(len(request.graph))
+        graph = request.graph
         self._machine = cost.CPU_PLAIN if device.type == "cpu" else cost.GPU
-        self._efforts = [cost.node_effort(graph, value, self._machine).total for value in values]
+        self._efforts = cost.node_efforts(graph, self._machine)
         self._may_stay = request.split is None and not request.all_remote
-        on_cpu = sum(cost.node_effort(graph, value, cost.CPU_PLAIN).total for value in values)
-        self._is_trivial = self._may_stay and profiler.is_trivial(on_cpu)
+        on_cpu = self._efforts if device.type == "cpu" else cost.node_efforts(graph, cost.CPU_PLAIN)
+        self._is_trivial = self._may_stay and profiler.is_trivial(sum(on_cpu))
         self._local_flops, self._overhead = math.inf, 0.0
         if measure or (request.split is None and not self._is_trivial):
             profiler.probe()
@@ -55,133 +87,113 @@ class Search:
             self._local_flops = flops / calibration.local_factor
             weights = sum(node.nbytes for node in graph if node.op == WEIGHT)
             self._overhead = profiler.recording_seconds(len(graph), weights)
+        self._local_seconds = sum(self._efforts) / self._local_flops
         self._profiles = profiler.profiles()
-        size = max(
-            (node.dtype.itemsize for node in graph if node.dtype.is_floating_point), default=4
-        )
-        self._conditions = Conditions(
-            calibration.compute_factor,
-            min(wire.itemsize / size, 1) if wire else 1,
-            # Weights that do not change travel once, and a model is seldom called only once.
-            1 / (8 + calibration.calls),
+        itemsize = max((n.dtype.itemsize for n in graph if n.dtype.is_floating_point), default=4)
+        wire_share = min(wire.itemsize / itemsize, 1) if wire else 1
+        self._conditions = forecast.Conditions(
+            calibration.compute_factor, wire_share, 1 / calibration.expected_calls
         )
 
     def run(self) -> Plan:
-        request, local_seconds = self._request, sum(self._efforts) / self._local_flops
-        plan = partial(
-            Plan,
-            calibration=self._calibration,
-            basis=self._calibration.basis,
-            profiles=self._profiles,
-            overhead=self._overhead,
-            local_seconds=local_seconds,
-        )
+        """Returns the plan. Raises `OutOfMemory` if no computer can hold the smallest tile."""
+        request, local = self._request, self._local_seconds
         if self._is_trivial:
-            return plan(self._at_home(_TOO_LIGHT))
+            return self._local_plan(_TOO_LIGHT)
         if request.split:
-            return plan(self._placements(request, _evened(self._profiles)))
+            return self._plan(self._fitted(request, _evened(self._profiles)))
         try:
-            best = self._best()
+            best = self._fastest()
         except OutOfMemory as error:
-            if (
-                not self._may_stay
-                or sum(n.nbytes for n in request.graph) > system.available_memory()
-            ):
-                raise
-            return plan(self._at_home(f"no worker can hold it ({error})"))
-        forecasts, seconds = (
-            [s.forecast for s in best if s.forecast],
-            self._overhead + total_seconds(best),
-        )
+            if self._may_stay and sum(n.nbytes for n in request.graph) <= system.available_memory():
+                return self._local_plan(f"no worker can hold it ({error})")
+            raise
+        forecasts, seconds = forecasts_of(best), self._overhead + total_seconds(best)
         margin = 1 if self._last and not self._last.is_local else _WORTH_SPREADING
-        if not self._may_stay or (forecasts and seconds < margin * local_seconds):
-            return plan(best)
+        if not self._may_stay or (forecasts and seconds < margin * local):
+            return self._plan(best)
         if not forecasts:
-            return plan(self._at_home(_TOO_LIGHT))
-        reason = (
-            f"the workers would take {seconds:.3g} s, against {local_seconds:.3g} s here, "
-            f"{'too small a gain to rely on, ' * (seconds < local_seconds)}"
-            f"limited by {limit_of(forecasts)}"
-        )
-        is_training = any(placement.segment.program.has_backward for placement in best)
-        if is_training and "link" in limit_of(forecasts):
-            reason += f". {TRY_TRAIN_EPOCH}"
-        return plan(self._at_home(reason), refused=best)
+            return self._local_plan(_TOO_LIGHT)
+        limit = forecast.limit_of(forecasts)
+        reason = f"the workers would take {seconds:.3g} s, against {local:.3g} s here, "
+        reason += f"{'too small a gain to rely on, ' * (seconds < local)}limited by {limit}"
+        if "link" in limit and any(placement.segment.program.has_backward for placement in best):
+            reason += f". {forecast.TRY_TRAIN_EPOCH}"
+        return self._local_plan(reason, refused=best)
 
-    def _at_home(self, reason: str) -> list[Placement]:
-        return [self._local(s, reason) for s in partition(self._request._replace(home=0))]
+    def _plan(self, placements: list[Placement], refused: Sequence[Placement] = ()) -> Plan:
+        conditions = self._calibration, self._calibration.basis, self._profiles
+        return Plan(placements, *conditions, self._overhead, self._local_seconds, refused)
 
-    def _local(self, segment: Segment, reason: str) -> Placement:
-        seconds = cost.effort(segment.program, self._machine).total / self._local_flops
-        return Placement(segment.at_home(reason), None, seconds)
+    def _local_plan(self, reason: str, refused: Sequence[Placement] = ()) -> Plan:
+        segments = partition(self._request._replace(local_from=0))
+        return self._plan([self._on_master(segment, reason) for segment in segments], refused)
 
-    def _best(self) -> list[Placement]:
+    def _fastest(self) -> list[Placement]:
+        """Returns the candidate with the best forecast, or the last plan if that is nearly as good.
+
+        Each candidate also competes with its slow segments moved to the master.
+        """
         found, failure = [], None
         for request, profiles in self._candidates():
             try:
-                found.append(self._placements(request, profiles))
+                found.append(self._fitted(request, profiles))
             except OutOfMemory as error:
                 failure = error
         if failure and not found:
             raise failure
         if self._may_stay:
-            found += [
-                placements
-                for placements in map(self._without_losers, found)
-                if any(s.forecast for s in placements)
-            ]
+            mixed = [list(map(self._or_on_master, placements)) for placements in found]
+            found += filter(forecasts_of, mixed)
         best, last = min(found, key=total_seconds), self._last_placements()
-        return (
-            last if last and _WORTH_CHANGING * total_seconds(last) < total_seconds(best) else best
-        )
-
-    def _without_losers(self, placements: list[Placement]) -> list[Placement]:
-        pairs = (
-            (placement, self._local(placement.segment, _TOO_LIGHT)) for placement in placements
-        )
-        return [min(pair, key=lambda placement: placement.seconds) for pair in pairs]
+        is_last_good = last and _WORTH_CHANGING * total_seconds(last) < total_seconds(best)
+        return last if is_last_good else best
 
     def _last_placements(self) -> list[Placement]:
-        """With new forecasts. New shapes of tiles cost the workers new kernels."""
-        last = self._last
-        if not last or last.is_local:
+        """Returns the last plan with new forecasts, if its workers are unchanged.
+
+        It is worth keeping, because new shapes of tiles cost the workers new kernels.
+        """
+        last = self._last.placements if self._last else []
+        used = {(p.id, p.memory) for expected in forecasts_of(last) for p in expected.tiles}
+        profiles = [p for p in self._profiles if (p.id, p.memory) in used]
+        if not used or len(profiles) < len(used):
             return []
-        now = {(profile.id, profile.memory): profile for profile in self._profiles}
-        used = {(m.id, m.memory) for s in last.placements if s.forecast for m in s.forecast.tiles}
-        profiles = [profile for key, profile in now.items() if key in used]
-        return (
-            [self._placement(s.segment, profiles) for s in last.placements]
-            if used <= now.keys()
-            else []
-        )
+        return [self._place(placement.segment, profiles) for placement in last]
 
-    def _candidates(self) -> Iterator[tuple[Request, Sequence[WorkerProfile]]]:
-        for profiles in self._subsets():
-            for home in {None, self._home(profiles) if self._may_stay else None}:
-                for split, scale in _cuts(self._request, len(profiles)):
-                    sizing = TileSizing(scale=scale)
-                    yield self._request._replace(split=split, home=home, sizing=sizing), profiles
+    def _candidates(self) -> Iterator[tuple[Request, Workers]]:
+        for profiles in self._worker_sets():
+            tails = {None, self._local_tail(profiles) if self._may_stay else None}
+            for tail, (split, scale) in product(tails, _splits(self._request, len(profiles))):
+                sizing = TileSizing(scale=scale)
+                yield self._request._replace(split=split, local_from=tail, sizing=sizing), profiles
 
-    def _subsets(self) -> list[Sequence[WorkerProfile]]:
-        """All workers; those at the center; and the fastest few, if the weights' journeys cost
-        more than further workers bring."""
+    def _worker_sets(self) -> list[Workers]:
+        """Returns all workers; those at the center; and the fastest few, if sending the weights
+        costs more than further workers bring."""
         ranked = sorted(self._profiles, key=lambda profile: (profile.is_remote, -profile.flops))
         fastest = sorted(ranked, key=lambda profile: -profile.flops)
-        trained = sum(node.nbytes for node in self._request.graph if _is_trained(node))
+        trained = sum(node.nbytes for node in self._request.graph if node.is_trained)
 
-        def seconds(profiles: Sequence[WorkerProfile]) -> float:
-            journeys = sum(1.5 * trained * profile.seconds_per_weight_byte for profile in profiles)
-            return journeys + sum(self._efforts) / sum(profile.flops for profile in profiles)
+        def seconds(profiles: Workers) -> float:
+            sending = forecast.weight_seconds(_TYPICAL_TRANSFERS * trained, profiles)
+            return sending + sum(self._efforts) / sum(profile.flops for profile in profiles)
 
         prefixes = [order[:n] for order in (ranked, fastest) for n in range(1, len(ranked) + 1)]
         near = [profile for profile in ranked if not profile.is_remote]
         subsets = [ranked, near, min(prefixes, key=seconds, default=[])]
         return list({frozenset(s): s for s in subsets if s}.values()) or [[NOMINAL_WORKER]]
 
-    def _home(self, profiles: Sequence[WorkerProfile]) -> int | None:
-        """The value from which on the master should compute: late layers may be mostly weights."""
+    def _local_tail(self, profiles: Workers) -> int | None:
+        """Returns the value from which on the master should compute, if there is one.
+
+        Late layers may be mostly weights. Going backwards, each layer that the master takes saves
+        sending its weights, costs slower computing, and changes which values cross the link. The
+        master takes less than half of the effort.
+        """
         graph, whole = self._request.graph, sum(self._efforts)
-        per_byte = sum(profile.seconds_per_weight_byte for profile in profiles)
+        per_byte = forecast.weight_seconds(1, profiles)
+        transfers = forecast.TRAINED_TRANSFERS * (1 - forecast.HIDDEN_SHARE)
         loss = 1 / self._local_flops - 1 / sum(profile.flops for profile in profiles)
         crossing, trained = set(self._request.wanted), set[int]()
 
@@ -192,80 +204,84 @@ class Search:
         best, saved, effort = (0.0, -1), traffic(), 0.0
         for value in reversed(range(len(graph))):
             if not graph[value].is_leaf and (effort := effort + self._efforts[value]) < whole / 2:
-                new = {arg for arg in graph[value].args if _is_trained(graph[arg])} - trained
+                new = {arg for arg in graph[value].args if graph[arg].is_trained} - trained
                 trained |= new
-                saved += sum(1.2 * graph[weight].nbytes * per_byte for weight in new)
+                saved += sum(transfers * graph[weight].nbytes * per_byte for weight in new)
                 crossing = crossing - {value} | set(graph[value].args)
                 best = max(best, (saved - effort * loss - traffic(), value))
-        return best[1] if best[0] > 0.03 * whole / self._local_flops else None
+        return best[1] if best[0] > _WORTH_A_LOCAL_TAIL * self._local_seconds else None
 
-    def _placements(self, request: Request, profiles: Sequence[WorkerProfile]) -> list[Placement]:
-        """With tiles that fit these workers' memory."""
+    def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
+        """Partitions the graph into tiles that fit these workers' memory, and places them."""
         profiles = profiles or [NOMINAL_WORKER]
-        poorest, speed = min(profiles, key=lambda m: m.memory), sum(m.flops for m in profiles)
-        shares = (max(round(16 * len(profiles) * profile.flops / speed), 1) for profile in profiles)
-        is_even = max(m.flops for m in profiles) < 1.08 * min(m.flops for m in profiles)
+        smallest, speeds = min(profiles, key=lambda p: p.memory), [p.flops for p in profiles]
+        units, limit = _SHARE_UNITS * len(profiles), smallest.memory * _TILE_MEMORY
+        shares = tuple(max(round(units * speed / sum(speeds)), 1) for speed in speeds)
+        is_even = self._request.split or max(speeds) < _EVEN_RATIO * min(speeds)
         sizing = request.sizing._replace(
-            size=len(profiles),
+            workers=len(profiles),
             all_gpus=all(profile.is_gpu for profile in profiles),
-            shares=() if self._request.split or is_even else tuple(shares),
+            shares=() if is_even else shares,
             keeps_tiles=self._keeps_tiles,
         )
-        # A power of two, so that plans are found again in the cache.
-        memory, before = 2 ** int(math.log2(poorest.memory * _TILE_MEMORY + 1)), math.inf
+        # The memory is a power of two, so that partitions are found again in their cache.
+        memory, before = 2 ** int(math.log2(limit + 1)), math.inf
         while True:
             segments = partition(request._replace(sizing=sizing._replace(memory=memory)))
-            need = max((cost.peak_bytes(s.program) for s in segments if s.split), default=0)
-            is_smallest = need >= before and memory < need / 16
-            if need <= poorest.memory * _TILE_MEMORY or is_smallest:
+            programs = (segment.program for segment in segments if segment.split)
+            need = max((cost.footprint(p, cost.typical_tile(p)).peak for p in programs), default=0)
+            if need <= limit or (need >= before and need > _HOPELESS_RATIO * memory):
                 break
             memory, before = memory / 2, need
-        if need > poorest.memory:
+        if need > smallest.memory:
             raise OutOfMemory(
-                f"Even the smallest tile needs {readable_size(need)}, and {poorest.name} has "
-                f"{readable_size(poorest.memory)}. Free some memory there, or try another split."
+                f"Even the smallest tile needs {readable_size(need)}, and {smallest.name} has "
+                f"{readable_size(smallest.memory)}. Free some memory there, or try another split."
             )
-        return [self._placement(segment, profiles) for segment in segments]
+        return [self._place(segment, profiles) for segment in segments]
 
-    def _placement(self, segment: Segment, profiles: Sequence[WorkerProfile]) -> Placement:
+    def _place(self, segment: Segment, profiles: Workers) -> Placement:
         if not segment.split:
-            return self._local(segment, segment.reason)
-        expected = forecast(segment.program, profiles, self._conditions)
-        excess = self._calibration.excess(Placement(segment, expected)) * expected.seconds
-        return Placement(segment, expected._replace(excess=excess))
+            return self._on_master(segment, segment.reason)
+        expected = forecast.forecast(segment.program, profiles, self._conditions)
+        return Placement(segment, self._calibration.corrected(segment, expected))
+
+    def _on_master(self, segment: Segment, reason: str) -> Placement:
+        seconds = cost.effort(segment.program, self._machine).total / self._local_flops
+        return Placement(segment.on_master(reason), None, seconds)
+
+    def _or_on_master(self, placement: Placement) -> Placement:
+        """Moves a segment to the master if that is faster."""
+        local = self._on_master(placement.segment, _TOO_LIGHT)
+        return local if local.seconds < placement.seconds else placement
 
 
-def _is_trained(node: Node) -> bool:
-    return node.op == WEIGHT and node.grad
+def _evened(profiles: Workers) -> Workers:
+    """Gives workers that differ by little more than noise the same speed, and so equal work."""
+    fastest = max((p.flops for p in profiles), default=0)
+    link = max((p.bytes_per_second for p in profiles), default=0)
+    evened = {p: p._replace(flops=fastest, bytes_per_second=link) for p in profiles}
+    return [evened[p] if p.flops > fastest / _NOISE_RATIO else p for p in profiles]
 
 
-def _evened(profiles: Sequence[WorkerProfile]) -> list[WorkerProfile]:
-    """An explicit split gives equal work to workers that differ by little more than noise."""
-    fastest = max((profile.flops for profile in profiles), default=0)
-    like = {
-        "flops": fastest,
-        "bytes_per_second": max((m.bytes_per_second for m in profiles), default=0),
-    }
-    return [m._replace(**like) if m.flops > fastest / 2.2 else m for m in profiles]  # type: ignore[arg-type]
-
-
-def _cuts(request: Request, workers: int) -> Iterator[tuple[Split, float]]:
-    """The splits that may win, each with how many times the usual size its tiles are."""
+def _splits(request: Request, workers: int) -> Iterator[tuple[Split, float]]:
+    """Yields the splits that may win, each with how many times the usual size its tiles are."""
     graph = request.graph
     if request.norm_group:
         yield "batch", 1
         return
+    # The first op that knows of space also knows the batch. Without one, it is dimension 0.
     roles = ((node, RULES[node.op].roles(node)) for node in graph if not node.is_leaf)
-    unknown = next((node.shape[0] for node in graph if not node.is_leaf and node.shape[1:]), 1)
-    samples = next(
-        (1 if r.batch is None else n.shape[r.batch] for n, r in roles if r.space), unknown
-    )
+    batches = (1 if r.batch is None else node.shape[r.batch] for node, r in roles if r.space)
+    leading = (node.shape[0] for node in graph if not node.is_leaf and node.shape[1:])
+    samples = next(batches, next(leading, 1))
     largest = max(node.nbytes for node in graph if node.op != WEIGHT)
     if samples > 1:
         yield "batch", 1
         if any(node.grad for node in graph):
             yield "batch", math.inf
-    if samples < 4 * workers or largest / samples > 16 << 20:
-        yield from (("space", scale) for scale in (1, 4, 16) if scale == 1 or largest > scale << 22)
+    if samples < _FEW_SAMPLES * workers or largest / samples > _LARGE_SAMPLE_BYTES:
+        yield from (("space", s) for s in _SPACE_SCALES if s == 1 or largest > s * CPU_TILE_BYTES)
+    # Cutting the filters pays only where a weight is larger than every activation.
     if max(node.nbytes for node in graph) > largest and not request.all_remote:
         yield "channel", 1

@@ -13,7 +13,11 @@ INPUT, WEIGHT = "input", "weight"
 
 
 class Node(NamedTuple):
+    """One op of a graph, with the shape and dtype of the value that it computes."""
+
+    # A key of `RULES`, or a kind of leaf.
     op: str
+    # The values that are its operands.
     args: tuple[int, ...]
     # The op's other arguments: numbers, strings, dtypes, and tuples of those.
     attrs: tuple[Any, ...]
@@ -25,6 +29,10 @@ class Node(NamedTuple):
     @property
     def is_leaf(self) -> bool:
         return self.op in (INPUT, WEIGHT)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.op == WEIGHT and self.grad
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +47,10 @@ def operand_shapes(graph: Graph, value: int) -> list[Shape]:
 
 
 def ancestors(graph: Graph, values: Iterable[int], *, by_gradient: bool = False) -> set[int]:
-    """`values` and all that they are computed from; or only where their gradients flow."""
+    """Returns `values` and all that they are computed from.
+
+    With `by_gradient`, it follows only the operands that their gradients flow to.
+    """
     found = set(values)
     for value in reversed(range(len(graph))):
         if value in found:

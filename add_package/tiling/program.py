@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from add_package.errors import Malformed
-from add_package.tiling.graph import INPUT, WEIGHT, Node, operand_shapes
+from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape, operand_shapes
 from add_package.tiling.regions import Region, bounding_box, volume, whole
 from add_package.tiling.rule import RULES, work_back
 
+# A program from the network with more nodes than this is refused. Real models have thousands.
 _MAX_NODES = 1_000_000
+# The layouts that a program caches. A huge image has too many tiles to keep them all.
+_MAX_LAYOUTS = 1024
 
 # A place in the grid.
 Tile = tuple[int, ...]
@@ -24,10 +27,10 @@ Tile = tuple[int, ...]
 Cut = tuple[int, tuple[int, ...]]
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     """One tile's regions, by value. A value that the tile does not need is absent."""
 
-    # Disjoint between tiles: its part of each output, and of each barrier's operand.
+    # Its part of each output, and of each barrier's operand. These do not overlap between tiles.
     owned: dict[int, Region]
     # What it holds of each value, halo included.
     held: dict[int, Region]
@@ -37,8 +40,11 @@ class Layout(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
+    """A run of layers with its grid of tiles, as the master and the workers both know it."""
+
     graph: tuple[Node, ...]
     outputs: tuple[int, ...]
+    # The reductions that span several tiles.
     barriers: tuple[int, ...] = ()
     # The number of tiles along each axis of the grid.
     grid: tuple[int, ...] = ()
@@ -47,7 +53,7 @@ class Program:
     # A value at which a stage begins without a barrier. Late layers have most of the weights,
     # which can then travel, as can their gradients, while the early layers compute.
     pause: int | None = None
-    _layouts: dict[Tile, Layout] = field(default_factory=dict, repr=False)
+    _layouts: dict[Tile, TileLayout] = field(default_factory=dict, repr=False)
 
     @cached_property
     def inputs(self) -> list[int]:
@@ -59,7 +65,7 @@ class Program:
 
     @cached_property
     def stages(self) -> list[list[int]]:
-        """The computed values of each stage. A barrier is in the stage that makes its partials."""
+        """Lists the values that each stage computes. A barrier is where its partials are made."""
         stages: list[list[int]] = [[]]
         known_in = [0] * len(self.graph)
         for value, node in enumerate(self.graph):
@@ -73,18 +79,16 @@ class Program:
 
     @cached_property
     def schedule(self) -> list[int]:
-        """A tile's whole life: each stage forward, then backward those that gradients reach."""
+        """Lists the stage of each phase: all forward, then backward those that gradients reach."""
         forward = list(range(len(self.stages)))
         if not any(self.graph[value].grad for value in self.outputs):
             return forward
-        trained = [
-            stage for stage in forward if any(self.graph[v].grad for v in self.stages[stage])
-        ]
+        trained = [s for s in forward if any(self.graph[value].grad for value in self.stages[s])]
         return forward + trained[::-1]
 
     @cached_property
     def stage_weights(self) -> list[list[int]]:
-        """The weights that each stage is the first to read."""
+        """Lists, for each stage, the weights that it is the first to read."""
         unread, found = set(self.weights), []
         for values in self.stages:
             found.append(sorted(unread & {arg for v in values for arg in self.graph[v].args}))
@@ -92,7 +96,7 @@ class Program:
         return found
 
     def weights_before(self, stage: int) -> list[int]:
-        """Those that must be there for the earlier stages. Inference prepares all at once."""
+        """Returns the weights that the stages before this one need. Inference needs all at once."""
         stages = self.stage_weights[: stage if self.has_backward else None]
         return [value for values in stages for value in values]
 
@@ -102,22 +106,25 @@ class Program:
 
     @cached_property
     def tiles(self) -> list[Tile]:
+        """Lists the places of the grid that own anything."""
         return [tile for tile in product(*map(range, self.grid)) if self._owned(tile)]
 
-    def layout(self, tile: Tile) -> Layout:
+    def layout(self, tile: Tile) -> TileLayout:
+        """Returns the region of every value that a tile needs."""
         if tile not in self._layouts:
-            if len(self._layouts) >= 1024:
+            if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             self._layouts[tile] = self._work_back(self._owned(tile))
         return self._layouts[tile]
 
+    def divided_shape(self, value: int) -> Shape:
+        """Returns the shape that tiles own parts of: an output's own, or a barrier's operand's."""
+        return self.graph[self.graph[value].args[0] if value in self.barriers else value].shape
+
     def _owned(self, tile: Tile) -> dict[int, Region]:
         owned = {}
         for value, cuts in self.cuts.items():
-            node = self.graph[value]
-            region = list(
-                whole((self.graph[node.args[0]] if value in self.barriers else node).shape)
-            )
+            region = list(whole(self.divided_shape(value)))
             for index, cut in zip(tile, cuts, strict=True):
                 if cut:
                     region[cut[0]] = cut[1][index], cut[1][index + 1]
@@ -128,7 +135,8 @@ class Program:
                     owned[value] = tuple(region)
         return owned
 
-    def _work_back(self, owned: dict[int, Region]) -> Layout:
+    def _work_back(self, owned: dict[int, Region]) -> TileLayout:
+        """Walks the graph backwards, from the regions that a tile owns to those of its inputs."""
         held = {value: region for value, region in owned.items() if value not in self.barriers}
         reads = {}
         for value, node in reversed(list(enumerate(self.graph))):
@@ -142,26 +150,28 @@ class Program:
                 held[value], reads[value] = work_back(node, shapes, held[value])
             for arg, region in zip(node.args, reads.get(value, ()), strict=False):
                 held[arg] = bounding_box(held.get(arg, region), region)
-        return Layout(owned, held, reads)
+        return TileLayout(owned, held, reads)
 
     def to_data(self) -> tuple[Any, ...]:
+        """Returns the program as plain values that can travel."""
         return self.graph, self.outputs, self.barriers, self.grid, self.cuts, self.pause
 
     @classmethod
     def from_data(cls, data: Any) -> "Program":
+        """Rebuilds a program from `to_data`'s values, or raises `Malformed`."""
         match data:
-            case tuple(nodes), tuple(outputs), tuple(barriers), tuple(grid), dict(
-                cuts
-            ), int() | None as pause:
+            case tuple(nodes), tuple(outputs), tuple(barriers), tuple(grid), dict(cuts), pause:
                 if len(nodes) > _MAX_NODES:
                     raise Malformed(f"a program has over {_MAX_NODES:,} nodes")
                 graph = tuple(_node(value, fields) for value, fields in enumerate(nodes))
-                if _are_below(len(graph), (*outputs, *barriers, *cuts)) and _are_below(2**31, grid):
+                are_values = _are_below(len(graph), (*outputs, *barriers, *cuts))
+                if are_values and _are_below(2**31, grid) and isinstance(pause, int | None):
                     return cls(graph, outputs, barriers, grid, cuts, pause)
         raise Malformed("a payload is not a program")
 
 
 def _node(value: int, fields: Any) -> Node:
+    """Checks and rebuilds one node that came from the network."""
     match fields:
         case str(op), tuple(args), tuple(attrs), tuple(shape), torch.dtype() as dtype, bool(grad):
             node = Node(op, args, attrs, shape, dtype, grad)
