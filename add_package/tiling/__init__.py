@@ -1,10 +1,18 @@
 """Pure arithmetic, with no I/O: from PyTorch calls to tiles, and running one tile.
 
-    capture   a PyTorch call -> nodes of a graph      (one function per op, in rules/)
-    plan      a graph -> runs of layers, each a program with a grid of tiles
-    program   a tile -> the region of every value that it needs      (one Rule per op)
-    cost      a program -> its effort and its bytes
-    execute   runs a tile, stage by stage, forward and backward
+    graph      the nodes of a recorded computation
+    capture    turns a PyTorch call into nodes
+    rule       what tiling must know about an op; `rules/` has one for each
+    regions    boxes within a tensor
+    axes       finds the dimensions that a split cuts
+    partition  divides a graph into segments
+    fusion     grows one run of layers, and lays its grid
+    sizing     chooses the size of tiles
+    program    a run with its grid, and the regions that each tile needs
+    cost       the effort, bytes and memory of a node, a run and a tile
+    execute    runs a tile, stage by stage, forward and backward
+    inference  faster kernels for when no gradient is wanted
+    precision  PyTorch's switches that change a result
 
 Every plan is exact: an op that cannot make a part of a dimension makes all of it. The planner
 decides only how much work is done twice.

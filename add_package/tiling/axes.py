@@ -16,7 +16,7 @@ Labels = dict[int, int]
 
 
 def links(graph: Graph, value: int) -> Iterator[tuple[int, int, AxisLink]]:
-    """Each output dimension that can be cut, with each operand and link that it follows."""
+    """Yields each output dimension that can be cut, with each operand and link that it follows."""
     node = graph[value]
     for dim, axis in RULES[node.op].axes(node, operand_shapes(graph, value)).items():
         yield from (
@@ -25,7 +25,7 @@ def links(graph: Graph, value: int) -> Iterator[tuple[int, int, AxisLink]]:
 
 
 def label(graph: Graph, values: Sequence[int], split: Split) -> list[Labels]:
-    """`values` are the computed nodes that depend on an input, in order."""
+    """Returns each value's labels. `values` are the computed nodes that depend on an input."""
     labels: list[Labels] = [{} for _ in graph]
     edges = [
         (value, dim, arg, link.dim) for value in values for dim, arg, link in links(graph, value)

@@ -7,6 +7,7 @@ them. The outcome is a `Template`, cached by the call's signature.
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -27,14 +28,7 @@ NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.li
 
 # For a channels-last operand, these get other strides without data than with it in some versions
 # of torch. They are tried on ones.
-_STRIDES_MISPREDICTED = (
-    "log_sigmoid",
-    "max_unpool",
-    "channel_shuffle",
-    "roll",
-    "pad",
-    "group_norm",
-)
+_STRIDES_MISPREDICTED = re.compile("log_sigmoid|max_unpool|channel_shuffle|roll|pad|group_norm")
 
 _C = TypeVar("_C", bound=Capture)
 
@@ -90,6 +84,8 @@ class Operand:
 
 
 class Output(NamedTuple):
+    """One result of a call: its node, and the layout that plain PyTorch gives it."""
+
     node: int
     strides: Shape
     # Whether plain PyTorch returns a view of the first tensor argument.
@@ -109,6 +105,8 @@ class RunningStats(NamedTuple):
 
 @dataclass
 class Template:
+    """The nodes and results of one call, which every call with its signature can reuse."""
+
     # The call's tensor arguments, then what is drawn at random or computed from them.
     nodes: list[Node]
     # By node: what draws its value from PyTorch's generator, anew for each call.
@@ -140,6 +138,7 @@ class Signature(NamedTuple):
 
 
 def substitute(value: Any, replacements: Sequence[Any]) -> Any:
+    """Replaces each `Operand` in nested arguments by the item at its index."""
     if isinstance(value, Operand):
         return replacements[value.index]
     if isinstance(value, dict):
@@ -165,7 +164,7 @@ class Call:
 
     @property
     def results(self) -> list[torch.Tensor]:
-        """What plain PyTorch returns, without the data."""
+        """Returns plain PyTorch's results, without their data."""
         result = self._trial.result
         results = list(result) if isinstance(result, list | tuple) else [result]
         if not all(isinstance(item, torch.Tensor) for item in results):
@@ -187,7 +186,7 @@ class Call:
         dtype: torch.dtype | None = None,
         differentiable: bool = True,
     ) -> Operand:
-        """A node, by default with the shape and dtype of the call's result."""
+        """Adds a node, by default with the shape and dtype of the call's result."""
         present = [operand for operand in operands if operand is not None]
         shape = tuple(self.result.shape if shape is None else shape)
         dtype = dtype or self.result.dtype
@@ -201,7 +200,7 @@ class Call:
         return x if x.dtype == dtype else self.add("cast", [x], shape=x.shape, dtype=dtype)
 
     def of_one_dtype(self, *operands: Operand | None) -> list[Operand]:
-        """For ops whose operands must agree, unless autocast converts them."""
+        """Casts operands to the result's dtype. They must agree, unless autocast converts them."""
         present = [operand for operand in operands if operand is not None]
         dtypes = {operand.dtype for operand in present}
         if not all(dtype.is_floating_point for dtype in dtypes):
@@ -213,19 +212,20 @@ class Call:
     def random(
         self, draw: Callable[[], torch.Tensor], shape: Sequence[int], dtype: torch.dtype
     ) -> Operand:
-        """An input that the master makes with `draw` on each call."""
+        """Adds an input that the master makes with `draw` on each call."""
         operand = self.add(INPUT, [], shape=shape, dtype=dtype)
         self.template.draws[operand.index] = draw
         return operand
 
     def uniform(self, shape: Sequence[int]) -> Operand:
-        """A tensor that the master draws with `torch.rand` on each call."""
+        """Adds an input that the master draws with `torch.rand` on each call."""
         dtype = self.result.dtype
         return self.random(
             partial(torch.rand, shape, dtype=dtype, device=self._device), shape, dtype
         )
 
     def build(self) -> Template:
+        """Runs the capture function, and returns the call's template."""
         signature, template = self.signature, self.template
         capture = CAPTURES[signature.function]
         operands = self._autocast_operands()
@@ -243,7 +243,7 @@ class Call:
             return Template(leaves, returns_self=True, draws_as_plain=template.draws_as_plain)
         if not isinstance(trial.result, torch.Tensor):
             template.container = type(trial.result)
-        is_doubtful = signature.function.__name__.startswith(_STRIDES_MISPREDICTED)
+        is_doubtful = _STRIDES_MISPREDICTED.match(signature.function.__name__)
         if is_doubtful and not trial.first.is_contiguous():
             results = [signature.call_with([operand.ones() for operand in signature.operands])]
         for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
@@ -300,7 +300,7 @@ def per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:
 
 
 def dimensions(dims: Any, ndim: int) -> tuple[int, ...]:
-    """A `dim` argument as non-negative numbers. None, or an empty sequence, means all."""
+    """Returns a `dim` argument as non-negative numbers. None or empty means all."""
     listed = dims if isinstance(dims, list | tuple) else [] if dims is None else [dims]
     if ndim == 0 or not all(type(dim) is int for dim in listed):
         raise NoRule("there is no rule for these arguments")
@@ -308,5 +308,5 @@ def dimensions(dims: Any, ndim: int) -> tuple[int, ...]:
 
 
 def spatial_rank(call: Call) -> int:
-    """From the function's name, as in conv2d or max_pool3d_with_indices."""
+    """Reads the rank from the function's name, as in conv2d or max_pool3d_with_indices."""
     return int(next(char for char in call.signature.function.__name__ if char.isdigit()))

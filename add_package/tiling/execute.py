@@ -27,7 +27,7 @@ def _compute(node: Node, parts: list[Part], out: Region, shortcut: Kernel | None
 
 
 def run_whole(program: Program, leaves: Tensors) -> Tensors:
-    """The outputs, connected to `leaves` by ordinary autograd."""
+    """Computes a program uncut. Ordinary autograd connects its outputs to `leaves`."""
     graph = program.graph
     parts = {value: Part.of(tensor) for value, tensor in leaves.items()}
     uses = Counter([*program.outputs, *(arg for node in graph for arg in node.args)])
@@ -71,7 +71,7 @@ class TileRun:
         self._waiting_gradients: Tensors = {}
 
     def forward(self, stage: int, given: Tensors, weights: dict[int, Part]) -> Tensors:
-        """From the inputs (stage 0) or the latest totals, to this stage's outputs and partials."""
+        """Takes the inputs or the latest totals, and returns this stage's outputs and partials."""
         program, layout = self._program, self._layout
         for value in program.stage_weights[stage]:
             if value in self._uses:
@@ -83,7 +83,7 @@ class TileRun:
         values = [value for value in program.stages[stage] if value in layout.reads]
         for value in values:
             with torch.set_grad_enabled(self._grad and program.graph[value].grad):
-                if (result := self._step(value)) is not None:
+                if (result := self._run_node(value)) is not None:
                     results[value] = result
         if self._grad:
             self._results.update(
@@ -101,7 +101,7 @@ class TileRun:
         if leaf.requires_grad:
             self._leaves[value] = leaf
 
-    def _step(self, value: int) -> torch.Tensor | None:
+    def _run_node(self, value: int) -> torch.Tensor | None:
         """Computes one node, and returns what the master gets of it."""
         node, layout = self._program.graph[value], self._layout
         reads = zip(node.args, layout.reads[value], strict=True)
@@ -116,8 +116,8 @@ class TileRun:
         return part.window(layout.owned[value]) if value in layout.owned else None
 
     def backward(self, stage: int, gradients: Tensors) -> Tensors:
-        """From the gradients of this stage's outputs and partials, to this tile's share in those
-        of the inputs, totals and weights that the stage read."""
+        """Takes the gradients of this stage's outputs and partials, and returns this tile's share
+        in those of the inputs, totals and weights that the stage read."""
         program = self._program
         ends, seeds = [], []
         for value in program.stages[stage]:

@@ -19,12 +19,14 @@ Kernel = Callable[[Node, list[Part], Region], torch.Tensor]
 # By value: what to call instead of the rule.
 Shortcuts = dict[int, Kernel]
 
-# The most that the packed copies of one layer's filters may take, beyond the first.
+# The most that the packed copies of one layer's filters may take, beyond the first. More would
+# speed up more shapes of tile, and cost memory in every layer.
 _PACKED_BYTES = 2 << 20
 _RELUS = ("torch.relu", "Tensor.relu", "F.relu")
 
 
 def shortcuts(program: Program, weights: dict[int, Part]) -> Shortcuts:
+    """Returns the faster kernels that apply to this program with these weights."""
     graph = program.graph
     readers = defaultdict(list)
     for value, node in enumerate(graph):

@@ -24,10 +24,12 @@ _read_switches = attrgetter(*_SWITCHES)
 
 
 def read() -> tuple[Any, ...]:
+    """Returns the default dtype and the switches, as values that can travel."""
     return str(torch.get_default_dtype()).removeprefix("torch."), *_read_switches(torch.backends)
 
 
 def apply(values: tuple[Any, ...]) -> None:
+    """Sets what `read` returned on the master."""
     if values != read():
         torch.set_default_dtype(getattr(torch, values[0]))
         for path, value in zip(_SWITCHES, values[1:], strict=True):

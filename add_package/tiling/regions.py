@@ -34,7 +34,8 @@ def bounding_box(first: Region, second: Region) -> Region:
 
 
 def clamp(span: Span, size: int) -> Span:
-    """Never empty: an output that sees only padding still has an operand to get a gradient."""
+    """Limits a span to `size`, but never to nothing: an output that sees only padding still needs
+    an operand to get a gradient."""
     start = min(max(span[0], 0), size - 1)
     return start, min(max(span[1], start + 1), size)
 
@@ -54,7 +55,7 @@ class Part(NamedTuple):
         return self.region[dim:] == whole(self.shape)[dim:]
 
     def window(self, wanted: Region, fill: float = 0) -> torch.Tensor:
-        """The elements in `wanted`, with `fill` where it reaches beyond this part."""
+        """Returns the elements in `wanted`, with `fill` where it reaches beyond this part."""
         tensor = self.tensor
         if wanted == self.region:
             return tensor

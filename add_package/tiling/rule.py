@@ -45,12 +45,12 @@ def scaled(dim: int, operand: int, output: int) -> AxisLink:
 
 
 def passed_through(dims: Iterable[int], operands: int = 1) -> dict[int, Axis]:
-    """Dimensions that the first operand shares with the output, and the others lack."""
+    """Returns axes that the first operand shares with the output, and the others lack."""
     return {dim: Axis([AxisLink(dim), *[None] * (operands - 1)]) for dim in dims}
 
 
 class Rule:
-    """Subclass as `class Convolution(Rule, op="conv")`."""
+    """The base of each op's rule. `class Convolution(Rule, op="conv")` also registers it."""
 
     # The operands that PyTorch saves for backward, and so forbids changing until then.
     saves: ClassVar[tuple[int, ...]] = ()
@@ -60,18 +60,18 @@ class Rule:
             RULES[op] = cls()
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        """By output dimension. Along any other, the output is computed whole."""
+        """Returns the output dimensions that can be cut. Any other is computed whole."""
         raise NotImplementedError
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        """The `out` region of the output, from exactly the parts that `axes` asked for."""
+        """Computes the `out` region of the output, from exactly the parts that `axes` asked for."""
         raise NotImplementedError
 
     def roles(self, node: Node) -> Roles:
         return Roles()
 
     def flops(self, node: Node, shapes: list[Shape]) -> int:
-        """Of the whole forward op; 0 where moving the data costs more than the arithmetic."""
+        """Counts the whole forward op's arithmetic, or 0 where moving the data costs more."""
         return 0
 
 
@@ -79,19 +79,20 @@ class Reduction(Rule):
     """An op that can be a barrier: each tile runs it on the elements that it owns."""
 
     def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
-        """The operand's dimensions along which `combine` can join partial results."""
+        """Returns the operand's dimensions along which `combine` can join partial results."""
         raise NotImplementedError
 
     def partial(self, node: Node, part: Part) -> torch.Tensor:
+        """Reduces the elements that one tile owns."""
         raise NotImplementedError
 
     def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        """The output, from partials stacked on dimension 0 and each one's share of the elements."""
+        """Joins partials, stacked on dimension 0, given each one's share of the elements."""
         raise NotImplementedError
 
 
 def work_back(node: Node, shapes: list[Shape], wanted: Region) -> tuple[Region, list[Region]]:
-    """The region that the op computes to cover `wanted`, and what it needs of each operand."""
+    """Returns the region that the op computes to cover `wanted`, and its operands' regions."""
     out = list(whole(node.shape))
     needs = [list(whole(shape)) for shape in shapes]
     for dim, axis in RULES[node.op].axes(node, shapes).items():

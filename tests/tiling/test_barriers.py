@@ -57,7 +57,7 @@ def test_a_large_mean_costs_no_precision(cluster, split):
 
 
 @pytest.mark.parametrize("split", ["batch", "space"])
-def test_in_a_training_step_no_inner_activation_travels(cluster, split):
+def test_in_a_training_step_no_inner_activation_travels(cluster, pinned, split):
     model, x = resnet18(width=8), torch.randn(16, 3, 224, 224)
     fast = ap.distribute(model, cluster, split=split)
     fast(x).sum().backward()
@@ -70,7 +70,7 @@ def test_in_a_training_step_no_inner_activation_travels(cluster, split):
 
 
 @pytest.mark.parametrize("split", ["batch", "auto"])
-def test_norm_tile_has_the_statistics_of_each_group_of_samples(cluster, split):
+def test_norm_tile_has_the_statistics_of_each_group_of_samples(cluster, pinned, split):
     model, x = randomize(small_cnn(norm=True)), randn(11, 3, 8, 8)
     twin, norms = copy.deepcopy(model), [copy.deepcopy(model[1]) for _ in range(3)]
     for norm in norms:
@@ -109,7 +109,7 @@ def test_dropout_has_pytorchs_own_masks(cluster, layer, split):
         check(model, cluster, x.contiguous(memory_format=form), split=split, remote=remote)
 
 
-def test_a_mask_travels_as_one_bit_for_each_element(cluster):
+def test_a_mask_travels_as_one_bit_for_each_element(cluster, pinned):
     model, x = nn.Sequential(conv(1, 64), nn.Dropout(), conv(64, 1)), randn(2, 1, 64, 64)
     fast = ap.distribute(model, cluster, split="batch")
     fast(x)
@@ -117,13 +117,13 @@ def test_a_mask_travels_as_one_bit_for_each_element(cluster):
     assert fast.last_run.bytes_sent < 1.2 * (x.nbytes + 64 * x.numel() / 8)
 
 
-def test_the_tile_still_counts_input_pixels_when_a_mask_is_larger_than_the_input(cluster):
+def test_the_tile_still_counts_input_pixels_when_a_mask_is_larger_than_the_input(cluster, pinned):
     model = nn.Sequential(conv(), nn.Upsample(scale_factor=4), nn.Dropout(), conv())
     assert check(model, cluster, randn(1, 3, 16, 16), split="space", tile=8).jobs == 4 + 4
 
 
 @pytest.mark.parametrize("layer", DROPOUTS)
-def test_a_hashed_mask_has_pytorchs_distribution(cluster, hashed_masks, layer):
+def test_a_hashed_mask_has_pytorchs_distribution(cluster, pinned, hashed_masks, layer):
     x = torch.full((64, 64, 4, 4), 0.7, dtype=torch.float64)
     fast = ap.distribute(layer(0.3), cluster, split="space", tile=2)
     ours, theirs = fast(x), layer(0.3)(x)

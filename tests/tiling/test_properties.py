@@ -136,7 +136,7 @@ def test_a_random_graph_is_exact(cluster, data, rank):
 
 
 @given(st.data(), st.sampled_from([2, 2, 3]), st.booleans())
-def test_the_channels_last_kernels_of_float32_are_sound(cluster, data, rank, training):
+def test_the_channels_last_kernels_of_float32_are_sound(cluster, pinned, data, rank, training):
     """Users do not ask for these kernels, so their faults are ours."""
     width = data.draw(st.sampled_from([4, 8, 12, 20, 32]))
     pair = [data.draw(convolutions(rank, width)) for _ in range(2)]
@@ -160,7 +160,7 @@ def test_the_channels_last_kernels_of_float32_are_sound(cluster, data, rank, tra
     assert (fast.last_run.remote_fraction, fast.last_run.retries) == (1, 0)
 
 
-def test_a_narrow_strided_shortcut_trains_in_float32(cluster):
+def test_a_narrow_strided_shortcut_trains_in_float32(cluster, pinned):
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.Conv2d(8, 16, 1, 2), nn.ConvTranspose2d(16, 8, 1, 2)
     )

@@ -1,14 +1,25 @@
-"""One module per family of ops. Each holds capture functions, and the rules they refer to."""
+"""One module per family of ops. Each holds capture functions, and the rules they refer to.
+
+convolution     plain and transposed convolution
+dimwise         softmax, sums and other ops along some dimensions
+dropout         dropout and its masks
+linear          linear layers
+normalization   BatchNorm, InstanceNorm, GroupNorm and PReLU
+pointwise       activations, arithmetic and casts
+pooling         pooling and unpooling
+rearranging     views and concatenation
+resampling      padding, interpolation and pixel shuffle
+torch_calls     lets a rule repeat the user's own call on a part
+"""
 
 from add_package.tiling.rules import (  # noqa: F401
-    along,
     convolution,
+    dimwise,
     dropout,
-    joining,
     linear,
     normalization,
     pointwise,
     pooling,
+    rearranging,
     resampling,
-    views,
 )

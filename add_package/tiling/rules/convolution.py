@@ -144,7 +144,7 @@ class _Convolving(Rule):
         return windows(weight[2:], *node.attrs[:3])
 
     def _groups(self, node: Node, x: Part) -> int:
-        """Of those that this part has."""
+        """Returns the number of groups that this part has."""
         channel = -len(node.attrs[0]) - 1
         return node.attrs[3] * x.tensor.shape[channel] // x.shape[channel]
 
@@ -158,6 +158,8 @@ def _is_strided_1x1(node: Node, parts: list[Part]) -> bool:
 
 
 class Convolution(_Convolving, op="conv"):
+    """A convolution, whose tiles read a halo."""
+
     transposed = False
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
@@ -191,6 +193,8 @@ class Convolution(_Convolving, op="conv"):
 
 
 class TransposedConvolution(_Convolving, op="conv_transpose"):
+    """A transposed convolution, whose tiles read each input that reaches them."""
+
     transposed = True
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:

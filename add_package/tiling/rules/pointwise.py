@@ -8,7 +8,7 @@ from add_package.tiling.capture import Call, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
 from add_package.tiling.rule import Axis, AxisLink, Rule
-from add_package.tiling.rules.native import describe, function_name, invoke
+from add_package.tiling.rules.torch_calls import describe, function_name, invoke
 
 # To add one, name it here. Its function, method, in-place and operator forms are found by name.
 _NAMES = """
@@ -46,7 +46,7 @@ def pointwise(call: Call, /, *args: Any, inplace: bool = False, **kwargs: Any) -
 
 
 def apply(call: Call, name: str, x: Operand, *others: Operand | float) -> Operand:
-    """For captures that are composed of pointwise steps, each with the shape of `x`."""
+    """For captures that are composed of pointwise ops, each with the shape of `x`."""
     return call.add("pointwise", *describe(name, (x, *others), {}), shape=x.shape)
 
 
@@ -63,6 +63,8 @@ def detach(call: Call, input: Operand) -> Operand:
 
 
 class Broadcasting(Rule):
+    """The base of rules whose operands broadcast to the output."""
+
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         def link(dim: int, shape: Shape) -> AxisLink | None:
             own = dim - len(node.shape) + len(shape)
@@ -77,8 +79,8 @@ class Pointwise(Broadcasting, op="pointwise"):
         return invoke(node.attrs[0], [part.tensor for part in parts]).to(node.dtype)
 
 
-class Cast(Broadcasting, op="cast"):
-    """Also a copy: the master gives each result its own memory and PyTorch's strides."""
+class ToDtype(Broadcasting, op="cast"):
+    """A cast or a copy. The master gives each result its own memory and PyTorch's strides."""
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return parts[0].tensor.to(node.dtype)

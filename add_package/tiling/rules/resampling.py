@@ -108,7 +108,8 @@ class _Tapped(Rule):
         """For each dimension that the op changes; None where it cannot be cut."""
         raise NotImplementedError
 
-    def native(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+    def run_uncut(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+        """Computes whole images with PyTorch's own function."""
         raise NotImplementedError
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
@@ -121,7 +122,7 @@ class _Tapped(Rule):
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         x, tables = parts[0], self.taps(node, parts[0].shape)
         if all(sizes(out)[dim] == node.shape[dim] for dim in tables):
-            return self.native(node, x.tensor)
+            return self.run_uncut(node, x.tensor)
         tensor = x.tensor
         for dim, taps in reversed(tables.items()):
             assert taps
@@ -137,7 +138,7 @@ class Extend(_Tapped, op="extend"):
         changed = (dim for dim, size in enumerate(shape) if size != node.shape[dim])
         return {dim: _extension(mode, shape[dim], node.shape[dim], before[dim]) for dim in changed}
 
-    def native(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+    def run_uncut(self, node: Node, x: torch.Tensor) -> torch.Tensor:
         return F.pad(x, node.attrs[2], node.attrs[1])
 
 
@@ -162,7 +163,7 @@ class Interpolate(_Tapped, op="interpolate"):
         table = partial(_interpolation, mode, bool(corners), node.dtype == torch.float64)
         return {dim: table(*axis) for dim, axis in enumerate(axes, 2)}
 
-    def native(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+    def run_uncut(self, node: Node, x: torch.Tensor) -> torch.Tensor:
         mode, scales, corners, antialias = node.attrs
         size = None if scales else node.shape[2:]
         return F.interpolate(x, size, scales, mode, corners, antialias=antialias)

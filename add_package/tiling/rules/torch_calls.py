@@ -21,7 +21,7 @@ def function_name(call: Call) -> str:
 def describe(
     name: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Operand], tuple[Any, ...]]:
-    """The operands of a call, and the attribute from which `invoke` repeats it."""
+    """Returns the operands of a call, and the attribute from which `invoke` repeats it."""
     if name not in FUNCTIONS or kwargs.get("out") is not None:
         raise NoRule("there is no rule for these arguments")
     operands: list[Operand] = []

@@ -9,10 +9,10 @@ from add_package.tiling.capture import Call, NoRule, Operand, captures, dimensio
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
 from add_package.tiling.rule import Axis, AxisLink, Reduction, Rule
-from add_package.tiling.rules.native import describe, function_name, invoke
+from add_package.tiling.rules.torch_calls import describe, function_name, invoke
 
 
-def along(call: Call, dims: Sequence[int], args: Sequence[Any], kwargs: Any) -> list[Operand]:
+def dimwise(call: Call, dims: Sequence[int], args: Sequence[Any], kwargs: Any) -> list[Operand]:
     """Repeats the user's call on parts that are whole along `dims` of its first operand."""
     operands, described = describe(function_name(call), args, kwargs)
     several = len(call.results) > 1
@@ -30,7 +30,7 @@ def _dim_argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, de
 @captures("softmax log_softmax softmin argmax argmin amax amin logsumexp cumsum var std glu")
 def with_dim(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
     dims = dimensions(_dim_argument(args, kwargs, 0, None), input.ndim)
-    return along(call, dims, (input, *args), kwargs)
+    return dimwise(call, dims, (input, *args), kwargs)
 
 
 @captures("max min")
@@ -45,18 +45,18 @@ def extreme(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Opera
 @captures("vector_norm", within="linalg")
 def with_dim_second(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
     dims = dimensions(_dim_argument(args, kwargs, 1, None), input.ndim)
-    return along(call, dims, (input, *args), kwargs)
+    return dimwise(call, dims, (input, *args), kwargs)
 
 
 @captures("flip")
 def flip(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
     dims = args if len(args) > 1 else _dim_argument(args, kwargs, 0, None)
-    return along(call, dimensions(dims, input.ndim), (input, *args), kwargs)
+    return dimwise(call, dimensions(dims, input.ndim), (input, *args), kwargs)
 
 
 @captures("channel_shuffle local_response_norm")
 def across_channels(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
-    return along(call, [1], (input, *args), kwargs)
+    return dimwise(call, [1], (input, *args), kwargs)
 
 
 @captures("layer_norm rms_norm")
@@ -67,7 +67,7 @@ def layer_norm(
     if len({operand.dtype for operand in call.signature.operands}) > 1:
         call.of_one_dtype(*call.signature.operands)
     dims = list(range(input.ndim - count, input.ndim))
-    return along(call, dims, (input, normalized_shape, *args), kwargs)
+    return dimwise(call, dims, (input, normalized_shape, *args), kwargs)
 
 
 @captures("sum mean")
@@ -88,8 +88,8 @@ def _other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[in
     return {place: Axis([AxisLink(dim), *rest]) for place, dim in zip(places, others, strict=True)}
 
 
-class Along(Rule, op="along"):
-    """Attributes: the call, its dimensions, and which of several results this node is."""
+class Dimwise(Rule, op="along"):
+    """An op along some dimensions. Attributes: the call, those, and which result this is."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         return _other_axes(node, shapes, node.attrs[1])

@@ -1,6 +1,7 @@
-"""Ops that only rearrange: reshape, permute, slice and expand. On a whole tensor each is a view."""
+"""Ops that only rearrange: reshape, permute, slice and expand, which are views, and cat."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -123,7 +124,7 @@ class Expand(Broadcasting, op="expand"):
         return parts[0].tensor.expand(sizes(out))
 
 
-class Slice(Rule, op="slice"):
+class StridedSlice(Rule, op="slice"):
     """Attribute: the start and the step along each dimension."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
@@ -136,3 +137,29 @@ class Slice(Rule, op="slice"):
 
     def _windows(self, node: Node) -> list[Window]:
         return [Window(1, step, -start) for start, step in node.attrs[0]]
+
+
+@captures("cat concat concatenate", within="torch")
+def cat(
+    call: Call, tensors: Sequence[Operand], dim: int = 0, *, axis: int | None = None
+) -> Operand:
+    return call.add("cat", tensors, *dimensions(dim if axis is None else axis, call.result.dim()))
+
+
+@captures("stack", within="torch")
+def stack(
+    call: Call, tensors: Sequence[Operand], dim: int = 0, *, axis: int | None = None
+) -> Operand:
+    (dim,) = dimensions(dim if axis is None else axis, call.result.dim())
+    shape = (*tensors[0].shape[:dim], 1, *tensors[0].shape[dim:])
+    layers = [call.add("reshape", [x], shape=shape, dtype=x.dtype) for x in tensors]
+    return call.add("cat", layers, dim)
+
+
+class Cat(Rule, op="cat"):
+    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+        others = (dim for dim in range(len(node.shape)) if dim != node.attrs[0])
+        return {dim: Axis([AxisLink(dim)] * len(shapes)) for dim in others}
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        return torch.cat([part.tensor for part in parts], node.attrs[0])
