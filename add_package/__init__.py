@@ -36,8 +36,8 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use: supervisors and the reporting commands must start without torch.
-_HOMES = {
+# These are imported on first use: supervisors and the reporting commands must start without torch.
+_MODULE_OF = {
     "Cluster": "cluster.client",
     "connect": "cluster.connect",
     "local": "cluster.connect",
@@ -53,7 +53,7 @@ joblib_hook.install()
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 

@@ -20,12 +20,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Handlers of these often raise: for Ctrl-C, for a timeout, and to exit.
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGALRM", "SIGTERM") if hasattr(signal, n)]
-# Once a signal has been held for this long, a second one goes through at once, so nothing hangs.
-_PATIENCE_SECONDS = 2.0
+# Once a signal has been held for this long, a second one goes through at once, so nothing hangs. A
+# shorter time would let a quick double press break into shielded code.
+_MAX_HOLD_SECONDS = 2.0
 
 # PyTorch takes a mode off its stack, and puts it back, in that function.
 _shielded = {torch.overrides.handle_torch_function.__code__}
-# By signal: when it came, and the call of its handler.
+# For each signal that is held back: when it came, and the call of its handler.
 _held: dict[int, tuple[float, Callable[[], Any]]] = {}
 
 
@@ -52,11 +53,12 @@ def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` shielded, with our handlers in front of the program's own."""
     if threading.current_thread() is not threading.main_thread():
         return function(*args, **kwargs)
-    ours: dict[int, _Handler] = {}
+    ours: dict[int, _DeferringHandler] = {}
     try:
         for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)) and not isinstance(handler, _Handler):
-                ours[number] = _Handler(handler)
+            handler = signal.getsignal(number)
+            if callable(handler) and not isinstance(handler, _DeferringHandler):
+                ours[number] = _DeferringHandler(handler)
                 signal.signal(number, ours[number])
         return function(*args, **kwargs)
     finally:
@@ -64,37 +66,42 @@ def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             for number, wrapper in reversed(ours.items()):
                 current: object = signal.getsignal(number)
                 if current is wrapper:  # Unless the user's code has set another.
-                    signal.signal(number, ours[number].own)
+                    signal.signal(number, wrapper.original)
         finally:
             deliver()
 
 
-class _Handler:
-    def __init__(self, own: Callable[..., Any]) -> None:
-        self.own = own
+class _DeferringHandler:
+    """A signal handler that calls the program's own, unless shielded code is running."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since = _held[number][0] if number in _held else time.monotonic()
-        if _is_shielded(frame) and time.monotonic() - since < _PATIENCE_SECONDS:
-            _held[number] = since, partial(self.own, number, frame)
+        if _is_shielded(frame) and time.monotonic() - since < _MAX_HOLD_SECONDS:
+            _held[number] = since, partial(self.original, number, frame)
         else:
             _held.pop(number, None)
-            self.own(number, frame)
+            self.original(number, frame)
 
 
 def _is_shielded(frame: FrameType | None) -> bool:
-    """A handler that outlasts its call, because the user's code has put it back, holds nothing."""
-    verdict = None
+    """Returns whether a signal must wait, from the innermost marked frame of the stack.
+
+    A handler that outlasts its call, because the user's code has put it back, holds nothing.
+    """
+    is_shielded = None
     while frame and frame.f_code is not guarded.__code__:
-        if verdict is None and frame.f_code is interruptible.__code__:
-            verdict = False
-        elif verdict is None and (frame.f_code in _shielded or _is_finalizer(frame)):
-            verdict = True
+        if is_shielded is None and frame.f_code is interruptible.__code__:
+            is_shielded = False
+        elif is_shielded is None and (frame.f_code in _shielded or _is_finalizer(frame)):
+            is_shielded = True
         frame = frame.f_back
-    return frame is not None and verdict is not False
+    return frame is not None and is_shielded is not False
 
 
 def _is_finalizer(frame: FrameType) -> bool:
-    """Python prints an exception that is raised in one of those, and goes on."""
+    """Detects a finalizer, in which Python would print an exception and go on."""
     module = frame.f_globals.get("__name__")
     return frame.f_code.co_name == "__del__" or module in ("weakref", "_weakrefset")

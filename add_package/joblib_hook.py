@@ -11,10 +11,11 @@ from typing import Any
 
 
 def install() -> None:
+    """Registers the backend now if joblib is imported, and otherwise as soon as it is."""
     if joblib := sys.modules.get("joblib"):
         _register(joblib)
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _JoblibFinder())
 
 
 def _register(joblib: ModuleType) -> None:
@@ -25,8 +26,8 @@ def _register(joblib: ModuleType) -> None:
         joblib.register_parallel_backend("add_package", make)
 
 
-class _Watcher:
-    """Lets the usual finders find joblib, and steps in after its code has run."""
+class _JoblibFinder:
+    """An import hook that lets the usual finders find joblib, and registers after it has loaded."""
 
     _is_looking = False
 

@@ -53,9 +53,9 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[], object]]] = {
         lambda: iter(DataLoader(Subset(Dataset(), []), generator=torch.Generator())),
     ),
 }
-_GETTERS = {feature: [*map(attrgetter, names.split())] for feature, names in _NAMES.items()}
 
 
+@cache
 def lacking(feature: str) -> str | None:
     """Says why a feature cannot work with this release of PyTorch, or returns None if it can."""
     if name := _missing_name(feature):
@@ -67,27 +67,16 @@ def lacking(feature: str) -> str | None:
 
 
 def _missing_name(feature: str) -> str | None:
-    _import_modules(feature)
-    for name, getter in zip(_NAMES[feature].split(), _GETTERS[feature], strict=True):
+    for name in _NAMES[feature].split():
+        # `import torch` leaves some submodules out. If the owner is a class, this fails harmlessly.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"torch.{name.rpartition('.')[0]}")
         try:
-            getter(torch)
+            attrgetter(name)(torch)
         except AttributeError:
             return f"torch.{name}"
-    return _missing_attribute(feature)
-
-
-@cache
-def _missing_attribute(feature: str) -> str | None:
     name, make = _ATTRIBUTES[feature]
     return None if hasattr(instance := make(), name) else f"{type(instance).__name__}.{name}"
-
-
-@cache
-def _import_modules(feature: str) -> None:
-    """Imports the submodules that `import torch` leaves out."""
-    for name in _NAMES[feature].split():
-        with contextlib.suppress(ImportError):  # It is a class, or `lacking` will report it.
-            importlib.import_module(f"torch.{name.rpartition('.')[0]}")
 
 
 # Tensors
@@ -108,28 +97,32 @@ def memory(tensor: torch.Tensor) -> int:
 
 
 def has_numpy_alias(tensor: torch.Tensor) -> bool:
-    """Whether an array may share its memory. Making one pins the storage's size, and the array
-    then holds the storage, beside the tensor and the storage's Python object."""
+    """Returns whether a NumPy array may share the tensor's memory.
+
+    Making one pins the storage's size, and the array then holds the storage, beside the tensor and
+    the storage's Python object.
+    """
     storage = tensor.untyped_storage()
     return not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Returns whether PyTorch's C++ code refers to the tensor, as a view of it does."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def is_batched(tensor: torch.Tensor | None) -> bool:
-    """Whether it is one of the batched gradients of `is_grads_batched`."""
+    """Returns whether it is one of the batched gradients of `is_grads_batched`."""
     return tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
-    """The core of `torch.utils.swap_tensors`, in one step that no thread can come between."""
+    """Swaps two tensors as `torch.utils.swap_tensors` does, in one step that no thread splits."""
     torch._C._swap_tensor_impl(first, second)
 
 
 def tensor_without_memory(kind: Any, shape: Any, strides: Any, **options: Any) -> Any:
-    """Compiled code that asks for its memory gets an error, instead of a null pointer."""
+    """Makes a tensor without storage. Compiled code that asks for its memory gets an error."""
     tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **options)
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
     return tensor
@@ -146,7 +139,10 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = torch.Ten
 
 
 def tree_leaves(tree: tuple[Any, ...]) -> list[Any]:
-    """The plain loop of `train_epoch` uses it too, so without PyTorch's it gives the items."""
+    """Returns the leaves of nested containers.
+
+    The plain loop of `train_epoch` uses it too, so without PyTorch's function it returns the items.
+    """
     try:
         flatten = torch.utils._pytree.tree_leaves
     except AttributeError:
@@ -155,7 +151,10 @@ def tree_leaves(tree: tuple[Any, ...]) -> list[Any]:
 
 
 def tree_map(function: Callable[..., Any], tree: tuple[Any, ...], is_leaf: Any) -> Any:
-    """The plain loop of `train_epoch` uses it too, so without PyTorch's it maps the items."""
+    """Applies `function` to the leaves of nested containers.
+
+    The plain loop of `train_epoch` uses it too, so without PyTorch's function it maps the items.
+    """
     try:
         map_leaves = torch.utils._pytree.tree_map
     except AttributeError:
@@ -165,7 +164,7 @@ def tree_map(function: Callable[..., Any], tree: tuple[Any, ...], is_leaf: Any) 
 
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
-    """Within this, new tensors have no data, and an invalid call logs no traceback."""
+    """Makes new tensors fake, without data, and keeps an invalid call from logging a traceback."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     disabled, logger.disabled = logger.disabled, True
     try:
@@ -187,7 +186,7 @@ def onednn_convolution() -> tuple[Any, Any] | None:
 
 # Modules, optimizers and loaders
 
-# Of a parameter: those of `register_hook`, and those of `register_post_accumulate_grad_hook`.
+# A parameter's hooks from `register_hook`, and those from `register_post_accumulate_grad_hook`.
 Hooks = tuple[list[Any], list[Any]]
 
 
@@ -244,12 +243,12 @@ def pin_memory(batch: Any) -> Any:
 
 
 def saved_tensor_hooks() -> Any:
-    """Returns those in force, or None. Checkpointing is built on them."""
+    """Returns the saved-tensor hooks in force, or None. Checkpointing is built on them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def graph_is_retained() -> bool:
-    """During a backward pass: whether it was started with `retain_graph`."""
+    """Returns whether the running backward pass was started with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -270,28 +269,28 @@ def active_transform() -> str | None:
 
 
 def _is_in_selective_checkpoint() -> bool:
-    """Such a checkpoint's dispatch mode keeps the results of ops, and replays them by position."""
+    """Detects a selective checkpoint, whose dispatch mode replays ops' results by position."""
     return bool(torch._C._len_torch_dispatch_stack() and saved_tensor_hooks())
 
 
-def subclasses_are_heard() -> bool:
-    """False inside a subclass's `__torch_function__`, when it calls the op itself."""
+def subclasses_are_enabled() -> bool:
+    """Returns False inside a subclass's `__torch_function__`, when it calls the op itself."""
     return torch._C._is_torch_function_enabled()
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:
-    """Within this, no subclass's `__torch_function__` is called."""
+    """Returns a context in which no subclass's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def without_torch_function() -> contextlib.AbstractContextManager[Any]:
-    """Within this, neither a subclass nor a mode sees a call."""
+    """Returns a context in which neither a subclass nor a mode sees an op."""
     return torch._C.DisableTorchFunction()
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own arithmetic, which no recorder, autocast or selective checkpoint may touch."""
+    """Hides our own arithmetic from any recorder, autocast or selective checkpoint."""
     with contextlib.ExitStack() as stack, without_torch_function(), torch._C._DisableAutocast():
         if _is_in_selective_checkpoint():
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
@@ -302,26 +301,26 @@ def unobserved() -> Iterator[None]:
 
 
 class Interceptor(Protocol):
-    """Is called in every thread, also in those that record nothing."""
+    """The receiver of the calls that bypass modes, in every thread, recording or not."""
 
     def opaque_call(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd Function or TorchScript."""
 
     def flush(self) -> None:
-        """Code that keeps its arguments, or links them into autograd's graph, is about to start."""
+        """Computes what is pending, before code that keeps or differentiates its arguments."""
 
     def as_subclass(self, original: Callable[..., Any], tensor: Any, kind: type) -> Any:
-        """Stands for `Tensor.as_subclass`."""
+        """Takes the place of `Tensor.as_subclass`."""
 
     def skips_compiling(self, may_skip: bool) -> bool:
-        """A function of `torch.compile` is about to start. True runs its own code instead."""
+        """Returns whether a function of `torch.compile` is to run as its own Python code."""
 
 
 _ABSENT = object()
 _patch_lock = threading.Lock()
 _patch_users = 0
-# Of each patch: its owner, its name, and what it replaced.
-_installed: list[tuple[Any, str, Any]] = []
+# The owner and the name of each patch in force, and what it replaced.
+_originals: list[tuple[Any, str, Any]] = []
 # PyTorch's own ops, such as `cond` and `flex_attention`, that work only when they are compiled.
 _ALWAYS_COMPILED = ("torch._higher_order_ops.", "torch.nn.attention.")
 
@@ -333,7 +332,7 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
     with _patch_lock:
         if not _patch_users:
             for owner, name, patch in list(_patches(interceptor)):
-                _installed.append((owner, name, vars(owner).get(name, _ABSENT)))
+                _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
                 setattr(owner, name, patch)
         _patch_users += 1
     try:
@@ -341,8 +340,8 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
     finally:
         with _patch_lock:
             _patch_users -= 1
-            while _installed and not _patch_users:
-                owner, name, original = _installed.pop()
+            while _originals and not _patch_users:
+                owner, name, original = _originals.pop()
                 if original is _ABSENT:
                     delattr(owner, name)
                 else:
@@ -350,6 +349,8 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
 
 
 def _patches(interceptor: Interceptor) -> Iterator[tuple[Any, str, Any]]:
+    """Yields the owner, the name and the replacement of each attribute to patch."""
+
     def script_call(original: Any) -> Callable[..., Any]:
         return lambda script, /, *args, **kwargs: interceptor.opaque_call(
             f"TorchScript {script.name}", original.__get__(script), args, kwargs
@@ -385,21 +386,27 @@ def _patches(interceptor: Interceptor) -> Iterator[tuple[Any, str, Any]]:
 
 
 def _count_as_compiled() -> None:
-    """Later releases raise if a function with `fullgraph=True` ends without a compiled frame."""
+    """Counts one compiled frame, without which later releases raise under `fullgraph=True`."""
     set_count = getattr(torch._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
     if set_count and set_count(-1) >= 0:
         set_count(1)
 
 
 def _function_patch(interceptor: Interceptor) -> tuple[Any, str, Any]:
-    """It lies below `Function`, so that it also catches an `apply` that was bound at import."""
+    """Returns the patch that catches custom autograd Functions.
+
+    It lies below `Function`, so that it also catches an `apply` that was bound at import.
+    """
     base = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return interceptor.opaque_call(cls.__name__, super(base, cls).apply, args, kwargs)
 
     def look_up(cls: Any, name: str) -> Any:
-        """Where `apply` is compiled, it asks for `setup_context` before it links anything."""
+        """Wraps a Function's methods, for releases in which `apply` is compiled code.
+
+        There, `apply` asks for `setup_context` before it links anything.
+        """
         found = type.__getattribute__(cls, name)
         is_watched = name in ("apply", "setup_context", "forward")
         if not is_watched or cls.__module__.startswith("add_package."):

@@ -1,1 +1,13 @@
-"""The functions that users call: `distribute`, `explain`, `verify` and `infer_into`."""
+"""The functions that users call: `distribute`, `explain`, `verify` and `infer_into`.
+
+wrapper          `distribute`, and the module that it returns
+distribution     runs each call of a distributed model, plainly or under the recorder
+local_cache      remembers the calls that stay on the master, so that they skip the recorder
+explain          `explain`, which gives the plan and its forecast in words
+verify           `verify`, which runs a model both ways
+comparison       decides whether a tensor differs by more than rounding
+model_state      restores a model after `explain` or `verify` has called it
+infer_into       `infer_into`, for arrays that do not fit in memory
+casting          converts the tiles of `infer_into` to another dtype
+joblib_backend   runs joblib's calls on the workers
+"""

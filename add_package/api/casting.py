@@ -17,17 +17,18 @@ class Cast:
     Integers are rounded to the nearest and saturate, as the pixels of an image do.
     """
 
-    def __init__(self, dtype: Any, what: str) -> None:
-        """`what` names the values, for messages."""
+    def __init__(self, dtype: Any, subject: str) -> None:
+        """`subject` names the values, for messages."""
         self._dtype = dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
-        self._what, self._name = what, str(self._dtype).removeprefix("torch.")
+        self._subject, self._name = subject, str(self._dtype).removeprefix("torch.")
         self._lowest, self._highest = math.inf, -math.inf
-        self._has_misfit = self._has_nan = False
+        self._is_out_of_range = self._has_nan = False
         if isinstance(dtype, torch.dtype):
             is_exact = not (dtype.is_floating_point or dtype.is_complex)
             self._kind = _numpy_dtype(dtype).kind if is_exact else "c" if dtype.is_complex else "f"
         else:
             self._kind = np.dtype(dtype).kind
+        # `_kind` is NumPy's letter for the dtype. These are those of text and of times.
         if self._kind in "SUTMm":
             raise BadType(f"infer_into takes arrays of numbers, and got one of {self._name}.")
 
@@ -35,7 +36,7 @@ class Cast:
         """Returns a tensor for a dtype of PyTorch's, and otherwise a NumPy array."""
         if tile.is_complex() and self._kind != "c":
             raise BadType(
-                f"{self._what} is complex, and {self._name} would lose its imaginary part. "
+                f"{self._subject} is complex, and {self._name} would lose its imaginary part. "
                 "Use a complex dtype, or take the real part or the magnitude yourself."
             )
         if tile.dtype == self._dtype:
@@ -53,29 +54,27 @@ class Cast:
 
     def warnings(self) -> list[str]:
         """Says what did not fit, in all the tiles so far."""
-        span = f"{self._what} has values from {self._lowest:.6g} to {self._highest:.6g}."
+        span = f"{self._subject} has values from {self._lowest:.6g} to {self._highest:.6g}."
         if self._kind == "b":
-            misfit = (
-                f"{span} As bool, all but 0 became True. Compare with a threshold in the model."
-            )
+            effect = "As bool, all but 0 became True. Compare with a threshold in the model."
         elif self._kind in "iu":
             limits = np.iinfo(_numpy_dtype(self._dtype))
-            misfit = (
-                f"{span} As {self._name}, they were clamped to {limits.min} and {limits.max}. "
+            effect = (
+                f"As {self._name}, they were clamped to {limits.min} and {limits.max}. "
                 "Use a wider dtype, or clamp them in the model."
             )
         else:
-            misfit = f"{span} As {self._name}, the largest became infinite. Use a wider dtype."
+            effect = f"As {self._name}, the largest became infinite. Use a wider dtype."
         nan = (
-            f"{self._what} has NaN, which became 0 as {self._name}. "
+            f"{self._subject} has NaN, which became 0 as {self._name}. "
             "Use a float dtype to see where, or call nan_to_num in the model."
         )
-        return [misfit] * self._has_misfit + [nan] * self._has_nan
+        return [f"{span} {effect}"] * self._is_out_of_range + [nan] * self._has_nan
 
     def _to_bool(self, values: Array) -> Array:
         values = self._without_nan(values)
         self._note_range(values)
-        self._has_misfit |= bool(((values != 0) & (values != 1)).any())
+        self._is_out_of_range |= bool(((values != 0) & (values != 1)).any())
         return values != 0
 
     def _to_integers(self, values: Array) -> Array:
@@ -89,9 +88,9 @@ class Cast:
             below, above = values < float(least), values >= float(most + 1)
         else:
             values = values.view(np.uint8) if values.dtype.kind == "b" else values
-            own = np.iinfo(values.dtype)
-            below, above = values < max(least, own.min), values > min(most, own.max)
-        self._has_misfit |= bool(below.any() or above.any())
+            source = np.iinfo(values.dtype)
+            below, above = values < max(least, source.min), values > min(most, source.max)
+        self._is_out_of_range |= bool(below.any() or above.any())
         with np.errstate(invalid="ignore"):
             integers = values.astype(dtype)
         integers[below], integers[above] = least, most
@@ -108,11 +107,11 @@ class Cast:
         largest = float(
             (torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)).max
         )
-        own = np.finfo if values.dtype.kind in "fc" else np.iinfo
-        if values.dtype.kind != "b" and float(own(values.dtype).max) > largest:
+        source = np.finfo if values.dtype.kind in "fc" else np.iinfo
+        if values.dtype.kind != "b" and float(source(values.dtype).max) > largest:
             for part in (values.real, values.imag) if values.dtype.kind == "c" else (values,):
                 self._note_range(part[np.isfinite(part)])
-            self._has_misfit = max(-self._lowest, self._highest) > largest
+            self._is_out_of_range = max(-self._lowest, self._highest) > largest
 
     def _note_range(self, values: Array) -> None:
         if values.size:

@@ -15,7 +15,8 @@ import torch
 # package's promise; for float32, about as many of its digits; for the others, four to eight steps.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 8e-3}
 _COARSE_TOLERANCE = 3e-2
-# How many times its noise a difference may be. See `Comparison._allowed`.
+# How many times its noise a difference may be: see `Comparison._allowed`. Lower factors fail
+# correct calls, because the noise is only a sample, and higher ones pass wrong tensors.
 _NOISE_FACTOR, _LEAST_NOISE_FACTOR, _PURE_NOISE_FACTOR = 4.0, 1.5, 100.0
 # A tensor that is off by this share of its size is wrong, unless its noise is nearly as large.
 _WRONG_SHARE = 0.5
@@ -25,13 +26,17 @@ _WIDE_NOISE_SHARE, _NARROW_NOISE_SHARE = 0.25, 0.6
 
 
 class Size(NamedTuple):
-    """The largest magnitude shows a few wrong elements best, and the root mean square many."""
+    """The size of a tensor, in two norms.
+
+    The largest magnitude shows a few wrong elements best, and the root mean square many.
+    """
 
     largest: float = 0.0
     rms: float = 0.0
 
     @classmethod
     def of(cls, magnitudes: torch.Tensor) -> "Size":
+        """Measures magnitudes, scaled so that their squares cannot overflow."""
         largest = magnitudes.max().item() if magnitudes.numel() else 0.0
         if largest in (0, math.inf):
             return cls(largest, largest)
@@ -39,7 +44,7 @@ class Size(NamedTuple):
 
 
 class Comparison:
-    """One tensor of the distributed call, against the same tensor of the plain call."""
+    """The difference between one tensor of the distributed call and that of the plain call."""
 
     def __init__(
         self,
@@ -100,6 +105,7 @@ class Comparison:
         return not self._has_no_number and not 0 < self._size.rms <= self._allowed().rms
 
     def _allowed(self) -> Size:
+        """Returns the largest difference that rounding explains."""
         if self._is_discrete:
             return Size(*(_LEAST_NOISE_FACTOR * noise for noise in self._noise))
         if self._noise.rms > self._noise_share * self._size.rms:

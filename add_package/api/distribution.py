@@ -1,4 +1,4 @@
-"""What lasts between the calls of one distributed model, and the ways to make a call."""
+"""Runs each call of a distributed model, and keeps what lasts from one call to the next."""
 
 import contextlib
 import inspect
@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -40,26 +39,24 @@ _C = TypeVar("_C", bound=Context)
 _hidden_from_dynamo: Callable[[_F], _F] = torch.compiler.disable
 
 
-@dataclass(eq=False)
 class Distribution:
-    model: nn.Module
-    options: Options
-    # None stands for whichever is the default one at the time of each call.
-    cluster: Executor | None
-    weights: WeightSnapshots = field(default_factory=WeightSnapshots)
-    last_run: LastRun = field(default_factory=LastRun)
-    local_cache: LocalCache = field(init=False)
-    # The cluster of the latest call, and what belongs to it.
-    _executor: Executor | None = None
-    _transport: Transport | None = None
-    _planner: Planner | None = None
-    _switching: threading.Lock = field(default_factory=threading.Lock)
-    _warnings: set[str] = field(default_factory=set)
+    """The state behind one wrapper. A call starts in `forward` or in `call_method`."""
 
-    def __post_init__(self) -> None:
-        self.local_cache = LocalCache(self.model)
+    def __init__(self, model: nn.Module, options: Options, cluster: Executor | None) -> None:
+        """A `cluster` of None stands for whichever is the default one at the time of each call."""
+        self.model, self.options, self.cluster = model, options, cluster
+        self.weights = WeightSnapshots()
+        self.last_run = LastRun()
+        self.local_cache = LocalCache(model)
+        # The cluster of the latest call, and what belongs to it.
+        self._executor: Executor | None = None
+        self._transport: Transport | None = None
+        self._planner: Planner | None = None
+        self._lock = threading.Lock()
+        self._warned_of: set[str] = set()
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a forward pass: plainly if it is known to stay local, and otherwise recorded."""
         if self.options.split == "none":  # Nothing need be hidden from torch.compile then.
             return self._run_plainly({"forward": "split is 'none'"}, function, args, kwargs)
         return self._forward(function, args, kwargs)
@@ -69,15 +66,16 @@ class Distribution:
         if reason := self.reason_to_stay():
             self._warn_of_no_job(reason)
             return self._run_plainly({"forward": reason}, function, args, kwargs)
-        context, signature = (
-            self.new_context(Evaluation),
-            self.local_cache.signature((args, kwargs)),
-        )
-        if (reasons := self.local_cache.reasons(signature, context)) is not None:
+        _cluster, transport, planner = self._current_cluster()
+        signature = self.local_cache.signature((args, kwargs))
+        reasons = self.local_cache.lookup(signature, planner, transport)
+        # In a checkpoint, a call is always recorded. See `recording/checkpointing.py`.
+        if reasons is not None and torch_compat.saved_tensor_hooks() is None:
             return self._run_plainly(reasons, function, args, kwargs)
+        context = self.new_context(Evaluation)
         self.last_run, before = context.report, generator_states()
         result = guarded(run_recorded, context, function, args, kwargs)
-        self.local_cache.note(signature, context, has_drawn=generator_states() != before)
+        self.local_cache.remember(signature, context, has_drawn=generator_states() != before)
         self._warn_of_ignored_options(context)
         return result
 
@@ -97,19 +95,24 @@ class Distribution:
 
     @_hidden_from_dynamo
     def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Each forward pass in it is a call of its own. So is the rest, which may use layers."""
+        """Calls another method of the model, such as `predict`.
+
+        Each forward pass in it is recorded as a call of its own. So is the rest of the method,
+        which may use layers directly.
+        """
         if reason := self.reason_to_stay():
             self._warn_of_no_job(reason)
             return method(*args, **kwargs)
         rest = self.new_context(Evaluation)
-        hooked = partial(_around_each_forward, self.model, self._recording, method)
+        hooked = partial(self._record_each_forward, method)
         result = guarded(run_recorded, rest, hooked, args, kwargs)
         if rest.report._flops:
             self.last_run = rest.report
             self._warn_of_ignored_options(rest)
-        return self._step_by_step(result) if inspect.isgenerator(result) else result
+        return self._drive_generator(result) if inspect.isgenerator(result) else result
 
-    def _step_by_step(self, generator: Any) -> Any:
+    def _drive_generator(self, generator: Any) -> Any:
+        """Yields the items of a method that is a generator, and computes each in `call_method`."""
         sent = None
         with contextlib.closing(generator):
             while True:
@@ -118,6 +121,36 @@ class Distribution:
                 except StopIteration as end:
                     return end.value
                 sent = yield item
+
+    @shielded
+    def _record_each_forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `method`, and records each forward pass of the model in it.
+
+        It uses hooks for all modules, because one on the model would be saved and copied with it.
+        """
+        caller = os.getpid(), threading.get_ident()
+        entered: list[contextlib.AbstractContextManager[Any]] = []
+
+        @shielded
+        def before(module: nn.Module, args: Any) -> None:
+            if module is self.model and (os.getpid(), threading.get_ident()) == caller:
+                entered.append(self._recording(args))
+                entered[-1].__enter__()
+
+        @shielded
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            if module is self.model and (os.getpid(), threading.get_ident()) == caller and entered:
+                entered.pop().__exit__(None, None, None)
+
+        try:
+            with (
+                register_module_forward_pre_hook(before),
+                register_module_forward_hook(after, always_call=True),
+            ):
+                return interruptible(method, *args, **kwargs)
+        finally:
+            while entered:  # Ctrl-C skips the hook.
+                entered.pop().__exit__(*sys.exc_info())
 
     @contextlib.contextmanager
     def _recording(self, arguments: Any) -> Iterator[None]:
@@ -137,8 +170,8 @@ class Distribution:
         return torch_compat.active_transform()
 
     def _warn_of_ignored_options(self, context: Context) -> None:
-        for text in sorted(context.ignored):
-            self._warn_once(text, f"{text[0].upper()}{text[1:]}.")
+        for text in sorted(context.ignored_options):
+            self._warn_once(text, text)
         if not context.report.jobs:
             reasons = (f"{op}: {why}" for op, why in context.report.on_master.items())
             nothing = "no op that has a rule was applied to its inputs"
@@ -153,20 +186,13 @@ class Distribution:
             )
 
     def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warnings:
-            self._warnings.add(topic)
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             log.warning("distribute: %s", text)
 
     def new_context(self, kind: Callable[..., _C], **more: Any) -> _C:
         """Makes the context for one call, on the cluster that is current."""
-        cluster = self.cluster or default_cluster()
-        with self._switching:
-            if not (self._transport and cluster is self._executor):
-                self._executor, self._transport = cluster, _transport_of(cluster)
-            transport, profiler = self._transport, profiler_of(self._transport)
-            if not (self._planner and self._planner.profiler is profiler):
-                self._planner = Planner(profiler, self.options.wire)
-            planner = self._planner
+        cluster, transport, planner = self._current_cluster()
         is_checkpointed = torch_compat.saved_tensor_hooks() is not None
         # A checkpoint's recomputation counts as a part of the latest call's backward pass.
         is_repeat = is_checkpointed and torch_compat.backward_pass_id() != -1
@@ -181,44 +207,19 @@ class Distribution:
             **more,
         )
 
+    def _current_cluster(self) -> tuple[Executor, Transport, Planner]:
+        """Returns the cluster for a call made now, with its transport and this model's planner."""
+        cluster = self.cluster or default_cluster()
+        with self._lock:
+            if not (self._transport and cluster is self._executor):
+                self._executor, self._transport = cluster, _transport_of(cluster)
+            profiler = profiler_of(self._transport)
+            if not (self._planner and self._planner.profiler is profiler):
+                self._planner = Planner(profiler, self.options.wire)
+            return cluster, self._transport, self._planner
+
 
 def _transport_of(cluster: Executor) -> Transport:
     if isinstance(cluster, TaskExecutor):
         return cluster._registry.queue
     return cluster if isinstance(cluster, Transport) else ExecutorTransport(cluster)
-
-
-@shielded
-def _around_each_forward(
-    model: nn.Module,
-    manager: Callable[[Any], contextlib.AbstractContextManager[Any]],
-    method: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Calls `method`, and runs each forward pass of `model` in it within `manager`. It uses hooks
-    for all modules, because one on the model would be saved and copied with it."""
-    caller = os.getpid(), threading.get_ident()
-    entered: list[contextlib.AbstractContextManager[Any]] = []
-
-    @shielded
-    def before(module: nn.Module, args: Any) -> None:
-        if module is model and (os.getpid(), threading.get_ident()) == caller:
-            entered.append(manager(args))
-            entered[-1].__enter__()
-
-    @shielded
-    def after(module: nn.Module, args: Any, output: Any) -> None:
-        if module is model and (os.getpid(), threading.get_ident()) == caller and entered:
-            entered.pop().__exit__(None, None, None)
-
-    try:
-        with (
-            register_module_forward_pre_hook(before),
-            register_module_forward_hook(after, always_call=True),
-        ):
-            return interruptible(method, *args, **kwargs)
-    finally:
-        while entered:  # After Ctrl-C, which skips the hook.
-            entered.pop().__exit__(*sys.exc_info())

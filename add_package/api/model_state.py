@@ -15,9 +15,13 @@ from add_package.interrupts import guarded
 
 @contextlib.contextmanager
 def state_restored(model: torch.nn.Module) -> Iterator[None]:
+    """Restores the model's attributes, tensors and gradients, and the generators, at its end.
+
+    Within it, the parameters start without gradients and without accumulation hooks.
+    """
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise Error("The model's lazy layers have no weights yet. Call it once first.")
-    # An optimizer may be stepped from these.
+    # These hooks are taken off, because one may step an optimizer.
     hooks = [*map(torch_compat.accumulation_hook_table, model.parameters())]
     modules = list(model.modules())
     tables: list[dict[Any, Any]] = [*hooks, *map(vars, modules)]
@@ -54,12 +58,15 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
         guarded(restore)  # Ctrl-C must not leave the model half restored.
 
 
-def with_fresh_tensors(arguments: Any, sources: list[torch.Tensor]) -> Any:
-    """Copies, for a model to change as it likes. Those that get a gradient join `sources`."""
+def with_fresh_tensors(arguments: Any, leaves: list[torch.Tensor]) -> Any:
+    """Returns the arguments with copies of their tensors, which a model may change in place.
+
+    The tensors that will collect their gradients are appended to `leaves`.
+    """
 
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
         leaf = tensor.detach().requires_grad_(tensor.requires_grad)
-        sources.extend([leaf] if leaf.requires_grad else [])
+        leaves.extend([leaf] if leaf.requires_grad else [])
         return leaf.clone()
 
     return torch_compat.map_tensors(fresh, arguments)

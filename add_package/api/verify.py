@@ -1,12 +1,10 @@
-"""`verify`: runs a model both ways, and compares."""
+"""`verify`, which runs a model both plainly and distributed, and compares the results."""
 
 import contextlib
-import dataclasses
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +16,12 @@ from add_package.api.local_cache import LocalCache
 from add_package.api.model_state import state_restored, with_fresh_tensors
 from add_package.api.wrapper import Distributed
 from add_package.errors import BadType, Error
+from add_package.recording.containers import named_tensors
 from add_package.tiling.capture import CAPTURES
 from add_package.tiling.rules.dropout import dropout
 
-# The most pairs of plain calls that measure the noise. A tensor of one element needs several.
+# The most pairs of plain calls that measure the noise. A tensor of one element needs several, and
+# each pair costs two forward and backward passes.
 _NOISE_PAIRS = 6
 # How far those calls move each weight, in steps of its dtype. Long sums in float32 and float64
 # gather many roundings. Narrower dtypes are summed in float32, and rounded once.
@@ -34,7 +34,7 @@ class Verification:
 
     # The largest absolute difference of the outputs, and of buffers such as running statistics.
     output_difference: float
-    # The same of the gradients. None if nothing has a gradient.
+    # The largest absolute difference of the gradients, or None if nothing has a gradient.
     gradient_difference: float | None
     ok: bool
     remote_fraction: float
@@ -55,7 +55,7 @@ class Verification:
         )
 
 
-class _Outcome(NamedTuple):
+class _CallTensors(NamedTuple):
     """The tensors of one call, on the CPU, by the names that the report gives them."""
 
     outputs: dict[str, torch.Tensor]
@@ -78,15 +78,16 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     """
     if not isinstance(fast, Distributed):
         raise BadType("verify takes the result of ap.distribute, then the model's arguments.")
-    if lack := torch_compat.lacking("distribute"):
-        raise Error(f"There is nothing to verify: every call is the plain one, because {lack}.")
-    model = fast._add_package.model
+    if reason := torch_compat.lacking("distribute"):
+        raise Error(f"There is nothing to verify: every call is the plain one, because {reason}.")
+    distribution = fast._add_package
+    model = distribution.model
 
     def without_dropout(*args: Any, **kwargs: Any) -> Any:
         with _NoDropout():
             return model(*args, **kwargs)
 
-    precision = _Precision()
+    precision = _PrecisionWatcher()
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         with precision:
@@ -98,36 +99,37 @@ def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
         scale = random.Random(f"{seed} {sign}").uniform(0.7, 1) if precision.narrow else 1
         with state_restored(model):
             _perturb(model, precision, seed, sign)
-            return _trial(model, without_dropout, args, kwargs, scale).tensors
+            return _run_and_collect(model, without_dropout, args, kwargs, scale).tensors
 
-    plain = _trial(model, watched, args, kwargs)
+    plain = _run_and_collect(model, watched, args, kwargs)
     if not plain.outputs:
         raise Error("The model returns no tensor that verify can find. Return a tuple or a dict.")
-    own = fast._add_package
     # What this call teaches about staying local does not hold for one with dropout.
-    usual, own.local_cache = own.local_cache, LocalCache(model)
+    usual, distribution.local_cache = distribution.local_cache, LocalCache(model)
     try:
-        spread = _trial(model, partial(own.forward, without_dropout), args, kwargs)
+        spread = _run_and_collect(
+            model, partial(distribution.forward, without_dropout), args, kwargs
+        )
     finally:
-        own.local_cache = usual
+        distribution.local_cache = usual
     remote_fraction = fast.last_run.remote_fraction
     expected, actual = plain.tensors, spread.tensors
     comparisons = [
         Comparison(name, expected.get(name), actual.get(name), precision.of)
         for name in expected | actual
     ]
-    unsteady: list[str] = []
+    varying: list[str] = []
     if any(comparison.needs_noise for comparison in comparisons):
         # What changes between equal calls is not rounding, except in the sums of a GPU's backward.
-        again = _trial(model, without_dropout, args, kwargs)
+        again = _run_and_collect(model, without_dropout, args, kwargs)
         is_cpu = all(weight.is_cpu for weight in model.parameters())
-        unsteady = [
+        varying = [
             name
             for name, tensor in (again.tensors if is_cpu else again.outputs).items()
             if Comparison(name, expected.get(name), tensor, precision.of).excess > 1
         ]
-        _measure_noise([c for c in comparisons if c.name not in unsteady], perturbed)
-    return _report(comparisons, {*plain.gradients, *spread.gradients}, unsteady, remote_fraction)
+        _measure_noise([c for c in comparisons if c.name not in varying], perturbed)
+    return _report(comparisons, {*plain.gradients, *spread.gradients}, varying, remote_fraction)
 
 
 def _measure_noise(
@@ -145,15 +147,16 @@ def _measure_noise(
 
 
 def _report(
-    comparisons: list[Comparison], gradients: set[str], unsteady: list[str], remote_fraction: float
+    comparisons: list[Comparison], gradients: set[str], varying: list[str], remote_fraction: float
 ) -> Verification:
+    """Sums the comparisons up. `varying` names the tensors in which two plain calls differ."""
     worst = max(comparisons, key=lambda comparison: comparison.excess)
     details = f"\nThe worst tensor is {worst}." if worst.excess else ""
     if wrong := sum(comparison.excess > 1 for comparison in comparisons):
         details += f" {wrong} of {len(comparisons)} tensors differ by more than rounding."
-        if unsteady:
+        if varying:
             details += (
-                f"\nTwo plain calls differ too, first in {unsteady[0]}. Look for state or a random "
+                f"\nTwo plain calls differ too, first in {varying[0]}. Look for state or a random "
                 "generator of the model's own."
             )
     if unsure := [c.name for c in comparisons if c.excess <= 1 and not c.is_conclusive]:
@@ -171,7 +174,7 @@ def _report(
     )
 
 
-def _perturb(model: torch.nn.Module, precision: "_Precision", seed: int, sign: int) -> None:
+def _perturb(model: torch.nn.Module, precision: "_PrecisionWatcher", seed: int, sign: int) -> None:
     """Changes the last digits of the weights. The inputs stay, because they may be labels."""
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
@@ -182,7 +185,7 @@ def _perturb(model: torch.nn.Module, precision: "_Precision", seed: int, sign: i
             weight.data.addcmul_(weight.data, shares, value=sign * steps * torch.finfo(dtype).eps)
 
 
-class _Precision(TorchFunctionMode):
+class _PrecisionWatcher(TorchFunctionMode):
     """Notes whether a call computes in 16 bits, as under autocast, which its results hide."""
 
     narrow: torch.dtype | None = None
@@ -201,6 +204,8 @@ class _Precision(TorchFunctionMode):
 
 
 class _NoDropout(TorchFunctionMode):
+    """A mode that turns dropout off, without touching the `training` flag of any module."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inside a checkpoint it stays on, as it will be in the recomputation. Its masks are plain.
         if CAPTURES.get(func) is dropout and (
@@ -210,9 +215,9 @@ class _NoDropout(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trial(
+def _run_and_collect(
     model: torch.nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, scale: float = 1
-) -> _Outcome:
+) -> _CallTensors:
     """Runs forward, and backward from `scale` times the usual gradients, which it divides out."""
     sources: dict[str, torch.Tensor] = dict(model.named_parameters())
 
@@ -229,37 +234,19 @@ def _trial(
         stack.callback(torch.clear_autocast_cache)
         args = [fresh(number, argument) for number, argument in enumerate(args)]
         kwargs = {name: fresh(name, argument) for name, argument in kwargs.items()}
-        outputs = dict(_named_tensors("output", call(*args, **kwargs)))
+        outputs = dict(named_tensors("output", call(*args, **kwargs)))
         if ends := [output for output in outputs.values() if output.requires_grad]:
             # Random, because a plain sum hides errors that cancel.
             generator = torch.Generator().manual_seed(0)
             seeds = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in ends]
             torch.autograd.backward(ends, [scale * seed for seed in seeds])
-        return _Outcome(
+        gradients = {name: x.grad for name, x in sources.items() if x.grad is not None}
+        return _CallTensors(
             {name: _copy(output) for name, output in outputs.items()},
             {f"buffer {name}": _copy(buffer) for name, buffer in model.named_buffers()},
-            {
-                f"gradient of {n}": _copy(x.grad) / scale
-                for n, x in sources.items()
-                if x.grad is not None
-            },
+            {f"gradient of {name}": _copy(grad) / scale for name, grad in gradients.items()},
         )
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
-
-
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields each tensor in `value` with the expression that reaches it, such as `name[0].mask`."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_tensors(f"{name}[{key!r}]", item)
-    elif isinstance(value, SimpleNamespace):
-        for key, item in vars(value).items():
-            yield from _named_tensors(f"{name}.{key}", item)
-    elif dataclasses.is_dataclass(value):
-        for key in (member.name for member in dataclasses.fields(value)):
-            yield from _named_tensors(f"{name}.{key}", getattr(value, key, None))

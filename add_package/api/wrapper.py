@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -28,7 +29,7 @@ def distribute(
     norm: str = "exact",
     wire: torch.dtype | None = None,
 ) -> "Distributed":
-    """A module that is `model`, with its convolutions computed by the cluster's workers.
+    """Returns a module that acts as `model`, with its convolutions computed by the workers.
 
     It shares the model's parameters and buffers, so gradients and optimizers work as before, and
     `model` still runs alone. `fast.last_run` says what the latest call did.
@@ -52,9 +53,8 @@ def distribute(
     options = check_options(split, tile, norm, wire)
     if cluster is None and options.split != "none":
         default_cluster()  # Now, so that a cluster that cannot start is an error of this call.
-    return _wrap(
-        model._add_package.model if isinstance(model, Distributed) else model, options, cluster
-    )
+    plain = model._add_package.model if isinstance(model, Distributed) else model
+    return _wrap(plain, options, cluster)
 
 
 def _wrap(model: nn.Module, options: Options, cluster: Executor | None) -> "Distributed":
@@ -62,9 +62,9 @@ def _wrap(model: nn.Module, options: Options, cluster: Executor | None) -> "Dist
 
 
 class Distributed(nn.Module):
-    """Has no state of its own: every attribute, hook and submodule is the model's."""
+    """The wrapper that `distribute` returns. Every attribute, hook and submodule is the model's."""
 
-    # One name that no model will have, because any other would hide the model's own.
+    # The wrapper's one attribute has a name that no model uses, so that it hides none of theirs.
     _add_package: Distribution
 
     def __init__(self, distribution: Distribution) -> None:
@@ -73,6 +73,7 @@ class Distributed(nn.Module):
 
     @property
     def last_run(self) -> LastRun:
+        """The report of the latest call."""
         return self._add_package.last_run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,15 +83,15 @@ class Distributed(nn.Module):
         return self._add_package.forward(self._add_package.model.forward, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        own = vars(self)["_add_package"]
-        value = getattr(own.model, name)
-        if not (inspect.ismethod(value) and value.__self__ is own.model):
+        distribution = vars(self)["_add_package"]
+        value = getattr(distribution.model, name)
+        if not (inspect.ismethod(value) and value.__self__ is distribution.model):
             return value
 
         @functools.wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
-            result = own.call_method(value, *args, **kwargs)
-            return self if result is own.model else result
+            result = distribution.call_method(value, *args, **kwargs)
+            return self if result is distribution.model else result
 
         return method
 
@@ -106,28 +107,34 @@ class Distributed(nn.Module):
         return [*dir(self._add_package.model), "last_run"]
 
     def __repr__(self) -> str:
-        own = self._add_package
-        return f"distribute({own.model!r}, split={own.options.split!r})"
+        distribution = self._add_package
+        return f"distribute({distribution.model!r}, split={distribution.options.split!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loaded copy finds its cluster as `distribute` does without one."""
+        """Saves the model and the options. A loaded copy uses the default cluster."""
+        importlib.import_module(_load.__module__)  # Or cloudpickle would save its code.
         return _load, (_PICKLE_VERSION, self._add_package.model, vars(self._add_package.options))
 
     def __copy__(self) -> "Distributed":
-        own = self._add_package
-        return _wrap(copy.copy(own.model), own.options, own.cluster)
+        distribution = self._add_package
+        return _wrap(copy.copy(distribution.model), distribution.options, distribution.cluster)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Distributed":
-        own = self._add_package
-        return _wrap(copy.deepcopy(own.model, memo), own.options, own.cluster)
+        distribution = self._add_package
+        return _wrap(
+            copy.deepcopy(distribution.model, memo), distribution.options, distribution.cluster
+        )
 
 
 def _load(version: int, model: nn.Module, options: dict[str, Any]) -> Distributed:
-    """Saved wrappers name this function, so it must stay where it is."""
+    """Rebuilds a saved wrapper."""
     if version > _PICKLE_VERSION:
         raise Error("This model was saved by a newer add_package. Upgrade this one.")
     return _wrap(model, Options(**options), None)
 
+
+# Saved wrappers name it where release 0.1.0 has it, so that every release can open them.
+_load.__module__ = "add_package.master.wrapper"
 
 _CONTAINER_METHODS = (
     "__len__",
@@ -141,7 +148,10 @@ _CONTAINER_METHODS = (
 
 @functools.lru_cache(maxsize=64)
 def _wrapper_class(model_class: type) -> type[Distributed]:
-    """Hides the methods that the wrapper inherits from nn.Module: the model may override any."""
+    """Returns a subclass of `Distributed` that forwards nn.Module's methods to the model.
+
+    The model may override any of them, and `__getattr__` is not asked for inherited names.
+    """
 
     def delegate(name: str) -> Callable[..., Any]:
         def method(self: Distributed, /, *args: Any, **kwargs: Any) -> Any:

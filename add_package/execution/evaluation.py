@@ -61,9 +61,7 @@ def _evaluate(context: Context, pending: PendingGraph, held: set[int]) -> Tensor
     plan.calibration.calls += 1
     started = time.perf_counter()
     # Without its tensors: this lives as long as autograd's graph does.
-    facts = PendingGraph(
-        lambda: None, lambda _: None, [], {}, pending.devices, pending.names, pending.strides
-    )
+    facts = PendingGraph(cast(Any, None), [], {}, pending.devices, pending.names, pending.strides)
     facts.guards = pending.guards
     runner = _Runner(context, facts, request, plan, held | request.views | bases)
     with _own_autograd(any(node.grad for node in pending.graph)):

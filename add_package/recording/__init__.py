@@ -1,1 +1,13 @@
-"""Runs the user's `forward` under a mode, and turns its ops into a graph."""
+"""Runs the user's `forward` under a `TorchFunctionMode`, and turns its ops into a graph.
+
+scope           starts and ends the recording of a call
+recorder        sees each op, and either records it or runs it on the master
+templates       finds the nodes that an op adds to the graph, and caches them
+pending_graph   holds the ops that are recorded and not yet computed
+deferred        the tensors that stand for their results until then
+call            the state of one call, whose `evaluate` computes a pending graph
+snapshots       private copies of the weights
+subclasses      records the ops of tensor subclasses
+checkpointing   keeps a call right inside `torch.utils.checkpoint`
+containers      finds the tensors in nested arguments and results
+"""

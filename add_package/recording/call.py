@@ -1,4 +1,4 @@
-"""What the recorder knows of one distributed call, and notes about it."""
+"""The state of one distributed call, which the recorder reads and adds to."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -25,8 +25,8 @@ class RecordedCall(ABC):
     skipped_compiling: bool = False
     # Whether a BatchNorm in training has run on the master, as it does inside a checkpoint.
     has_norm_on_master: bool = False
-    # The options that it could not honour, each with the reason.
-    ignored: set[str] = field(default_factory=set)
+    # A sentence for each option that the call could not honour, with the reason.
+    ignored_options: set[str] = field(default_factory=set)
 
     @abstractmethod
     def evaluate(self, pending: PendingGraph, held: set[int]) -> Tensors:

@@ -1,4 +1,4 @@
-"""A distributed call inside `torch.utils.checkpoint`, or under other saved-tensor hooks.
+"""Keeps a distributed call right inside `torch.utils.checkpoint` or other saved-tensor hooks.
 
 A checkpoint runs its function twice, and matches the saved tensors of the two runs by position. The
 plan may change in between. So such a call is always recorded, and whatever the plan computes is
@@ -15,7 +15,7 @@ from add_package import torch_compat
 
 
 def hidden_from_hooks() -> contextlib.AbstractContextManager[Any]:
-    """Within this, tensors are saved for backward as if no hooks were in force."""
+    """Returns a context in which tensors are saved for backward as if no hooks were in force."""
     if not torch_compat.saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
@@ -32,14 +32,17 @@ class Recomputation:
         self._token: Any = None
 
     def trigger_from(self, values: Iterable[Any]) -> None:
-        """The call is run again when a gradient reaches one of these."""
+        """Makes the call run again when a gradient reaches one of these values."""
         for value in values:
             if isinstance(value, torch.Tensor) and value.grad_fn:
                 value.grad_fn.register_prehook(self._unpack)
                 self._is_needed = True
 
     def arm(self) -> None:
-        """Comes last in the call, because a recomputation stops at its last saved tensor."""
+        """Saves the tensor whose unpacking starts the recomputation.
+
+        It comes last in the call, because a recomputation stops at its last saved tensor.
+        """
         if self._is_needed:
             with torch.enable_grad():
                 self._token = _Token.apply(torch.empty(0, device="cpu", requires_grad=True))

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,43 +16,40 @@ from add_package.errors import Error
 from add_package.tiling.capture import NoRule
 from add_package.tiling.graph import Node, Shape
 
+if TYPE_CHECKING:
+    from add_package.recording.recorder import Recorder
+
 _PROPERTIES = """shape ndim dtype device layout requires_grad is_leaf itemsize nbytes
     is_cpu is_cuda is_mps is_meta is_nested is_sparse is_quantized is_mkldnn"""
 _QUERIES = """size dim ndimension numel nelement stride element_size get_device is_contiguous
     is_floating_point is_complex __len__"""
-# What can be answered without the value.
+# These functions can be answered without the value.
 METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(torch.Tensor, name) for name in _QUERIES.split()),
     *(torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type),
 }
-# What makes a new tensor after the pattern of another.
+_FILLS = "empty", "zeros", "ones", "full"
+# These make a new tensor with the dtype and device of another, and do not read its value.
 FACTORIES = {
-    *(
-        getattr(torch.Tensor, f"new_{name}")
-        for name in ("empty", "zeros", "ones", "full", "tensor")
-    ),
-    *(
-        getattr(torch, f"{name}_like")
-        for name in ("empty", "zeros", "ones", "full", "rand", "randn")
-    ),
+    *(getattr(torch.Tensor, f"new_{name}") for name in (*_FILLS, "tensor")),
+    *(getattr(torch, f"{name}_like") for name in (*_FILLS, "rand", "randn")),
 }
 
 
 @dataclass
 class Promise:
-    """What a deferred tensor stands for."""
+    """The value of a pending graph that a deferred tensor stands for."""
 
-    # Its place in the pending graph.
     graph: list[Node]
     value: int
-    # Computes that graph, and so settles the tensor.
-    compute: Callable[[], None]
-    # Where the tensor could not become its value, it stands in for this one.
+    # Flushing it computes the graph, and so settles the tensor.
+    recorder: "Recorder"
+    # The computed value, if the tensor could not become it and goes on standing in for it.
     real: torch.Tensor | None = None
 
 
-# By the tensor's id. Not in its `__dict__`, which subclasses copy from one tensor to another.
+# Promises are kept by the tensor's id, because subclasses copy `__dict__` from tensor to tensor.
 _promises: dict[int, tuple[Promise, weakref.ref[torch.Tensor]]] = {}
 # Its `subclass_results` is a dict while a subclass's `__torch_function__` runs for the recorder.
 thread_state = threading.local()
@@ -63,6 +60,8 @@ class Unrecordable(NoRule):
 
 
 class Deferred(torch.Tensor):
+    """A tensor with a shape, a dtype and a device, but no memory. Using its value computes it."""
+
     # The class that it has once it is computed.
     real_class: type[torch.Tensor] = torch.Tensor
 
@@ -76,7 +75,7 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only from compiled code. If that wants a gradient, `_Tripwire` objects."""
+        """Computes the operands of compiled code. A gradient through that raises an error."""
         if getattr(thread_state, "subclass_results", None) is not None:
             raise Unrecordable
         args, kwargs = torch_compat.map_tensors(
@@ -87,7 +86,7 @@ class Deferred(torch.Tensor):
 
 @cache
 def _deferred_class(real_class: type[torch.Tensor]) -> type[Deferred]:
-    """Its tensors have the subclass's methods and pass for its instances while they wait."""
+    """Returns a deferred class whose tensors have a subclass's methods and pass for instances."""
     if real_class is torch.Tensor:
         return Deferred
     members = {
@@ -98,14 +97,15 @@ def _deferred_class(real_class: type[torch.Tensor]) -> type[Deferred]:
 
 
 def real_class(kind: type) -> type:
+    """Returns the class that a tensor of the class `kind` has once it is computed."""
     return kind.real_class if issubclass(kind, Deferred) else kind
 
 
-class _Tripwire(torch.autograd.Function):
+class _RejectGradient(torch.autograd.Function):
     """Makes a deferred tensor require a gradient, which must never arrive here."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, make: Callable[[], Deferred]) -> Deferred:
+    def forward(ctx: Any, grad_source: torch.Tensor, make: Callable[[], Deferred]) -> Deferred:
         return make()
 
     @staticmethod
@@ -118,21 +118,23 @@ class _Tripwire(torch.autograd.Function):
 
 
 with torch.inference_mode(False):
-    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+    _GRAD_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 
 
 def defer(node: Node, strides: Shape, device: torch.device, kind: type = torch.Tensor) -> Deferred:
-    """`bind` must follow."""
+    """Returns a deferred tensor for a node, which the caller must then `bind`."""
 
     def make() -> Deferred:
         return torch_compat.tensor_without_memory(
             _deferred_class(kind), node.shape, strides, dtype=node.dtype, device=device
         )
 
-    return _Tripwire.apply(_ANCHOR, make) if node.grad else make()
+    return _RejectGradient.apply(_GRAD_SOURCE, make) if node.grad else make()
 
 
-def bind(deferred: Deferred, promise: Promise) -> None:
+def bind(deferred: Deferred, graph: list[Node], value: int, recorder: "Recorder") -> None:
+    """Gives a deferred tensor its promise, for as long as the tensor lives."""
+    promise = Promise(graph, value, recorder)
     # A callback in Python would swallow a Ctrl-C that came while it ran.
     _promises[id(deferred)] = promise, weakref.ref(deferred, partial(_promises.pop, id(deferred)))
 
@@ -142,12 +144,13 @@ def promise_of(deferred: torch.Tensor) -> Promise:
 
 
 def is_pending(tensor: object) -> bool:
+    """Returns whether this is a deferred tensor whose value has yet to be computed."""
     found = _promises.get(id(tensor))
     return found is not None and found[0].real is None
 
 
 def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor that now has the value. `real` must not be used again.
+    """Gives a deferred tensor its value, and returns the tensor to use in place of `real`.
 
     The two objects trade places, so whoever kept the deferred one, in whatever container, holds an
     ordinary tensor. PyTorch allows that only while its own code holds neither.
@@ -168,9 +171,10 @@ def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:
 
 
 def _value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the real tensor for a deferred one, and has it computed first if need be."""
     promise, _ = _promises.get(id(tensor), (None, None))
     if promise and promise.real is None:
-        promise.compute()
+        promise.recorder.flush()
     if not isinstance(tensor, Deferred):
         return tensor
     promise = promise_of(tensor)
@@ -185,7 +189,7 @@ def _value_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def settled(tree: Any, only: set[int] | None = None) -> Any:
-    """The same nested arguments, with the deferred tensors (or those of these ids) computed."""
+    """Returns nested arguments with their deferred tensors (or those of these ids) computed."""
     if isinstance(tree, Deferred):
         return _value_of(tree) if only is None or id(tree) in only else tree
     if type(tree) is slice:

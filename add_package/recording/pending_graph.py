@@ -1,15 +1,14 @@
-"""The calls that have been recorded and not yet computed."""
+"""The graph of the ops that have been recorded and not yet computed."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from add_package import torch_compat
 from add_package.errors import Error
-from add_package.recording.deferred import Deferred, Promise, bind, defer, is_pending, promise_of
+from add_package.recording.deferred import Deferred, bind, defer, is_pending, promise_of, settle
 from add_package.recording.snapshots import Snapshot, same_bits
 from add_package.recording.templates import main_device
 from add_package.tiling.capture import NoRule, RunningStats, Template
@@ -17,23 +16,28 @@ from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape
 from add_package.tiling.rule import RULES
 from add_package.torch_compat import memory
 
+if TYPE_CHECKING:
+    from add_package.recording.recorder import Recorder
+
 
 class Leaf(NamedTuple):
     """A plain operand, with the value that it had when its op was recorded."""
 
-    # Where its gradient goes. For an input, a private copy that also holds the value.
+    # The gradient goes here. For an input, this is a private copy that also holds the value.
     tensor: torch.Tensor
     snapshot: Snapshot | None = None
 
 
 class Guard(NamedTuple):
-    """A tensor that plain PyTorch would have saved for backward."""
+    """A tensor that plain PyTorch would have saved for backward, with its version at the time."""
 
     tensor: torch.Tensor
     version: int
 
 
-class Update(NamedTuple):
+class StatsUpdate(NamedTuple):
+    """An update of BatchNorm's running statistics, which waits until the graph is computed."""
+
     stats: RunningStats
     mean: torch.Tensor
     var: torch.Tensor
@@ -41,29 +45,33 @@ class Update(NamedTuple):
 
 @dataclass
 class PendingGraph:
-    # Computes this graph.
-    compute: Callable[[], None]
-    # Gives a weight's snapshot, or None for an activation.
-    snapshot: Callable[[torch.Tensor], Snapshot | None]
+    """The nodes recorded since the last flush, and what is needed to compute them.
 
+    A value is the index of a node in `graph`, and is the key of every table here. The recorder
+    calls `record` for each op, then `close`, and hands the graph to `RecordedCall.evaluate`, which
+    passes each result to `on_value`.
+    """
+
+    recorder: "Recorder"
     graph: list[Node] = field(default_factory=list)
-    # By value.
     leaves: dict[int, Leaf] = field(default_factory=dict)
     devices: dict[int, torch.device] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
     strides: dict[int, Shape] = field(default_factory=dict)
     guards: dict[int, list[Guard]] = field(default_factory=dict)
-    updates: dict[int, Update] = field(default_factory=dict)
+    updates: dict[int, StatsUpdate] = field(default_factory=dict)
     # For each view, the value whose memory it shares.
     bases: dict[int, int] = field(default_factory=dict)
     # Inputs that are too large for the master, each with where it is.
     placeholders: dict[int, Any] = field(default_factory=dict)
-    # Is given each value as soon as it is computed, and returns the tensor to go on with. A held
-    # value can become its deferred tensor only while no view has been made of it.
-    on_value: Callable[[int, torch.Tensor], torch.Tensor] = field(default=lambda _, x: x)
+    # Whether a deferred tensor could not become its value, and goes on standing in for it.
+    left_stand_ins: bool = False
+    # From `close` until each is settled: the deferred tensors that are still held, latest first.
+    unsettled: dict[int, list[Deferred]] = field(default_factory=dict)
 
     _deferred: list[weakref.ref[Deferred]] = field(default_factory=list)
-    _entered: dict[tuple[int, bool], tuple[Guard, int]] = field(default_factory=dict)
+    # The leaf of each plain operand, by the tensor's id and whether it needs a gradient.
+    _leaf_of: dict[tuple[int, bool], tuple[Guard, int]] = field(default_factory=dict)
     _updated_memory: set[int] = field(default_factory=set)
     # The values that have had more than one deferred tensor.
     _aliased: set[int] = field(default_factory=set)
@@ -71,7 +79,7 @@ class PendingGraph:
     def record(
         self, name: str, template: Template, tensors: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        """Appends a call, and returns its results."""
+        """Appends the nodes of one op, and returns deferred tensors for its results."""
         if template.returns_self:
             self._check_in_place(tensors[0], template.nodes[template.outputs[0].node])
         stats = template.running_stats
@@ -81,7 +89,7 @@ class PendingGraph:
         used = {arg for node in template.nodes for arg in node.args}
         for index, node in enumerate(template.nodes):
             if index < len(tensors):
-                values.append(self._enter(tensors[index], node) if index in used else -1)
+                values.append(self._add_operand(tensors[index], node) if index in used else -1)
                 continue
             values.append(value := len(self.graph))
             self.graph.append(node._replace(args=tuple(values[arg] for arg in node.args)))
@@ -90,14 +98,11 @@ class PendingGraph:
                 self.leaves[value] = Leaf(template.draws[index]())
             elif node.grad:
                 saved = (node.args[place] for place in RULES[node.op].saves)
-                plain = [
-                    tensors[i] for i in saved if i < len(tensors) and not is_pending(tensors[i])
-                ]
-                self.guards[value] = [
-                    Guard(tensor, torch_compat.version(tensor)) for tensor in plain
-                ]
+                operands = (tensors[i] for i in saved if i < len(tensors))
+                plain = (tensor for tensor in operands if not is_pending(tensor))
+                self.guards[value] = [Guard(x, torch_compat.version(x)) for x in plain]
         if stats:
-            update = Update(stats, tensors[stats.mean], tensors[stats.var])
+            update = StatsUpdate(stats, tensors[stats.mean], tensors[stats.var])
             self.updates[values[stats.moments]] = update
             self._updated_memory.update(map(memory, (update.mean, update.var)))
 
@@ -116,16 +121,19 @@ class PendingGraph:
     def placeholder(
         self, node: Node, device: torch.device, place: object, deferred: Deferred | None = None
     ) -> torch.Tensor:
-        """`deferred` is one that has stood for this value in an earlier graph."""
+        """Adds an input whose value is at `place`, and returns a deferred tensor for it.
+
+        `deferred` is one that has stood for this value in an earlier graph.
+        """
         self.placeholders[value := len(self.graph)] = place
         self.graph.append(node._replace(op=INPUT, args=(), attrs=()))
         self.devices[value] = device
-        self.strides[value] = (
-            torch.empty(node.shape, device="meta") if deferred is None else deferred
-        ).stride()
+        like = torch.empty(node.shape, device="meta") if deferred is None else deferred
+        self.strides[value] = like.stride()
         return self._defer(value, deferred)
 
     def can_alias(self, deferred: Deferred) -> bool:
+        """Returns whether `alias` can serve for this tensor without its being computed."""
         if not self.owns(deferred) or self.placeholders:
             return False
         return torch.is_grad_enabled() or not self.graph[promise_of(deferred).value].grad
@@ -139,34 +147,51 @@ class PendingGraph:
     def _defer(self, value: int, deferred: Deferred | None = None) -> torch.Tensor:
         if deferred is None:
             deferred = defer(self.graph[value], self.strides[value], self.devices[value])
-        bind(deferred, Promise(self.graph, value, self.compute))
+        bind(deferred, self.graph, value, self.recorder)
         self._deferred.append(weakref.ref(deferred))
         return deferred
 
     def will_update(self, tensors: list[torch.Tensor]) -> bool:
-        """Whether one of them is a running statistic that a recorded call has yet to update."""
+        """Returns whether one of them is a running statistic that a recorded op will update."""
         if not self._updated_memory:
             return False
         dense = (x for x in tensors if not isinstance(x, Deferred) and x.layout == torch.strided)
         return any(memory(tensor) in self._updated_memory for tensor in dense)
 
     def reads(self, tensor: torch.Tensor) -> bool:
-        return (id(tensor), True) in self._entered
+        """Returns whether this plain tensor is a leaf of the graph that gets a gradient."""
+        return (id(tensor), True) in self._leaf_of
 
     def owns(self, deferred: Deferred) -> bool:
-        """False for one that is settled, or of another call, or of a graph whose run failed."""
+        """Returns False for a tensor that is settled, of another call, or of a failed graph."""
         return promise_of(deferred).graph is self.graph
 
-    def take_deferred(self) -> dict[int, list[Deferred]]:
-        """Returns those that somebody still holds, by value, the latest first."""
-        held: dict[int, list[Deferred]] = {}
-        for deferred in self._held():
-            held.setdefault(self._value_of(deferred), []).insert(0, deferred)
+    def close(self) -> set[int]:
+        """Ends the recording, and returns the values whose deferred tensors somebody holds."""
+        for deferred in self._live_deferred():
+            self.unsettled.setdefault(self._value_of(deferred), []).insert(0, deferred)
         self._deferred.clear()
-        return held
+        return set(self.unsettled)
+
+    def on_value(self, value: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Settles the deferred tensors of a computed value, and returns the tensor to go on with.
+
+        The latest takes the place of `tensor`, and the others become views of it. That works only
+        while no view has been made of `tensor`, so each value must come as soon as it is computed.
+        """
+        for index, deferred in enumerate(self.unsettled.pop(value, [])):
+            with torch.set_grad_enabled(tensor.requires_grad):
+                real = settle(deferred, tensor.view_as(tensor) if index else tensor)
+            self.left_stand_ins |= real is not deferred
+            self.recorder.mark_activations([real])
+            tensor = tensor if index else real
+        return tensor
 
     def _value_of(self, deferred: torch.Tensor) -> int:
-        """A version of torch that slips past `intercepting` must not lose a gradient in silence."""
+        """Returns the value of a deferred tensor.
+
+        A version of torch that slips past `intercepting` must not lose a gradient in silence.
+        """
         value = promise_of(deferred).value
         if deferred.requires_grad and not self.graph[value].grad:
             raise Error(
@@ -175,13 +200,13 @@ class PendingGraph:
             )
         return value
 
-    def _held(self) -> list[Deferred]:
+    def _live_deferred(self) -> list[Deferred]:
         held = [deferred for ref in self._deferred if (deferred := ref()) is not None]
         self._deferred = [*map(weakref.ref, held)]
         return held
 
     def _check_in_place(self, target: torch.Tensor, result: Node) -> None:
-        """In place, a deferred tensor just takes a new value. That must be all there is to it."""
+        """Raises `NoRule` unless an in-place op can simply give its target a new value."""
         if not isinstance(target, Deferred):
             raise NoRule("it changes, in place, a tensor that is on the master")
         changed = promise_of(target).value
@@ -189,29 +214,29 @@ class PendingGraph:
             raise NoRule("it changes a tensor in place, under another grad mode")
         base = self.bases.get(changed, changed)
         if base in self._aliased or base in self.bases.values():
-            others = (promise_of(other).value for other in self._held() if other is not target)
+            others = (
+                promise_of(other).value for other in self._live_deferred() if other is not target
+            )
             if any(self.bases.get(value, value) == base for value in others):
                 raise NoRule("it changes, in place, a tensor that shares its memory with another")
 
-    def _enter(self, tensor: torch.Tensor, node: Node) -> int:
+    def _add_operand(self, tensor: torch.Tensor, node: Node) -> int:
+        """Returns the value of an operand. A plain tensor gets a leaf, unless it has a fresh one."""
         if isinstance(tensor, Deferred):
             return self._value_of(tensor)
         key, version = (id(tensor), node.grad), torch_compat.version(tensor)
-        if key in self._entered:
-            guard, value = self._entered[key]
+        if key in self._leaf_of:
+            guard, value = self._leaf_of[key]
             leaf = self.leaves[value]
             before = leaf.snapshot.tensor if leaf.snapshot else leaf.tensor
-            if (
-                guard.version == version
-                and before.shape == tensor.shape
-                and same_bits(before, tensor)
-            ):
+            is_same_version = guard.version == version and before.shape == tensor.shape
+            if is_same_version and same_bits(before, tensor):
                 return value
-        value, snapshot = len(self.graph), self.snapshot(tensor)
+        value, snapshot = len(self.graph), self.recorder.snapshot_if_weight(tensor)
         # A later change in place would move the tensor in autograd's graph; a copy stays put.
         is_stable = snapshot is not None and (tensor.is_leaf or not node.grad)
         self.leaves[value] = Leaf(tensor if is_stable else tensor.clone(), snapshot)
         self.graph.append(node._replace(op=WEIGHT if snapshot else INPUT))
         self.devices[value] = tensor.device
-        self._entered[key] = Guard(tensor, version), value
+        self._leaf_of[key] = Guard(tensor, version), value
         return value

@@ -1,18 +1,16 @@
-"""Watches the user's own `forward`, and defers every call that has a rule.
+"""Watches the user's own `forward`, and defers every op that has a rule.
 
-Anything else, `.item()` included, first has the recorded part computed and then runs on the master
-as it always would. Calls after it are recorded again.
+Anything else, `.item()` included, first has the recorded part computed (a flush) and then runs on
+the master as it always would. Ops after it are recorded again.
 """
 
 import contextlib
-import dataclasses
 import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import count
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,14 +23,8 @@ from add_package.interrupts import deliver, guarded, interruptible, shielded
 from add_package.recording import subclasses
 from add_package.recording.call import RecordedCall
 from add_package.recording.checkpointing import Recomputation
-from add_package.recording.deferred import (
-    FACTORIES,
-    METADATA,
-    Deferred,
-    is_pending,
-    settle,
-    settled,
-)
+from add_package.recording.containers import tensors_in
+from add_package.recording.deferred import FACTORIES, METADATA, Deferred, is_pending, settled
 from add_package.recording.pending_graph import PendingGraph
 from add_package.recording.snapshots import Snapshot
 from add_package.recording.templates import template_for
@@ -42,34 +34,25 @@ from add_package.tiling.rule import RULES
 from add_package.tiling.rules.convolution import conv, conv_transpose, convolution_flops
 
 # These change where a tensor stands in autograd's graph, which is joined only at the flush.
-_REGRAFTING = {
+_GRAD_SETTERS = {
     torch.Tensor.requires_grad_,
     torch.Tensor.detach_,
     inspect.getattr_static(torch.Tensor, "requires_grad").__set__,
 }
 
 
-def tensors_in(value: Any, *, deep: bool = False) -> list[torch.Tensor]:
-    """`deep` also looks into the records that a model takes and PyTorch's functions do not."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict) or (deep and isinstance(value, Mapping)):
-        value = list(value.values())
-    elif deep and dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    elif deep and isinstance(value, SimpleNamespace):
-        value = list(vars(value).values())
-    if not isinstance(value, list | tuple):
-        return []
-    return [tensor for item in value for tensor in tensors_in(item, deep=deep)]
-
-
 class Recorder(TorchFunctionMode):
-    def __init__(self, context: RecordedCall) -> None:
+    """The mode that sees every op of one distributed call.
+
+    An activation is a tensor that comes from the call's inputs, and any other is a weight. An op on
+    weights alone runs at once.
+    """
+
+    def __init__(self, call: RecordedCall) -> None:
         super().__init__()
-        self._context = context
-        self._pending = PendingGraph(self.flush, self._snapshot)
-        # Plain tensors that come from the call's inputs. Any other is a weight.
+        self._call = call
+        self._pending = PendingGraph(self)
+        # The activations that are plain tensors, by id. A deferred tensor is always one.
         self._activations: dict[int, weakref.ref[torch.Tensor]] = {}
         self._weight_numbers = count()
         self._hooks_at_start = torch_compat.saved_tensor_hooks()
@@ -77,50 +60,53 @@ class Recorder(TorchFunctionMode):
         self._tile_is_checked = False
         # A thread that the model starts may need a deferred tensor, and so flush, at any moment.
         self._lock = threading.RLock()
-        self._busy_threads: set[int] = set()
+        self._paused_threads: set[int] = set()
         self._pid = os.getpid()
         self.left_stand_ins = False
         self.recomputation = Recomputation()
-        context.weights.begin_call()
+        call.weights.begin_call()
 
     @shielded
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Dynamo reads this method when it compiles a function that the recorder has let through.
-        if torch.compiler.is_dynamo_compiling() or func in METADATA or self.is_standing_by:
+        if torch.compiler.is_dynamo_compiling() or func in METADATA or self.is_paused:
             return func(*args, **kwargs)
         try:
-            if func in CAPTURES and (subclass := subclasses.in_charge(types)):
+            if func in CAPTURES and (subclass := subclasses.dispatch_target(types)):
                 result = subclasses.dispatch(self, subclass, func, types, args, kwargs)
                 if any(map(self._is_activation, tensors_in((args, kwargs)))):
-                    self.mark(tensors_in(result))
+                    self.mark_activations(tensors_in(result))
                 return result
             with self.standing_by():
-                return subclasses.noted(func, self._call(func, types, args, kwargs))
+                return subclasses.remember_result(
+                    func, self._record_or_run(func, types, args, kwargs)
+                )
         finally:
             deliver()
 
     @property
-    def is_standing_by(self) -> bool:
-        """During our own work; and in a forked process, such as a DataLoader's."""
-        return threading.get_ident() in self._busy_threads or os.getpid() != self._pid
+    def is_paused(self) -> bool:
+        """Whether ops pass unrecorded: in our own work, and in a fork such as a DataLoader's."""
+        return threading.get_ident() in self._paused_threads or os.getpid() != self._pid
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
-        thread = {threading.get_ident()} - self._busy_threads
-        self._busy_threads.update(thread)
+        """Pauses the recorder in this thread, so that it does not record our own work."""
+        thread = {threading.get_ident()} - self._paused_threads
+        self._paused_threads.update(thread)
         try:
             yield
         finally:
-            self._busy_threads.difference_update(thread)
+            self._paused_threads.difference_update(thread)
 
-    def mark(self, tensors: list[torch.Tensor]) -> None:
+    def mark_activations(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             if not isinstance(tensor, Deferred):
                 self._activations[id(tensor)] = weakref.ref(tensor)
 
     def placeholder(self, node: Node, device: torch.device, place: object) -> torch.Tensor:
-        """An input whose value is in a `place` that only the context's `evaluate` understands."""
+        """Adds an input whose value is in a `place` that only the call's `evaluate` understands."""
         with self.standing_by():
             return self._pending.placeholder(node, device, place)
 
@@ -130,35 +116,25 @@ class Recorder(TorchFunctionMode):
 
     def _flush(self) -> None:
         with self._lock, self.standing_by(), torch_compat.unobserved():
-            pending, self._pending = self._pending, PendingGraph(self.flush, self._snapshot)
-            held = pending.take_deferred()
+            pending, self._pending = self._pending, PendingGraph(self)
+            held = pending.close()
             if not held and not pending.updates:
                 return
-            pending.on_value = lambda value, tensor: self._settle(held.pop(value, []), tensor)
-            values = self._context.evaluate(pending, set(held))
-            if self._context.is_checkpointed:
+            values = self._call.evaluate(pending, held)
+            if self._call.is_checkpointed:
                 self.recomputation.trigger_from(values.values())
-            for value in list(held):
+            for value in list(pending.unsettled):
                 if isinstance(values[value], torch.Tensor):
                     pending.on_value(value, values.pop(value))
-                else:
-                    (deferred,) = held.pop(value)
+                else:  # `infer_into` has kept it out of memory, so it is an input of the next graph.
+                    (deferred,) = pending.unsettled.pop(value)
                     node = pending.graph[value]
                     self._pending.placeholder(node, deferred.device, values[value], deferred)
-
-    def _settle(self, holders: list[Deferred], tensor: torch.Tensor) -> torch.Tensor:
-        """The first takes the tensor's place, and the others become views of it."""
-        for index, deferred in enumerate(holders):
-            with torch.set_grad_enabled(tensor.requires_grad):
-                real = settle(deferred, tensor.view_as(tensor) if index else tensor)
-            self.left_stand_ins |= real is not deferred
-            self.mark([real])
-            tensor = tensor if index else real
-        return tensor
+            self.left_stand_ins |= pending.left_stand_ins
 
     @shielded
     def run_opaque(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        """Runs code that must get, and return, real tensors."""
+        """Runs a custom autograd Function or TorchScript, which must get and return real tensors."""
         with self.standing_by():
             tensors = tensors_in((args, kwargs))
             if self._pending.will_update(tensors):
@@ -170,29 +146,29 @@ class Recorder(TorchFunctionMode):
         finally:
             self._opaque_reason = before
         if any(map(self._is_activation, tensors)):
-            self._context.report.on_master.setdefault(
-                name, "it brings its own forward and backward"
-            )
-            self.mark(tensors_in(result))
+            self._call.report.on_master.setdefault(name, "it brings its own forward and backward")
+            self.mark_activations(tensors_in(result))
         return result
 
     @shielded
     def as_subclass(self, original: Callable[..., Any], tensor: torch.Tensor, kind: type) -> Any:
-        """Stands for `original`, which is `Tensor.as_subclass`."""
+        """Does the work of `original`, which is `Tensor.as_subclass`, without a flush if it can."""
         with self._lock, self.standing_by():
-            can_wait = isinstance(tensor, Deferred) and self._pending.can_alias(tensor)
-            if can_wait and subclasses.can_defer(kind):
+            can_alias = isinstance(tensor, Deferred) and self._pending.can_alias(tensor)
+            if can_alias and subclasses.can_defer(kind):
                 return self._pending.alias(tensor, kind)
             result = original(settled(tensor), kind)
         if self._is_activation(tensor):
-            self.mark([result])
+            self.mark_activations([result])
         return result
 
     def skips_compiling(self, may_skip: bool) -> bool:
-        """A compiled function runs as its own Python code wherever that can be recorded. Inside a
-        checkpoint it must not, because the recomputation will be compiled."""
+        """Returns whether a compiled function is to run as its own Python code, and be recorded.
+
+        Inside a checkpoint it must not, because the recomputation will be compiled.
+        """
         if may_skip and not self._reason_not_to_record():
-            self._context.skipped_compiling = True
+            self._call.skipped_compiling = True
             return True
         self.flush()
         return False
@@ -201,62 +177,66 @@ class Recorder(TorchFunctionMode):
         ref = self._activations.get(id(tensor))
         return isinstance(tensor, Deferred) or (ref is not None and ref() is tensor)
 
-    def _snapshot(self, tensor: torch.Tensor) -> Snapshot | None:
+    def snapshot_if_weight(self, tensor: torch.Tensor) -> Snapshot | None:
+        """Returns a weight's snapshot, or None for an activation."""
         if self._is_activation(tensor):
             return None
         # A computed weight is a new tensor in each call, but comes at the same point of it.
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         key = id(tensor) if is_parameter else ("computed", next(self._weight_numbers))
-        return self._context.weights.snapshot(key, tensor)
+        return self._call.weights.snapshot(key, tensor)
 
-    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record_or_run(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records an op, or else runs it on the master and reports why."""
         tensors = tensors_in((args, kwargs))
         if self._pending.will_update(tensors) or (
-            func in _REGRAFTING and self._pending.reads(args[0])
+            func in _GRAD_SETTERS and self._pending.reads(args[0])
         ):
             self.flush()
         capture = CAPTURES.get(func)
         is_convolution, is_transposed = capture in (conv, conv_transpose), capture is conv_transpose
         if is_convolution:
-            self.mark(tensors[:1])
+            self.mark_activations(tensors[:1])
         if not any(map(self._is_activation, tensors)):
             return interruptible(func, *args, **kwargs)
 
-        name, reason = _name(func), ""
+        name, reason = _op_name(func), ""
         if func in FACTORIES and args and type(args[0]) is Deferred and is_pending(args[0]):
-            like = args[0]
-            blank = torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=like.device
-            )
+            x = args[0]
+            blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
             args = (blank, *args[1:])
         elif func not in FACTORIES:
             try:
                 with self._lock:
-                    return self._record(name, func, types, *self._own(tensors, args, kwargs))
-            except NoRule as refusal:
-                reason = str(refusal)
-        was_waiting = any(map(is_pending, tensors))
+                    operands = self._settle_foreign(tensors, args, kwargs)
+                    return self._record(name, func, types, *operands)
+            except NoRule as no_rule:
+                reason = str(no_rule)
+        was_pending = any(map(is_pending, tensors))
         result = interruptible(func, *settled(args), **settled(kwargs))
         results = tensors_in(result)
-        self.mark(results)
-        if reason and (results or was_waiting):
-            self._context.report.on_master.setdefault(name, reason)
-        if _is_live_batch_norm(func, args, kwargs):
-            self._context.has_norm_on_master = True
-            if self._context.options.norm_group:
-                self._context.ignored.add(f"a BatchNorm did not get norm='tile', because {reason}")
+        self.mark_activations(results)
+        if reason and (results or was_pending):
+            self._call.report.on_master.setdefault(name, reason)
+        if _is_training_batch_norm(func, args, kwargs):
+            self._call.has_norm_on_master = True
+            if self._call.options.norm_group:
+                warning = f"A BatchNorm did not get norm='tile', because {reason}."
+                self._call.ignored_options.add(warning)
         if is_convolution and not result.is_meta:
-            self._context.report._flops[False] += convolution_flops(
+            self._call.report._flops[False] += convolution_flops(
                 tensors[0].shape, tensors[1].shape, result.shape, transposed=is_transposed
             )
         return result
 
-    def _own(self, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The arguments, with the values of deferred tensors that are not of the pending graph."""
+    def _settle_foreign(
+        self, tensors: list[torch.Tensor], args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
+        """Returns the arguments, with the deferred tensors of other graphs computed."""
         foreign = [x for x in tensors if isinstance(x, Deferred) and not self._pending.owns(x)]
         if not foreign:
             return args, kwargs
-        self.mark(settled(foreign))
+        self.mark_activations(settled(foreign))
         return settled((args, kwargs), only=set(map(id, foreign)))
 
     def _reason_not_to_record(self) -> str | None:
@@ -267,13 +247,14 @@ class Recorder(TorchFunctionMode):
         return torch_compat.active_transform()
 
     def _record(self, name: str, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Adds an op to the pending graph and returns its deferred result, or raises `NoRule`."""
         if func not in CAPTURES and not self._opaque_reason:
             raise NoRule("it has no rule")
-        if reason := self._reason_not_to_record() or subclasses.objection(types):
+        if reason := self._reason_not_to_record() or subclasses.reason_not_to_record(types):
             raise NoRule(reason)
         with torch_compat.without_torch_function():
-            template, tensors = template_for(func, args, kwargs, self._context.options.norm_group)
-            self._context.draws_as_plain &= template.draws_as_plain
+            template, tensors = template_for(func, args, kwargs, self._call.options.norm_group)
+            self._call.draws_as_plain &= template.draws_as_plain
             if not template.outputs:
                 return tensors[0]
             if template.outputs[0].is_view and not is_pending(tensors[0]):
@@ -288,7 +269,8 @@ class Recorder(TorchFunctionMode):
         return template.container(results) if template.container else results[0]
 
     def _check_tile(self, template: Template) -> None:
-        tile, last = self._context.options.tile, template.nodes[-1]
+        """Checks `tile` against the first op that has spatial axes."""
+        tile, last = self._call.options.tile, template.nodes[-1]
         if tile and len(tile) > 1 and not self._tile_is_checked:
             axes = RULES[last.op].roles(last).space
             self._tile_is_checked = axes > 0
@@ -298,12 +280,12 @@ class Recorder(TorchFunctionMode):
                 )
 
 
-def _is_live_batch_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_training_batch_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     is_batch_norm = func is F.batch_norm or func is torch.batch_norm
     return is_batch_norm and bool(args[5] if len(args) > 5 else kwargs.get("training"))
 
 
-def _name(func: Any) -> str:
+def _op_name(func: Any) -> str:
     name = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", name)

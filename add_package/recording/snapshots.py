@@ -16,7 +16,8 @@ from add_package.tiling.regions import Region, slices
 from add_package.wire.blob import Blob
 from add_package.wire.tensors import encode, flat_bytes, memory_order
 
-# A copy is dropped when this many calls have not used it.
+# A copy is dropped when this many calls have not used it. Fewer would send the weights of a rarely
+# taken branch again, and more would keep the memory of weights that are gone.
 _IDLE_CALLS = 16
 
 
@@ -26,24 +27,25 @@ class Snapshot:
     def __init__(self, tensor: torch.Tensor) -> None:
         with torch.inference_mode(False):
             self.tensor = tensor.detach().clone()
-        self._form = _form(tensor)
+        self._layout = _layout(tensor)
         self._blobs: dict[Region, Blob] = {}
 
     def matches(self, tensor: torch.Tensor) -> bool:
-        return self._form == _form(tensor) and same_bits(self.tensor, tensor)
+        return self._layout == _layout(tensor) and same_bits(self.tensor, tensor)
 
     def blob(self, region: Region) -> Blob:
+        """Returns a region of the tensor as a blob, which is encoded and hashed only once."""
         if region not in self._blobs:
             self._blobs[region] = encode(self.tensor[slices(region)])
         return self._blobs[region]
 
 
-def _form(tensor: torch.Tensor) -> Hashable:
+def _layout(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """For tensors of one shape and dtype. NaN equals itself here, and 0 does not equal -0."""
+    """Compares two tensors of one shape and dtype. NaN equals itself, and 0 does not equal -0."""
     if memory_order(first) != memory_order(second):
         first, second = first.contiguous(), second.contiguous()
     ours, theirs = flat_bytes(first), flat_bytes(second)
@@ -56,9 +58,10 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class WeightSnapshots:
-    """Of one distributed model."""
+    """Caches the latest snapshot of each weight of one distributed model."""
 
     def __init__(self) -> None:
+        # Each comes with the number of the call that last used it.
         self._snapshots: dict[Hashable, tuple[Snapshot, int]] = {}
         self._manifests: weakref.WeakKeyDictionary[Program, dict[Hashable, Blob]]
         self._manifests = weakref.WeakKeyDictionary()
@@ -66,16 +69,19 @@ class WeightSnapshots:
         self._lock = threading.Lock()
 
     def begin_call(self) -> None:
+        """Counts a call, and from time to time drops the snapshots that are not in use."""
         with self._lock:
             self._calls += 1
             if self._calls % _IDLE_CALLS == 0:
                 oldest = self._calls - _IDLE_CALLS
-                self._snapshots = {
-                    k: kept for k, kept in self._snapshots.items() if kept[1] >= oldest
-                }
+                entries = self._snapshots.items()
+                self._snapshots = {key: entry for key, entry in entries if entry[1] >= oldest}
 
     def snapshot(self, key: Hashable, tensor: torch.Tensor) -> Snapshot:
-        """`key` only says where to look: a wrong one costs a copy, never a stale value."""
+        """Returns a snapshot of the tensor: the cached one, if that still matches.
+
+        `key` only says where to look: a wrong one costs a copy, never a stale value.
+        """
         snapshot, _ = self._snapshots.get(key, (None, 0))
         if snapshot is None or not snapshot.matches(tensor):
             snapshot = Snapshot(tensor)
@@ -86,7 +92,10 @@ class WeightSnapshots:
     def manifest(
         self, program: Program, regions: dict[int, Region], blobs: dict[int, Blob]
     ) -> Blob:
-        """Names the blobs of a program's weights. Kept, so workers keep what they made of it."""
+        """Returns a blob that lists the blobs of a program's weights.
+
+        An unchanged manifest is the same object each time, so workers keep what they made of it.
+        """
         manifest = encode({value: (blobs[value].ref, regions[value]) for value in regions})
         with self._lock:
             kept = self._manifests.setdefault(program, {})

@@ -16,18 +16,18 @@ from torch.overrides import TorchFunctionMode
 from add_package import torch_compat
 from add_package.recording.deferred import Unrecordable, real_class, settled, thread_state
 
-# Those whose `__torch_function__` has turned out to need real tensors.
+# The subclasses whose `__torch_function__` has turned out to need real tensors.
 _unrecordable: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def _overriding(types: Iterable[type]) -> set[Any]:
-    """Of the types that PyTorch found in a call, those that have yet to hear of it."""
+    """Returns the subclasses among an op's types whose `__torch_function__` has yet to run."""
     kinds = {*map(real_class, types)} - {torch.Tensor}
-    return kinds if kinds and torch_compat.subclasses_are_heard() else set()
+    return kinds if kinds and torch_compat.subclasses_are_enabled() else set()
 
 
 def can_defer(kind: Any) -> bool:
-    """Whether a deferred tensor can pass for one of this class, and then become one."""
+    """Returns whether a deferred tensor can pass for one of this class, and then become one."""
     return (
         issubclass(kind, torch.Tensor)
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -39,13 +39,16 @@ def can_defer(kind: Any) -> bool:
 
 
 def _asks_for_exact_classes(kind: Any) -> bool:
-    """`type(x) is cls` would be false of a deferred tensor, whose class only derives from it."""
+    """Returns whether its `__torch_function__` may test a tensor's exact class.
+
+    `type(x) is cls` would be false of a deferred tensor, whose class only derives from it.
+    """
     methods = (vars(base).get("__torch_function__") for base in kind.__mro__)
     codes = [getattr(getattr(method, "__func__", None), "__code__", None) for method in methods]
     return any(code and {"type", "__class__"} & {*code.co_names} for code in codes)
 
 
-def in_charge(types: Iterable[type]) -> Any:
+def dispatch_target(types: Iterable[type]) -> Any:
     """Returns the one subclass to `dispatch` a call to, or None."""
     if len(kinds := _overriding(types)) != 1:
         return None
@@ -53,8 +56,8 @@ def in_charge(types: Iterable[type]) -> Any:
     return kind if can_defer(kind) and inspect.ismethod(kind.__torch_function__) else None
 
 
-def objection(types: Iterable[type]) -> str | None:
-    """Says why a call that no subclass is `in_charge` of cannot be recorded, if it cannot."""
+def reason_not_to_record(types: Iterable[type]) -> str | None:
+    """Says why an op without a `dispatch_target` cannot be recorded, or returns None if it can."""
     names = " and ".join(sorted(kind.__name__ for kind in _overriding(types)))
     return f"an operand is a {names}, which needs real tensors" if names else None
 
@@ -81,7 +84,7 @@ def dispatch(
     return func(*args, **kwargs)  # PyTorch then says that the subclass does not support it.
 
 
-def noted(func: Any, result: Any) -> Any:
+def remember_result(func: Any, result: Any) -> Any:
     """Keeps the result of an op that a subclass has made, until its `dispatch` is over."""
     if (results := getattr(thread_state, "subclass_results", None)) is not None:
         results.setdefault(func, result)

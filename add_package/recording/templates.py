@@ -1,4 +1,4 @@
-"""From a call's actual arguments to its cached template."""
+"""Finds the template of an op, which is the nodes that it adds to a graph, and caches it."""
 
 import contextlib
 import numbers
@@ -12,12 +12,19 @@ from add_package.tiling.capture import Call, Invalid, NoRule, Operand, Signature
 from add_package.wire.tensors import can_travel
 
 _CONSTANTS = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format)
+# The limit bounds memory when input shapes keep changing. It must exceed the distinct ops of a deep
+# network, or every call would build its templates again.
 _MAX_CACHED = 8192
+# An op that has no template is cached as the reason.
 _cache: dict[Hashable, Template | str] = {}
 
 
-class _Arguments:
-    """Not a recursive closure, whose cycle would keep tensors alive that the user has dropped."""
+class _ArgumentDescriber:
+    """Replaces the tensors in an op's arguments by `Operand`s, and builds the op's cache key.
+
+    It is a class because a recursive closure is a reference cycle, which would keep tensors alive
+    that the user has dropped.
+    """
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -52,32 +59,34 @@ class _Arguments:
 def template_for(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], norm_group: int | None
 ) -> tuple[Template, list[torch.Tensor]]:
-    """With the call's tensors, in the template's order.
+    """Returns the op's template, and its tensors in the template's order.
 
     Raises `NoRule`; or, for a call that is a mistake, what plain PyTorch raises.
     """
-    seen = _Arguments()
-    args, kwargs = seen.describe(args), {name: seen.describe(item) for name, item in kwargs.items()}
-    tensors = seen.tensors
+    describer = _ArgumentDescriber()
+    args, kwargs = (
+        describer.describe(args),
+        {name: describer.describe(item) for name, item in kwargs.items()},
+    )
+    tensors = describer.tensors
     kind = main_device(tensors).type
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     autocast = torch.get_autocast_dtype(kind) if casts else None
     settings = torch.is_grad_enabled(), autocast, norm_group
-    full_key = function, *seen.key, *kwargs, *settings, torch.get_default_dtype()
+    full_key = function, *describer.key, *kwargs, *settings, torch.get_default_dtype()
     found = _cache.get(full_key)
     if found is None:
         if len(_cache) >= _MAX_CACHED:
             _cache.clear()
-        found = _cache[full_key] = _build(
-            Signature(function, args, kwargs, seen.operands, *settings), tensors
-        )
+        signature = Signature(function, args, kwargs, describer.operands, *settings)
+        found = _cache[full_key] = _build(signature, tensors)
     if isinstance(found, str):
         raise NoRule(found)
     return found, tensors
 
 
 def main_device(tensors: list[torch.Tensor]) -> torch.device:
-    """A number on the CPU may go with tensors anywhere."""
+    """Returns the device on which an op runs. A scalar on the CPU may go with tensors anywhere."""
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
@@ -93,17 +102,18 @@ def _operand(index: int, tensor: torch.Tensor) -> Operand:
 
 
 def _build(signature: Signature, tensors: list[torch.Tensor]) -> Template | str:
+    """Returns a new template, or the reason that there is none."""
     try:
         return Call(signature).build()
-    except Invalid as doubt:
-        reason = str(doubt)
-    except NoRule as refusal:
-        return str(refusal)
-    _raise_if_mistaken(signature, tensors)
+    except Invalid as invalid:
+        reason = str(invalid)
+    except NoRule as no_rule:
+        return str(no_rule)
+    _raise_if_invalid(signature, tensors)
     return reason
 
 
-def _raise_if_mistaken(signature: Signature, tensors: list[torch.Tensor]) -> None:
+def _raise_if_invalid(signature: Signature, tensors: list[torch.Tensor]) -> None:
     """Lets PyTorch reject a call in its own words before any job is queued.
 
     Ones stand in for the operands that have no value yet. So the call is not tried if one of those
@@ -125,5 +135,5 @@ def _raise_if_mistaken(signature: Signature, tensors: list[torch.Tensor]) -> Non
 
 
 def _copy(tensor: torch.Tensor, like: Operand) -> torch.Tensor:
-    """With its strides, which decide whether a view is possible."""
+    """Copies a tensor with its strides, which decide whether a view is possible."""
     return tensor.clone() if 0 in like.strides else like.empty().copy_(tensor)

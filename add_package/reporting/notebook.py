@@ -1,19 +1,22 @@
-"""`last_run` in a notebook: its figures, and a row with a small timeline for each worker.
+"""Shows `last_run` in a notebook: its figures, and a row with a timeline for each worker.
 
 Styles are inline and text takes the notebook's own colour, so that it suits any theme.
 """
 
 from collections import defaultdict
 from html import escape
+from itertools import groupby
 
 from add_package.reporting.trace import COMPUTE, MASTER, Slice
 
-# The dashboard's.
+# These are the dashboard's colours.
 _COMPUTING, _TRANSFERRING, _WAITING = "#2f7fd1", "#e69f00", "#8883"
+# The width of a timeline, which leaves room for the other columns in a notebook cell.
 _PIXELS = 360
 
 
 def as_html(lines: list[str], jobs_by_worker: dict[str, int], slices: list[Slice]) -> str:
+    """Returns the report's lines, and a table of the workers if any had a job."""
     headline, *rest = map(escape, lines)
     text = "<br>".join([f"<b>{headline}</b>", *rest])
     if not jobs_by_worker:
@@ -47,16 +50,15 @@ def _total(parts: list[Slice]) -> str:
 
 
 def _timeline(computing: list[Slice], transferring: list[Slice], seconds: float) -> str:
-    """One gradient with hard stops, whose size does not grow with the number of jobs."""
+    """Draws a timeline as one CSS gradient, whose size does not grow with the number of jobs."""
     colours = [_WAITING] * _PIXELS
     for colour, parts in ((_TRANSFERRING, transferring), (_COMPUTING, computing)):
         for part in parts:
             first, last = (round(moment / seconds * _PIXELS) for moment in (part.start, part.end))
             colours[first:last] = [colour] * (last - first)
-    stops, start = [], 0
-    for end in range(1, _PIXELS + 1):
-        if end == _PIXELS or colours[end] != colours[start]:
-            stops.append(f"{colours[start]} {start}px {end}px")
-            start = end
+    stops, end = [], 0
+    for colour, pixels in groupby(colours[:_PIXELS]):
+        start, end = end, end + len(list(pixels))
+        stops.append(f"{colour} {start}px {end}px")
     background = f"linear-gradient(to right,{','.join(stops)})"
     return f'<div style="width:{_PIXELS}px;height:14px;background:{background}"></div>'

@@ -5,21 +5,24 @@ import threading
 import time
 from typing import Any
 
+# Work that ends sooner gets no bar, which would only flicker. A longer wait would look like a hang.
 _DELAY_SECONDS = 1.0
 
 
 class Progress:
+    """A tqdm bar on stderr, which appears only once the work has lasted for a while."""
+
     def __init__(self, name: str, total: int | None, unit: str) -> None:
         self._options = {"desc": name, "total": total, "unit": unit}
         self._started: float | None = time.monotonic()
         self._bar: Any = None
 
     def show(self, done: int, note: str = "") -> None:
-        """Cheap enough to call for every item. Quick work never gets a bar."""
+        """Sets how many items are done. It is cheap enough to call for every item."""
         if self._bar is None:
             if self._started is None or time.monotonic() - self._started < _DELAY_SECONDS:
                 return
-            if not _is_watched():
+            if not _is_interactive():
                 self._started = None
                 return
             self._bar = _new_bar(initial=done, **self._options)
@@ -33,8 +36,10 @@ class Progress:
         self._bar = self._started = None
 
 
-def _is_watched() -> bool:
-    is_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+def _is_interactive() -> bool:
+    """Returns whether this is a notebook, or stderr is a terminal."""
+    ipython = sys.modules.get("IPython")  # A notebook has imported it, and a script need not.
+    is_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
     return is_notebook or bool(sys.stderr and sys.stderr.isatty())
 
 
