@@ -40,7 +40,7 @@ class LocalCache:
         self._decisions: dict[Hashable, _LocalDecision] = {}
 
     def signature(self, arguments: Any) -> Hashable:
-        """Returns the cache key of a call. A wrong match costs only speed: the model itself runs."""
+        """Returns the cache key of a call. A wrong match costs only speed: the model runs."""
         tensors = tensors_in(arguments, deep=True)
         forms = ((x.shape, x.dtype, x.device) for x in tensors if not x.is_nested)
         return self._model.training, torch.is_grad_enabled(), *forms

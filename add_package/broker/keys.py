@@ -1,7 +1,7 @@
 """Every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raised whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 3
+PROTOCOL = 4
 # A worker or a master that was silent for this long is gone: its leases or jobs no longer count.
 LEASE_MS = 10_000
 # Every key expires this long after its owner's last heartbeat.

@@ -221,7 +221,7 @@ class PendingGraph:
                 raise NoRule("it changes, in place, a tensor that shares its memory with another")
 
     def _add_operand(self, tensor: torch.Tensor, node: Node) -> int:
-        """Returns the value of an operand. A plain tensor gets a leaf, unless it has a fresh one."""
+        """Returns the value of an operand. A plain tensor without a fresh leaf gets one."""
         if isinstance(tensor, Deferred):
             return self._value_of(tensor)
         key, version = (id(tensor), node.grad), torch_compat.version(tensor)

@@ -126,7 +126,7 @@ class Recorder(TorchFunctionMode):
             for value in list(pending.unsettled):
                 if isinstance(values[value], torch.Tensor):
                     pending.on_value(value, values.pop(value))
-                else:  # `infer_into` has kept it out of memory, so it is an input of the next graph.
+                else:  # `infer_into` has kept it out of memory, so the next graph takes it in.
                     (deferred,) = pending.unsettled.pop(value)
                     node = pending.graph[value]
                     self._pending.placeholder(node, deferred.device, values[value], deferred)
@@ -134,7 +134,7 @@ class Recorder(TorchFunctionMode):
 
     @shielded
     def run_opaque(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        """Runs a custom autograd Function or TorchScript, which must get and return real tensors."""
+        """Runs a custom autograd Function or TorchScript, which takes and gives real tensors."""
         with self.standing_by():
             tensors = tensors_in((args, kwargs))
             if self._pending.will_update(tensors):
