@@ -2,6 +2,7 @@
 
     python scripts/run.py demo [OPTION ...]    any add-package command
     python scripts/run.py test [OPTION ...]    the tests; the options go to pytest
+    python scripts/run.py test --quick         only those of tiles, in under two minutes
     python scripts/run.py lint                 ruff, mypy and import-linter
     python scripts/run.py gpu                  the GPU tests and the GPU benchmarks
 
@@ -27,6 +28,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # What the figures in the docs were measured with. Installed only where there is no torch.
 TESTED_TORCH = "torch==2.13.0"
+# What `test --quick` runs: every op and barrier, the planner, tiles through real Redis and
+# workers, and a worker that is killed in a tile.
+QUICK_TESTS = [
+    "tests/tiling",
+    "tests/planning",
+    "tests/execution/test_tiles.py",
+    "tests/execution/test_scheduler.py",
+    "tests/execution/test_tile_faults.py::test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts",
+]
 
 
 class Environment:
@@ -158,6 +168,15 @@ def choose_environment(arguments: "list[str]") -> "tuple[Environment, list[str]]
     return PinnedEnvironment(chosen.torch), others
 
 
+def pytest_arguments(options: "list[str]") -> "list[str]":
+    """Returns pytest's arguments. One file runs in one process, because a second would idle."""
+    if "--quick" in options:
+        options = [*(option for option in options if option != "--quick"), *QUICK_TESTS]
+    paths = {option.split("::")[0] for option in options if re.match(r"(\.[/\\])?tests\b", option)}
+    is_one_file = len(paths) == 1 and paths.pop().endswith(".py")
+    return options if is_one_file else ["-n", "2", "--dist", "loadgroup", *options]
+
+
 def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"This is Python {sys.version.split()[0]}. Install 3.11 or later from python.org.")
@@ -167,7 +186,7 @@ def main() -> int:
         return 0 if arguments else 2
     verb, *options = arguments
     steps = {
-        "test": [["-m", "pytest", "-n", "2", "--dist", "loadgroup", *options]],
+        "test": [["-m", "pytest", *pytest_arguments(options)]],
         "gpu": [
             ["-m", "pytest", "-m", "gpu"],
             ["benchmarks/one_machine.py", "--device", "gpu"],

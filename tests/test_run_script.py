@@ -84,6 +84,15 @@ def test_it_never_runs_on_another_torch_than_the_one_asked_for(script, asked, in
     assert not any("pytest" in command for command in script.commands)
 
 
+def test_quick_names_tests_that_exist_and_one_file_gets_one_process(script):
+    pytest_options = run(script, "test", "--quick", "-x")[-1][3:]
+    assert pytest_options == ["-n", "2", "--dist", "loadgroup", "-x", *script.QUICK_TESTS]
+    for path, _, name in (test.partition("::") for test in script.QUICK_TESTS):
+        assert f"def {name}(" in (ROOT / path).read_text() if name else (ROOT / path).exists()
+    one_op = ["tests/tiling/test_ops.py", "-k", "tril"]
+    assert run(script, "test", *one_op)[-1][3:] == one_op
+
+
 def test_it_asks_the_environment_itself_for_its_torch(script):
     environment = script.Environment(Path(sys.prefix))
     environment.python = sys.executable

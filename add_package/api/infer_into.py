@@ -18,7 +18,8 @@ from add_package.api.casting import Cast
 from add_package.api.wrapper import Distributed
 from add_package.errors import BadOption, BadType, Error
 from add_package.execution.context import Context
-from add_package.execution.evaluation import device_of, note_where, request_for, smaller_placements
+from add_package.execution.evaluation import device_of, note_where, request_for
+from add_package.execution.graph_runner import smaller_placements
 from add_package.execution.passes import Passes
 from add_package.execution.stage_runner import TileTooLarge
 from add_package.planning.plan import Placement

@@ -18,22 +18,24 @@ from add_package.tiling.graph import Shape, ancestors
 from add_package.tiling.program import Program
 
 
-def run_here(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+def run_on_master(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    """Computes a program whole, with PyTorch's own ops and autograd."""
     tensors = {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # Puts it back after an interrupt.
         return interruptible(run_whole, program, tensors)
 
 
 def _as_recorded(program: Program, value: int, leaf: Leaf) -> torch.Tensor:
+    """Returns a leaf's tensor, with the value that it had when its op was recorded."""
     if leaf.snapshot is None:
         return leaf.tensor
     if program.graph[value].grad:
-        return _Earlier.apply(leaf.tensor, [leaf.snapshot.tensor])
+        return _SnapshotValue.apply(leaf.tensor, [leaf.snapshot.tensor])
     return leaf.snapshot.tensor
 
 
-class _Earlier(torch.autograd.Function):
-    """A weight with the value that it once had."""
+class _SnapshotValue(torch.autograd.Function):
+    """Has a snapshot's value in forward, and passes its gradient to the weight itself."""
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, earlier: list[torch.Tensor]) -> torch.Tensor:
@@ -44,20 +46,24 @@ class _Earlier(torch.autograd.Function):
         return gradients[0], None
 
 
-def run_here_leanly(program: Program, leaves: dict[int, Leaf]) -> Tensors:
-    """As `run_here`, but keeps no activation, and computes them again in backward."""
+def run_checkpointed(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+    """Does as `run_on_master`, but keeps no activation: backward computes them again."""
     trained = [value for value in leaves if program.graph[value].grad]
-    outputs = _Lean.apply(program, leaves, trained, *(leaves[value].tensor for value in trained))
+    outputs = _Checkpointed.apply(
+        program, leaves, trained, *(leaves[value].tensor for value in trained)
+    )
     return dict(zip(program.outputs, outputs, strict=True))
 
 
-class _Lean(torch.autograd.Function):
+class _Checkpointed(torch.autograd.Function):
+    """Activation checkpointing that saves no tensor, so the user's own checkpoint sees none."""
+
     @staticmethod
     def forward(ctx: Any, program: Program, leaves: Any, trained: list[int], *edges: Any) -> Any:
         ctx.parts = program, leaves, trained
         ctx.set_materialize_grads(False)
         values = {v: (leaf.snapshot or leaf).tensor.detach() for v, leaf in leaves.items()}
-        found = run_here(program, {value: Leaf(tensor) for value, tensor in values.items()})
+        found = run_on_master(program, {value: Leaf(tensor) for value, tensor in values.items()})
         # Copies, because a rule may return a view of its operand.
         outputs = {value: found[value].clone() for value in program.outputs}
         ctx.mark_non_differentiable(*(x for v, x in outputs.items() if not program.graph[v].grad))
@@ -68,11 +74,13 @@ class _Lean(torch.autograd.Function):
         program, leaves, trained = ctx.parts
         given = {v: g for v, g in zip(program.outputs, gradients, strict=True) if g is not None}
         with torch_compat.unobserved(), hidden_from_hooks():
-            found = _computed_again(partial(run_here, program), leaves, trained, given)
+            found = _gradients_by_recomputing(
+                partial(run_on_master, program), leaves, trained, given
+            )
         return None, None, None, *map(found.get, trained)
 
 
-def _computed_again(
+def _gradients_by_recomputing(
     run: Callable[[dict[int, Leaf]], Tensors],
     leaves: dict[int, Leaf],
     trained: list[int],
@@ -96,7 +104,10 @@ def _computed_again(
 
 
 class RemoteSegment:
-    """Lives as long as autograd's graph does, and lets go of its tensors when that would."""
+    """A run on the workers, as autograd sees it.
+
+    It lives as long as autograd's graph does, and frees its tensors when that graph would.
+    """
 
     def __init__(
         self,
@@ -105,28 +116,32 @@ class RemoteSegment:
         guards: dict[int, list[Guard]],
         in_smaller_tiles: Callable[[dict[int, Leaf]], Tensors],
     ) -> None:
+        """`in_smaller_tiles` computes the run by a new plan, if backward runs out of memory."""
         self.report, self.program = passes.report, passes.program
         self._leaves, self._guards, self._in_smaller_tiles = leaves, guards, in_smaller_tiles
         self._trained = [value for value in leaves if self.program.graph[value].grad]
         self._passes: Passes | None = passes
-        # The values whose part of the graph a backward pass has used up.
-        self._spent: set[int] = set()
+        # The values whose part of the graph a backward pass has freed.
+        self._freed: set[int] = set()
 
     def run(self, strides: dict[int, Shape], devices: dict[int, torch.device]) -> Tensors:
+        """Returns the run's outputs, with a `grad_fn` that leads to `backward`."""
         edges = [self._leaves[value].tensor for value in self._trained]
         return dict(
-            zip(self.program.outputs, _Remote.apply(self, strides, devices, *edges), strict=True)
+            zip(self.program.outputs, _OnWorkers.apply(self, strides, devices, *edges), strict=True)
         )
 
     def forward(
         self, strides: dict[int, Shape], devices: dict[int, torch.device]
     ) -> list[torch.Tensor]:
+        """Has the workers compute the outputs, and puts each on its device."""
         assert self._passes
         inputs = {value: self._leaves[value].tensor.detach() for value in self.program.inputs}
         outputs = self._passes.forward(inputs, strides)
         return [outputs[value].to(devices[value]) for value in self.program.outputs]
 
     def backward(self, gradients: Tensors) -> list[torch.Tensor | None]:
+        """Returns the gradient of each leaf that needs one, given those of the outputs."""
         with torch_compat.unobserved(), hidden_from_hooks(), self.report._timing():
             return self._backward(gradients)
 
@@ -139,28 +154,28 @@ class RemoteSegment:
         assert self._passes
         if torch.is_grad_enabled():
             self.report.on_master["backward"] = "create_graph=True asks for a second derivative"
-            found = _computed_again(
-                partial(run_here, self.program), self._leaves, self._trained, gradients
+            found = _gradients_by_recomputing(
+                partial(run_on_master, self.program), self._leaves, self._trained, gradients
             )
         else:
             try:
                 found = self._passes.backward(gradients)
                 found = {v: g.to(self._leaves[v].tensor.device) for v, g in found.items()}
             except TileTooLarge:
-                found = _computed_again(
+                found = _gradients_by_recomputing(
                     self._in_smaller_tiles, self._leaves, self._trained, gradients
                 )
         if not torch_compat.graph_is_retained():
-            self._spent |= reached
+            self._freed |= reached
             ends = (value for value in self.program.outputs if graph[value].grad)
-            if all(ancestors(graph, [end], by_gradient=True) & self._spent for end in ends):
+            if all(ancestors(graph, [end], by_gradient=True) & self._freed for end in ends):
                 self._passes, self._leaves, self._guards = None, {}, {}
                 del self._in_smaller_tiles
         return [found.get(value) for value in self._trained]
 
     def _check(self, reached: set[int]) -> None:
-        """The two mistakes that plain PyTorch reports here, with the same type and first words."""
-        if reached & self._spent:
+        """Raises the two errors that plain PyTorch would, with the same type and first words."""
+        if reached & self._freed:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors were "
                 "freed. Specify retain_graph=True in the first backward pass."
@@ -176,7 +191,9 @@ class RemoteSegment:
                 )
 
 
-class _Remote(torch.autograd.Function):
+class _OnWorkers(torch.autograd.Function):
+    """The one node in autograd's graph that stands for a whole run."""
+
     @staticmethod
     def forward(ctx: Any, segment: RemoteSegment, strides: Any, devices: Any, *edges: Any) -> Any:
         ctx.segment, program = segment, segment.program

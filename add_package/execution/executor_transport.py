@@ -1,4 +1,4 @@
-"""Tile jobs on somebody else's Executor, such as Dask's. It schedules; we only pack and unpack.
+"""Sends tile jobs to another system's Executor, such as Dask's, which schedules them itself.
 
 Its workers keep nothing of a tile, so barriers run on the master and backward recomputes. They do
 keep weights, and say when they lack them. Dask scatters new weights ahead of the first jobs.
@@ -23,6 +23,8 @@ from add_package.wire.packing import pack, unpack
 
 
 class ExecutorTransport(Transport):
+    """Makes each job a call of `executor_worker.run_tile`."""
+
     keeps_state = False
 
     def __init__(self, executor: Executor) -> None:
@@ -51,11 +53,9 @@ class ExecutorTransport(Transport):
         self._send(submission, with_weights=False)
 
     def _send(self, submission: Submission, *, with_weights: bool) -> None:
-        weights = [
-            b
-            for b in submission.shared
-            if with_weights or (self._dask and b not in self._delivered)
-        ]
+        """Submits a job with its inputs, and with its weights if a worker is known to lack them."""
+        new_to_dask = (b for b in submission.shared if self._dask and b not in self._delivered)
+        weights = list(submission.shared if with_weights else new_to_dask)
         sent = [*submission.inputs, *submission.spare, *(() if self._dask else weights)]
         blobs: list[Any] = [blob.join().obj for blob in sent]
         submission.bytes_sent += sum(blob.ref.size for blob in sent)
@@ -78,7 +78,7 @@ class ExecutorTransport(Transport):
         )
 
     def _is_scattered(self, blob: Blob) -> bool:
-        """Dask cannot make scattered data again when it has lost it."""
+        """Whether Dask still has the blob. It cannot make scattered data again once it is lost."""
         return blob in self._scattered and self._scattered[blob].status == "finished"
 
     def cancel(self, submissions: Iterable[Submission]) -> None:
@@ -87,6 +87,7 @@ class ExecutorTransport(Transport):
                 future.cancel()
 
     def _done(self, submission: Submission, had_weights: bool, future: Future[Any]) -> None:
+        """Completes a job, or sends it once more if its worker lacked the weights."""
         if not self._futures.pop(submission, None):
             return
         try:

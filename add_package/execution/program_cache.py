@@ -1,4 +1,4 @@
-"""A program with its weights, ready on the device. Fetched once, and cached by content hash."""
+"""Keeps programs and their weights on a worker's device, so that each is fetched only once."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,6 +19,8 @@ from add_package.worker.handler import JobInputs
 
 
 class LoadedProgram:
+    """A program, with those of its weights that are on the device so far."""
+
     def __init__(self, program: Program, manifest: dict[int, Any], device: Device) -> None:
         """The manifest says, for each weight, which blob holds which region of it."""
         self.program, self.device = program, device
@@ -29,7 +31,7 @@ class LoadedProgram:
 
     @property
     def weights(self) -> dict[int, Part]:
-        """Those that have arrived, for the computing thread."""
+        """The weights that have arrived, as autograd leaves. Only the computing thread asks."""
         for value in self.arrived.copy().keys() - self._weights.keys():
             node, tensor = self.program.graph[value], self.arrived[value].to(self.device.torch)
             leaf = tensor.detach().requires_grad_(node.grad)
@@ -45,6 +47,7 @@ class LoadedProgram:
 
     @cached_property
     def shortcuts(self) -> Shortcuts:
+        """The fused and repacked ops that inference uses, made once for these weights."""
         return shortcuts(self.program, self.weights)
 
 
@@ -58,9 +61,7 @@ class ProgramCache:
         """Returns a program with the weights of its first `stages`. It fetches what is missing."""
         key = manifest.digest, program.digest
         if not (loaded := self.cache.get(key, inputs.master)):
-            decoded: Program = self._cached([program], "program", inputs, Program.from_data)[
-                program
-            ]
+            (decoded,) = self._cached([program], "program", inputs, Program.from_data).values()
             is_supported = all(self._device.supports(node.dtype) for node in decoded.graph)
             table = decode(inputs.fetch_shared([manifest])[manifest])
             loaded = LoadedProgram(decoded, table, self._device if is_supported else Device("cpu"))

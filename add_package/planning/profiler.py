@@ -1,4 +1,4 @@
-"""How fast a cluster's workers and links are: probed when first needed, corrected by real tiles."""
+"""Keeps the speeds of a cluster's workers and links: probed at first, corrected by real tiles."""
 
 import contextlib
 import math
@@ -22,23 +22,36 @@ from add_package.worker.devices import Device
 from add_package.worker.probe import measure_link, probe
 from add_package.worker.probe_handler import measure_speed
 
-# What was measured of a worker is forgotten when it has had no work for this long.
+# A worker's speed is forgotten after this long without work, in which a laptop may have cooled
+# down or gone on battery. Probing again costs a fraction of a second.
 _FRESH_SECONDS = 120.0
-# For how long a worker counts as short of memory, and as slow once it has been overtaken.
-_TIGHT_SECONDS, _STRAGGLING_SECONDS = 300.0, 10.0
+# A worker that ran out of memory counts as short of it for this long. Another program may hold the
+# memory for minutes, and each try with large tiles that fails costs a pass.
+_LOW_MEMORY_SECONDS = 300.0
+# A worker that was overtaken counts as this many times slower, for this long: enough to keep the
+# next few calls from waiting for it, and short because the cause has often passed.
+_STRAGGLER_SLOWDOWN, _STRAGGLER_SECONDS = 4, 10.0
+# A probe takes a fraction of this, so a worker that has not answered by then is busy.
 _PROBE_WAIT_SECONDS = 3.0
-# For each byte: what hashing, encrypting and copying add to a probe.
-_STATIONS_SECONDS = 1e-8
+# What hashing, encrypting and copying add to each byte of a probe, which does them in turn.
+_PROCESSING_SECONDS_PER_BYTE = 1e-8
 # Shorter timings are mostly noise.
 _MIN_TIMING_SECONDS = 0.25
-# Less effort than this is done on any CPU before a job would be back.
+# A timing moves a speed by this share of their difference, to damp noise. Beyond that ratio's
+# logarithm (1.65 times), the difference is taken as a real change, and counts in full.
+_TIMING_WEIGHT, _REAL_CHANGE = 0.6, 0.5
+# A core of `_CPU_FLOPS` does this much in 12 ms, of which a round trip would leave little to gain.
 _TRIVIAL_EFFORT = 5e8
-# The master's own effort, for each node that it records and each byte of weights that it compares.
+# The master's own effort for each node that it records, and each byte of weights that it compares.
+# On a core of `_CPU_FLOPS`, they come to 0.25 ms a node and 5 GB/s.
 _RECORDING_EFFORT, _COMPARING_EFFORT = 1e7, 8
+# Workers within this ratio share one list. With more, the slowest one's last tile delays the end.
 _ALIKE_RATIO = 1.5
+# A job is raced after this much silence. Wi-Fi alone makes pauses of some tenths of a second.
 _SILENT_SECONDS = 1.0
+# A link that was not measured is assumed to be poor Wi-Fi, so that no job is raced too early.
 _SLOW_BYTES_PER_SECOND = 2e6
-# Until there is a measurement.
+# Round figures that stand until there is a measurement: one core, a laptop's GPU, and good Wi-Fi.
 _CPU_FLOPS, _GPU_FLOPS, _BYTES_PER_SECOND, _LATENCY = 4e10, 4e12, 5e7, 0.003
 
 
@@ -54,17 +67,21 @@ class WorkerProfile(NamedTuple):
     memory: int
     flops: float
     bytes_per_second: float
-    # Of a job that does nothing.
+    # The seconds that a job takes which does nothing.
     latency: float
 
     @property
     def seconds_per_weight_byte(self) -> float:
-        """Less than a probe's: weights flow through all stations at once, or through a file."""
+        """The time for a byte of weights. It is less than for a probe, because weights are
+        hashed, encrypted and sent in a pipeline, or go through a file on the master's own host."""
         probed = 1 / self.bytes_per_second
-        return max(probed - _STATIONS_SECONDS, probed / 2) if self.is_remote else probed / 3
+        return (
+            max(probed - _PROCESSING_SECONDS_PER_BYTE, probed / 2) if self.is_remote else probed / 3
+        )
 
     @property
     def machine(self) -> cost.Machine:
+        """The cost model's figures for this kind of worker."""
         return cost.GPU if self.is_gpu else cost.CPU_WORKER
 
 
@@ -80,10 +97,10 @@ class Profiler:
     def __init__(self, transport: Transport) -> None:
         self._transport = weakref.ref(transport)
         self.workers_keep_state = transport.keeps_state
-        # By worker id.
+        # These five are keyed by, or hold, the ids of workers.
         self._flops: dict[str, float] = {}
-        self._heard: dict[str, float] = {}
-        self._straggling: dict[str, float] = {}
+        self._measured_at: dict[str, float] = {}
+        self._slow_until: dict[str, float] = {}
         self._allowed: set[str] = set()
         self._probed: set[str] = set()
         # By worker name: the memory that it has turned out to have, and until when that counts.
@@ -93,15 +110,15 @@ class Profiler:
         self._probing = threading.Lock()
 
     def profiles(self) -> list[WorkerProfile]:
-        """The workers that are ready; or else those that are starting."""
+        """Returns the profiles of the workers that are ready, or else of those that start."""
         transport = self._transport()
         assert transport
         workers = [w for w in transport.workers if w.protocol == PROTOCOL and not w.is_relief]
         workers = [worker for worker in workers if worker.ready] or workers
         listed = {worker.id for worker in workers}
-        for known, heard in list(self._heard.items()):
-            if known not in listed or time.monotonic() - heard > _FRESH_SECONDS:
-                self._heard.pop(known, None)
+        for known, measured_at in list(self._measured_at.items()):
+            if known not in listed or time.monotonic() - measured_at > _FRESH_SECONDS:
+                self._measured_at.pop(known, None)
                 self._flops.pop(known, None)
                 self._probed.discard(known)
         allowed = self._allowed or listed
@@ -113,7 +130,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def restricted_to(self, worker_ids: set[str]) -> Iterator[None]:
-        """For benchmarks of a part of the cluster."""
+        """Hides all other workers from the planner, so that `bench` can time a part of them."""
         self._allowed = worker_ids
         try:
             yield
@@ -132,15 +149,16 @@ class Profiler:
         is_remote = not (is_at_center and worker.is_at_center)
         link = self._links.get(worker.host, (_BYTES_PER_SECOND, _LATENCY))
         flops = self._flops.get(worker.id, nominal)
-        flops /= 4 if time.monotonic() < self._straggling.get(worker.id, 0) else 1
+        flops /= _STRAGGLER_SLOWDOWN if time.monotonic() < self._slow_until.get(worker.id, 0) else 1
         return WorkerProfile(
             worker.id, worker.name, worker.host, is_gpu, is_remote, memory, flops, *link
         )
 
     def note(self, timings: dict[WorkerProfile, tuple[float, float]]) -> None:
-        """From the seconds that each was expected to compute, and those that it took.
+        """Corrects the workers' speeds, from the seconds that each was expected to take, and took.
 
-        Only their differences say something about the workers. The rest is the model's.
+        Only differences between workers count. An error that they share is the cost model's, and
+        `Calibration` corrects that.
         """
         errors = {
             profile: math.log(took / expected)
@@ -151,22 +169,21 @@ class Profiler:
             return
         usual = statistics.median(errors.values()) if errors else 0
         for profile, error in errors.items():
-            trust = 1 if abs(error - usual) > 0.5 else 0.6
-            self._set(profile.id, profile.flops * math.exp(trust * (usual - error)))
+            weight = 1 if abs(error - usual) > _REAL_CHANGE else _TIMING_WEIGHT
+            self._set(profile.id, profile.flops * math.exp(weight * (usual - error)))
 
     def note_straggler(self, worker_id: str) -> None:
-        self._straggling[worker_id] = time.monotonic() + _STRAGGLING_SECONDS
+        """Counts a worker as slow for a while, because a backup has overtaken its job."""
+        self._slow_until[worker_id] = time.monotonic() + _STRAGGLER_SECONDS
 
     def limit_memory(self, name: str, size: int) -> None:
-        """Of one worker, for a while; or of all, if it is not one that we know."""
-        profiles = self.profiles()
-        for profile in [m for m in profiles if m.name == name] or profiles:
-            self._memory[profile.name] = (
-                min(size, profile.memory),
-                time.monotonic() + _TIGHT_SECONDS,
-            )
+        """Lowers a worker's memory for a while, or every worker's if none has that name."""
+        profiles, until = self.profiles(), time.monotonic() + _LOW_MEMORY_SECONDS
+        for profile in [p for p in profiles if p.name == name] or profiles:
+            self._memory[profile.name] = min(size, profile.memory), until
 
     def knows_link(self, profile: WorkerProfile) -> bool:
+        """Whether the link to this worker's host has been measured."""
         return profile.host in self._links
 
     def master_flops(self, device: torch.device, threads: int) -> float:
@@ -198,7 +215,7 @@ class Profiler:
         return _SILENT_SECONDS + sum(weight_bytes / rate for rate in rates)
 
     def _set(self, worker_id: str, flops: float) -> None:
-        self._flops[worker_id], self._heard[worker_id] = flops, time.monotonic()
+        self._flops[worker_id], self._measured_at[worker_id] = flops, time.monotonic()
 
     def probe(self) -> None:
         """Measures the workers that it has not. One that is busy keeps its nominal figures."""
@@ -224,7 +241,7 @@ class Profiler:
 @cache
 @shielded
 def _measure_master(device: torch.device, threads: int) -> float:
-    """Kept for each number of threads."""
+    """Measures the master's FLOP per second, once for each device and number of threads."""
     with torch.autocast(device.type, enabled=False):
         return measure_speed(Device(str(device))) * 1e9
 

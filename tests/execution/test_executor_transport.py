@@ -20,7 +20,7 @@ def dask():
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_dask_computes_the_tiles_and_the_master_the_barriers(dask, split):
+def test_dask_computes_the_tiles_and_the_master_the_barriers(dask, split, pinned):
     model = randomize(small_cnn(norm=True).append(nn.GroupNorm(1, 2).double()))
     run = check(model, dask.get_executor(), randn(4, 3, 16, 16), split=split)
     assert ("batch_norm" in run.on_master) == (split != "channel")
@@ -28,7 +28,7 @@ def test_dask_computes_the_tiles_and_the_master_the_barriers(dask, split):
 
 
 @torch.no_grad()
-def test_dask_gets_the_weights_once_per_worker(dask):
+def test_dask_gets_the_weights_once_per_worker(dask, pinned):
     model, x = conv(256, 256), randn(12, 256, 3, 3)
     fast = ap.distribute(model, dask, split="batch", tile=1)
     served = set()
@@ -55,7 +55,7 @@ def test_weights_that_dask_has_lost_are_scattered_again_and_backward_needs_no_wr
     fast = ap.distribute(model, dask, split="batch")
     fast(x)
     dask.cancel(list(fast._add_package._transport._scattered.values()))
-    dask.run(lambda: executor_worker._jobs.cache_clear())
+    dask.run(lambda: executor_worker._handler.cache_clear())
     out = fast(x)
     del fast
     ours, plain = (torch.autograd.grad(y.sum(), model.weight) for y in (out, model(x)))

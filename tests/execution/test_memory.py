@@ -24,7 +24,7 @@ def limit(cluster, size):
 @pytest.mark.parametrize(
     "options", [{"split": "space"}, {"split": "space", "tile": 999}, {"split": "batch"}]
 )
-def test_tiles_fit_the_workers_memory(master, options):
+def test_tiles_fit_the_workers_memory(master, options, pinned):
     limit(master, 1_500_000)
     x = randn(24, 3, 40, 40) if options["split"] == "batch" else randn(1, 3, 256, 256)
     run = check(small_cnn(), master, x, **options)
@@ -47,7 +47,7 @@ def test_auto_stays_local_when_no_tile_fits(master):
     assert "smallest tile needs" in run.on_master["conv2d"]
 
 
-def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch):
+def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch, pinned):
     monkeypatch.setenv("ADD_PACKAGE_MEMORY", "2MB")
     with ap.local(1, device="cpu") as cluster:
         for norm in (False, True):
@@ -57,7 +57,7 @@ def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
 @pytest.mark.parametrize("when", ["forward", "backward"])
-def test_tiles_shrink_after_a_real_out_of_memory_error(master, when):
+def test_tiles_shrink_after_a_real_out_of_memory_error(master, when, pinned):
     layers = conv(2, 64, 1), nn.ReLU(), conv(64, 2, 1)
     model, x = nn.Sequential(*layers).float(), torch.randn(1, 2, 1200, 1200)
     fast = ap.distribute(model, master, split="space", tile=1200)

@@ -20,10 +20,11 @@ def test_a_worker_four_times_slower_is_planned_less_work(master, monkeypatch, gr
     """The tiles are real. Their times are set, since a busy machine would blur real ones."""
     (slow, quick), note, plans = master.workers(), StageRunner._note, []
 
-    def timed(stepper, tile, pin, result):
-        result.body["seconds"] = 0.4 if result.worker_id == slow.id else 0.1
-        plans.append({member.name: len(own) for member, own in stepper._forecast.tiles.items()})
-        note(stepper, tile, pin, result)
+    def timed(runner, tile, reply):
+        seconds = 0.4 if reply.worker_id == slow.id else 0.1
+        times = reply.times._replace(computed=reply.times.computing + seconds)
+        plans.append({profile.name: len(own) for profile, own in runner._forecast.tiles.items()})
+        note(runner, tile, reply._replace(times=times))
 
     monkeypatch.setattr(StageRunner, "_note", timed)
 
@@ -35,27 +36,26 @@ def test_a_worker_four_times_slower_is_planned_less_work(master, monkeypatch, gr
             if grad:
                 out.sum().backward()
     torch.testing.assert_close(out, model(x), **EXACT)
-    # Tiles that keep state go where they are planned. The others are dealt, as in the next test.
+    # Tiles that keep state go where they are planned. The others are scheduled, as in the next test.
     jobs = fast.last_run.jobs_by_worker if grad else plans[-1]
     assert 0 < 2 * jobs[slow.name] < jobs[quick.name]
 
 
 @pytest.mark.parametrize("expected", [0.4, 0.2], ids=["as forecast", "slower than forecast"])
-def test_a_worker_four_times_slower_is_dealt_fewer_tiles(monkeypatch, expected):
+def test_a_worker_four_times_slower_is_given_fewer_tiles(monkeypatch, expected):
     clock, seconds = SimpleNamespace(now=0.0), {"slow": 0.4, "quick": 0.1}
     monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
     slow, quick = (NOMINAL_WORKER._replace(id=name) for name in seconds)
     forecast = SimpleNamespace(tile_seconds={slow: expected, quick: 0.1}, tiles={quick: range(40)})
-    table, ends, jobs = scheduler.Scheduler(forecast, seconds.keys, False), [], Counter()
+    assigner, ends, jobs = scheduler.Scheduler(forecast, seconds, False), [], Counter()
     while jobs.total() < 40:
-        goes, worker = table.deal()
-        if goes:
+        if worker := assigner.assign(seconds):
             start = max([clock.now, *(end for end, other in ends if other == worker)])
             heapq.heappush(ends, (start + seconds[worker], worker))
             jobs[worker] += 1
         else:
             clock.now, worker = heapq.heappop(ends)
-            table.note_done(worker)
+            assigner.note_done(worker)
     assert jobs["slow"] in (7, 8)
     assert max(ends)[0] < 1.1 * 40 / (1 / 0.4 + 1 / 0.1)
 

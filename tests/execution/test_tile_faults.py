@@ -6,16 +6,20 @@ import os
 import signal
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 
+import msgspec
 import psutil
 import pytest
 import torch
 from torch import nn
 
 import add_package as ap
-from add_package.execution.grad_reduce import WeightGradients
-from add_package.execution.lineage import Lineage
+from add_package.broker.messages import JobRecord
+from add_package.execution.grad_reduce import GradientReducer
+from add_package.execution.messages import TileJob
+from add_package.execution.stage_runner import StageRunner
 from add_package.wire.packing import pack
 from add_package.wire.signing import new_id, seal
 from faults import at_step, before, kill_all, slow_work, when_a_job_is_leased
@@ -34,10 +38,12 @@ from support import (
 )
 
 
-@pytest.mark.parametrize("step", [0, 1], ids=["forward", "backward"])
-def test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts(cluster, monkeypatch, step):
+@pytest.mark.parametrize("phase", [0, 1], ids=["forward", "backward"])
+def test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts(cluster, monkeypatch, phase):
     names = {worker.name for worker in cluster.workers()}
-    armed = at_step(monkeypatch, step, lambda: when_a_job_is_leased(cluster, lambda w: kill(w.pid)))
+    armed = at_step(
+        monkeypatch, phase, lambda: when_a_job_is_leased(cluster, lambda w: kill(w.pid))
+    )
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
     assert armed == [[True]]
@@ -45,17 +51,21 @@ def test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts(cluster, monkeypat
 
 
 @pytest.mark.parametrize("split", ["batch", "space"])
-@pytest.mark.parametrize("step", range(1, 6))
+@pytest.mark.parametrize("phase", range(1, 6))
 def test_a_worker_killed_at_each_stage_of_two_barriers_changes_no_number(
-    cluster, monkeypatch, split, step
+    cluster, monkeypatch, split, phase
 ):
     model = small_cnn(norm=True).extend([nn.BatchNorm2d(2).double(), conv(2, 2)])
     holders = []
     before(
-        monkeypatch, Lineage, "note", None, lambda _, tile, result: holders.append(result.worker_id)
+        monkeypatch,
+        StageRunner,
+        "_note",
+        None,
+        lambda _, tile, reply: holders.append(reply.worker_id),
     )
     pids = {worker.id: worker.pid for worker in cluster.workers()}
-    fired = at_step(monkeypatch, step, lambda: kill(pids[holders[-1]]))
+    fired = at_step(monkeypatch, phase, lambda: kill(pids[holders[-1]]))
     run = check(
         model, cluster, randn(4, 3, 24, 24), split=split, tile=1 if split == "batch" else 12
     )
@@ -63,8 +73,8 @@ def test_a_worker_killed_at_each_stage_of_two_barriers_changes_no_number(
     assert run.retries > 0
 
 
-def test_gradients_that_die_with_their_workers_are_computed_again(cluster, monkeypatch):
-    fired = before(monkeypatch, WeightGradients, "gather", lambda: kill_all(cluster))
+def test_gradients_that_die_with_their_workers_are_computed_again(cluster, monkeypatch, pinned):
+    fired = before(monkeypatch, GradientReducer, "gather", lambda: kill_all(cluster))
     assert (
         check(small_cnn(norm=True), cluster, randn(6, 3, 8, 8), split="batch", tile=1).retries >= 6
     )
@@ -72,32 +82,32 @@ def test_gradients_that_die_with_their_workers_are_computed_again(cluster, monke
 
 
 def test_a_tile_that_ran_on_two_workers_counts_once(cluster, monkeypatch):
-    def run_all_again_on_each_worker(gradients):
-        jobs = [gradients.job(tile, 1) for tile in gradients._lineage.bundles]
-        gradients._run({**job, "pin": worker.id} for worker in cluster.workers() for job in jobs)
+    def run_all_again_on_each_worker(reducer):
+        jobs = [reducer.tile_job(tile, 1) for tile in reducer._program.tiles]
+        reducer._finish(replace(job, pin=worker.id) for worker in cluster.workers() for job in jobs)
         return True
 
     fired = before(
-        monkeypatch, WeightGradients, "gather", lambda: None, run_all_again_on_each_worker
+        monkeypatch, GradientReducer, "gather", lambda: None, run_all_again_on_each_worker
     )
     check(small_cnn(), cluster, randn(6, 3, 8, 8), split="batch", tile=1)
     assert fired
 
 
-def test_a_worker_that_hangs_is_replaced(cluster):
+def test_a_worker_that_hangs_is_replaced(cluster, monkeypatch):
     stopped = []
 
     def stop(worker):
         stopped.append(psutil.Process(worker.pid))
         stopped[0].suspend()
 
-    when_a_job_is_leased(cluster, stop)
+    at_step(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, stop))
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
     wait_until(lambda: not stopped[0].is_running())
 
 
-def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypatch):
+def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypatch, pinned):
     env = {"ADD_PACKAGE_URL": cluster._address.url()}
     laptop = center.start("worker", "--workers", 1, "--device", "cpu", "--name", "laptop", env=env)
     wait_for_workers(cluster, 3)
@@ -155,7 +165,7 @@ def test_a_master_that_sleeps_goes_on_and_one_that_dies_leaves_only_expiring_key
 
 
 def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkeypatch):
-    monkeypatch.setattr("add_package.broker.jobs.MAX_CRASHES", 2)
+    monkeypatch.setattr(TileJob, "policy", TileJob.policy._replace(replays=1))
     server, done = client(cluster._address), threading.Event()
 
     def kill_whoever_computes():
@@ -167,7 +177,7 @@ def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkey
                             kill(worker.pid)
 
     killer = threading.Thread(target=kill_whoever_computes)
-    killer.start()
+    at_step(monkeypatch, 0, killer.start)
     fast = ap.distribute(nn.Sequential(*[conv(64, 64, 7)] * 20), cluster, split="batch")
     try:
         with pytest.raises(ap.WorkerLost, match=r"2 times: \S+-\d (was killed|exited)"):
@@ -178,13 +188,17 @@ def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkey
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a signal to one thread is POSIX")
-def test_ctrl_c_cancels_the_run_and_leaves_the_cluster_usable(cluster, request):
+def test_ctrl_c_cancels_the_run_and_leaves_the_cluster_usable(cluster, request, monkeypatch):
     # A job in the background starts with SIGINT ignored.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(partial(signal.signal, signal.SIGINT, earlier))
     main, server = threading.main_thread().ident, client(cluster._address)
     pids, (model, x) = [worker.pid for worker in cluster.workers()], slow_work()
-    when_a_job_is_leased(cluster, lambda worker: signal.pthread_kill(main, signal.SIGINT))
+
+    def press_ctrl_c(worker):
+        signal.pthread_kill(main, signal.SIGINT)
+
+    at_step(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, press_ctrl_c))
     fast = ap.distribute(model, cluster, split="batch", tile=1)
     with pytest.raises(KeyboardInterrupt):
         fast(x.repeat(40, 1, 1, 1))
@@ -215,7 +229,7 @@ def test_malformed_records_are_set_aside_and_the_workers_go_on(cluster):
         [w.pid for w in cluster.workers()],
     )
     context = f"job:{cluster._queue.id}"
-    job = {"kind": "tile", "body": {}, "inline": {}}
+    job = JobRecord(msgspec.Raw(pack({"type": "TileJob"})))
     garbage = [
         b"",
         b"\xc1 not msgpack",
@@ -255,9 +269,9 @@ class TestWithTheUsersRedis:
             evict,
         ]
         for fault in faults:
-            for step in (0, 1):
+            for phase in (0, 1):
                 with monkeypatch.context() as patch:
-                    armed = at_step(patch, step, lambda f=fault: when_a_job_is_leased(cluster, f))
+                    armed = at_step(patch, phase, lambda f=fault: when_a_job_is_leased(cluster, f))
                     model, x = slow_work()
                     wait_for_workers(cluster, 2)
                     check(model, cluster, x, split="batch", tile=1)

@@ -11,7 +11,7 @@ from add_package.bench.models import denoiser, resnet18
 from support import EXACT, SPLITS, Net, check, conv, outcome, randn, randomize, small_cnn
 
 
-def test_an_odd_image_through_strides_and_pooling_equals_the_untiled_result(cluster):
+def test_an_odd_image_through_strides_and_pooling_equals_the_untiled_result(cluster, pinned):
     layers = [
         conv(3, 4, 5, stride=2),
         nn.ReLU(),
@@ -24,18 +24,18 @@ def test_an_odd_image_through_strides_and_pooling_equals_the_untiled_result(clus
     assert run.jobs == 2 * 5 * 3
 
 
-def test_an_image_smaller_than_the_tile_is_one_tile(cluster):
+def test_an_image_smaller_than_the_tile_is_one_tile(cluster, pinned):
     assert check(small_cnn(), cluster, randn(1, 3, 5, 7), split="space", tile=512).jobs == 2
 
 
-def test_a_tile_has_a_size_per_axis(cluster):
+def test_a_tile_has_a_size_per_axis(cluster, pinned):
     with torch.no_grad():
         assert (
             check(conv(), cluster, randn(1, 3, 20, 30), split="space", tile=(10, 6)).jobs == 2 * 5
         )
 
 
-def test_a_run_ends_where_its_halo_outgrows_the_tile(cluster):
+def test_a_run_ends_where_its_halo_outgrows_the_tile(cluster, pinned):
     model, x = nn.Sequential(*[conv() for _ in range(12)]), randn(1, 3, 48, 8)
     with torch.no_grad():
         fused = check(model, cluster, x, split="space", tile=24)
@@ -154,7 +154,7 @@ def test_a_weight_that_changed_is_never_stale(cluster, name):
         assert not torch.allclose(before, model(x))
 
 
-def test_only_the_weights_that_changed_travel(cluster):
+def test_only_the_weights_that_changed_travel(cluster, pinned):
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(conv(3, 64, 7)), conv(64, 1, 1))
     fast, x = ap.distribute(model, cluster, split="batch"), randn(2, 3, 4, 4)
     fast(x)
@@ -163,7 +163,7 @@ def test_only_the_weights_that_changed_travel(cluster):
     assert fast.last_run.bytes_sent < model[0].weight.nbytes / 10
 
 
-def test_in_a_channel_split_each_filter_travels_once(cluster):
+def test_in_a_channel_split_each_filter_travels_once(cluster, pinned):
     model, x = conv(32, 256, 5), randn(1, 32, 3, 3)
     run = check(model, cluster, x, split="channel")
     assert run.bytes_sent < 1.1 * model.weight.nbytes
@@ -171,7 +171,7 @@ def test_in_a_channel_split_each_filter_travels_once(cluster):
     assert list(run.jobs_by_worker.values()) == [2, 2]
 
 
-def test_a_narrow_wire_halves_the_traffic_and_refuses_to_overflow(cluster):
+def test_a_narrow_wire_halves_the_traffic_and_refuses_to_overflow(cluster, pinned):
     model, x = small_cnn().float(), torch.randn(4, 3, 64, 64)
     close = {"rtol": 0.01, "atol": 0.5}
     full = check(copy.deepcopy(model), cluster, x, split="batch", tolerance=close)
