@@ -1,7 +1,7 @@
 """Fuzzes one decoder with atheris. Findings become examples in test_untrusted_input.py.
 
 pip install atheris
-python scripts/fuzz.py record|tensors|program|invitation|hosts [SECONDS]
+python scripts/fuzz.py record|job|tensors|program|invitation|hosts [SECONDS]
 """
 
 import contextlib
@@ -16,8 +16,11 @@ with atheris.instrument_imports(include=["add_package", "urllib"]):
     from add_package.broker.address import Address
     from add_package.cluster.host_list import read_hosts
     from add_package.errors import BadOption, Malformed
+    from add_package.execution.messages import TileJob
     from add_package.tiling.graph import Node
     from add_package.tiling.program import Program
+    from add_package.wire.blob import Ref
+    from add_package.wire.packing import pack, unpack
     from add_package.wire.signing import seal, unseal
     from add_package.wire.tensors import decode, encode
 
@@ -29,6 +32,8 @@ def main(target: str, seconds: str = "60") -> None:
         for op, args in (("input", ()), ("conv", (0,)))
     ]
     program = Program(tuple(nodes), (1,), (), (2,), {1: ((0, (0, 1, 2)),)})
+    ref = Ref(bytes(32), 1)
+    job = TileJob(ref, ref, (), None, bytes(32), program.tiles[0], [ref])
 
     def tensors(data: bytes) -> object:
         return decode(memoryview(bytearray(data)))
@@ -39,9 +44,10 @@ def main(target: str, seconds: str = "60") -> None:
 
     decoder, seed = {
         "record": (lambda data: unseal(b"k", "c", data), seal(b"k", "c", "0" * 16, {"a": [1]})),
+        "job": (lambda data: unpack(data, TileJob), pack(job)),
         "tensors": (tensors, encode({1: torch.ones(2, 3), 2: torch.ones(0, 2)}).join()),
         "program": (
-            lambda d: Program.from_data(tensors(d)).steps,
+            lambda d: Program.from_data(tensors(d)).schedule,
             encode(program.to_data()).join(),
         ),
         "invitation": (

@@ -36,7 +36,7 @@ def test_a_worker_four_times_slower_is_planned_less_work(master, monkeypatch, gr
             if grad:
                 out.sum().backward()
     torch.testing.assert_close(out, model(x), **EXACT)
-    # Tiles that keep state go where they are planned. The others are scheduled, as in the next test.
+    # Tiles that keep state go where they are planned. The next test has the others.
     jobs = fast.last_run.jobs_by_worker if grad else plans[-1]
     assert 0 < 2 * jobs[slow.name] < jobs[quick.name]
 
