@@ -4,7 +4,7 @@
 
 server    CPU time of `add-package dashboard`
 Redis     the time of the dashboard's script, from the slow log
-master    CPU time of noting results and writing bulletins, the stopwatch's own included
+master    CPU time of noting results and writing reports, the stopwatch's own included
 browser   CPU time of all of Chromium's processes, which here draw without a GPU
 """
 
@@ -33,14 +33,16 @@ def cpu_seconds(pid):
 
 
 class Meters:
+    """The CPU seconds that the server, Redis, the master and the browser have spent on the page."""
+
     def __init__(self, cluster, server, browser):
         self._server, self._browser = server.pid, browser.service.process.pid
-        address, reporter = cluster._address, cluster._queue._reporter
+        address, telemetry = cluster._address, cluster._queue._jobs.telemetry
         self._redis = redis.Redis(address.host, address.port, password=address.password, protocol=2)
         self._redis.config_set("slowlog-log-slower-than", 20)
         self._redis.config_set("slowlog-max-len", 1_000_000)
         self._in_redis = self._in_master = 0.0
-        reporter.note, reporter.bulletin = map(self._timed, (reporter.note, reporter.bulletin))
+        telemetry.note, telemetry.report = map(self._timed, (telemetry.note, telemetry.report))
 
     def _timed(self, method):
         def timed(*args, **kwargs):
@@ -65,7 +67,7 @@ class Meters:
 
 
 def measure(meters, work, seconds):
-    """Jobs per second, and each meter's share of a core."""
+    """Returns the jobs per second, and each meter's share of a core."""
     work()
     before, started, jobs = meters.read(), time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < seconds:

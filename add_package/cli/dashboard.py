@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import json
 import sys
 
+from add_package.cli.output import as_json
 from add_package.errors import BadOption, Error
 
 
@@ -22,23 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from add_package.cluster.commands.status import current
-    from add_package.dashboard.monitor import in_words
+    from add_package.dashboard.monitor import describe_error
     from add_package.dashboard.server import Dashboard
 
     notes = []
     try:
         current()
     except BadOption:
-        raise  # No waiting mends a bad ADD_PACKAGE_URL.
+        raise  # Waiting would not mend a bad ADD_PACKAGE_URL.
     except Error as error:
-        notes.append(f"{in_words(error)} The page will show the cluster once it runs.")
+        notes.append(f"{describe_error(error)} The page will show the cluster once it runs.")
     with Dashboard(options.host, options.port) as server, contextlib.suppress(KeyboardInterrupt):
         if server.token:
             notes.append("Whoever has this URL can watch the cluster. It is not encrypted.")
-        if options.json:
-            print(json.dumps({"version": 1, "url": server.url, "port": server.port}), flush=True)
-        else:
-            print(server.url, flush=True)
+        print(as_json(url=server.url, port=server.port) if options.json else server.url, flush=True)
+        if not options.json:
             notes.append("Open the URL in a browser. Ctrl-C ends the dashboard.")
         for note in notes:
             print(note, file=sys.stderr)

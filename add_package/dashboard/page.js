@@ -2,8 +2,9 @@
 // Whatever comes from the cluster enters the page as a text node, and never as markup.
 
 const PAUSE_MS = 1000;
-const PATIENCE_MS = 15000;
-// After Okabe and Ito, whose colours colour-blind readers can tell apart.
+// This outlasts the server's own wait for Redis, whose error says more.
+const TIMEOUT_MS = 15000;
+// Most are Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS = ["#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#d9c81e", "#7b61c9", "#0072b2"];
 const LINKS = { local: "on the center", direct: "direct", tunnel: "SSH tunnel" };
 // What the kinds of job are, where their names do not say it.
@@ -21,7 +22,7 @@ function element(tag, classes, ...children) {
   return made;
 }
 
-function drawing(tag, attributes, ...children) {
+function svgElement(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children);
@@ -96,22 +97,23 @@ function hostCard(host, workers) {
   );
 }
 
-// A skyline, with a height from 0 to 100 for each tick.
-function skyline(name, heights) {
+// Draws a step chart, with a height from 0 to 100 for each tick.
+function stepChart(name, heights) {
   const steps = heights.map((height, tick) =>
     height === heights[tick - 1] ? "" : `H${tick}V${100 - height}`);
-  return drawing("path", { class: name, d: `M0 100${steps.join("")}H${heights.length}V100Z` });
+  return svgElement("path", { class: name, d: `M0 100${steps.join("")}H${heights.length}V100Z` });
 }
 
-function strip({ marks, computing, transferring }) {
+// Draws one worker's timeline. `timeline.py` defines the marks.
+function workerTimeline({ marks, computing, transferring }) {
   const where = (wanted) => [...marks].map((mark) => (wanted.includes(mark) ? 100 : 0));
-  return drawing(
+  return svgElement(
     "svg", { viewBox: `0 0 ${marks.length} 100`, preserveAspectRatio: "none" },
-    skyline("waiting", where(".")),
-    skyline("holding", where("h")),
-    skyline("absent", where("x")),
-    skyline("transferring", computing.map((share, tick) => share + transferring[tick])),
-    skyline("computing", computing),
+    stepChart("waiting", where(".")),
+    stepChart("holding", where("h")),
+    stepChart("absent", where("x")),
+    stepChart("transferring", computing.map((share, tick) => share + transferring[tick])),
+    stepChart("computing", computing),
   );
 }
 
@@ -120,7 +122,7 @@ function timeline({ workers, tick_seconds }) {
   const seconds = workers[0].marks.length * tick_seconds;
   const labels = [4, 3, 2, 1].map((quarters) => `${(seconds * quarters) / 4} s ago`);
   return [
-    ...workers.flatMap((worker) => [named(worker, worker.name), strip(worker)]),
+    ...workers.flatMap((worker) => [named(worker, worker.name), workerTimeline(worker)]),
     element("div", "axis", ...[...labels, "now"].map(quiet)),
   ];
 }
@@ -135,14 +137,14 @@ function tileMap({ board, workers }) {
   });
   const worker = (name) => workers.find((other) => other.name === name);
   const paths = [...outlines].map(([name, d]) => name === null
-    ? drawing("path", { d, class: "waiting" })
-    : coloured(drawing("path", { d }, drawing("title", {}, name)), worker(name)));
+    ? svgElement("path", { d, class: "waiting" })
+    : coloured(svgElement("path", { d }, svgElement("title", {}, name)), worker(name)));
   const names = [...outlines.keys()].filter((name) => name !== null).sort();
   const progress = `${board.done.toLocaleString("en")} of ${counted(board.tiles, "tile")}`;
   return [
     element("div", "heading", element("span", "", board.title), element("span", "", progress)),
     quiet(`${board.program}, ${ago(board.minutes_ago)}${board.has_left ? ". It has left." : ""}`),
-    drawing("svg", { viewBox: `0 0 ${columns} ${Math.ceil(cells.length / columns)}` }, ...paths),
+    svgElement("svg", { viewBox: `0 0 ${columns} ${Math.ceil(cells.length / columns)}` }, ...paths),
     element("ul", "legend", ...names.map((name) => element("li", "", named(worker(name), name)))),
   ];
 }
@@ -190,9 +192,9 @@ function show(state) {
   fill("errors", state.errors.map(errorNote));
 }
 
-async function ask() {
+async function fetchState() {
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
     const answer = await fetch(`state${location.search}`, { signal });
     return answer.ok ? await answer.json() : { error: await answer.text() };
   } catch {
@@ -203,7 +205,7 @@ async function ask() {
 // A hidden page asks for nothing, and the masters then stop reporting.
 async function refresh() {
   try {
-    if (!document.hidden) show(await ask());
+    if (!document.hidden) show(await fetchState());
   } finally {
     setTimeout(refresh, PAUSE_MS);
   }

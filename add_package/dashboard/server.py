@@ -20,11 +20,13 @@ from add_package.errors import BadOption, Error
 
 
 class Dashboard(socketserver.ThreadingTCPServer):
+    """The server at `url`. If other computers can reach it, every request needs its `token`."""
+
     daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
         """Listens at once. Port 0 is any free one."""
-        super().__init__((host, port), _Handler, bind_and_activate=False)
+        super().__init__((host, port), _RequestHandler, bind_and_activate=False)
         self.socket.close()
         self.socket = _listen(host, port)
         bound, self.port = self.socket.getsockname()[:2]
@@ -39,6 +41,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket, by IPv4 if the host has that, or names the option at fault."""
     if not 0 <= port <= 65535:
         raise BadOption(f"--port is {port}. Give a number up to 65535, or 0 for any free port.")
     advice = "Give --host an address of this computer, or 0.0.0.0 for all of them."
@@ -61,7 +64,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _assemble_page() -> tuple[bytes, str]:
-    """One document, and a policy under which no other script, style or address works in it."""
+    """Returns the page as one document, and a Content-Security-Policy that allows nothing else."""
     page = (files(__package__) / "page.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:"]
     for tag, name in (("style", "page.css"), ("script", "page.js")):
@@ -74,19 +77,20 @@ def _assemble_page() -> tuple[bytes, str]:
 
 
 def _names_loopback(host_header: str) -> bool:
-    """With any port, since SSH may forward another."""
+    """Returns whether a Host header names this computer. SSH may forward it from any port."""
     with contextlib.suppress(ValueError):
         name = urlsplit(f"//{host_header}").hostname or ""
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
     return False
 
 
-class _Handler(BaseHTTPRequestHandler):
-    """Its base class refuses every method but GET."""
+class _RequestHandler(BaseHTTPRequestHandler):
+    """Answers the requests of one connection. Its base class refuses every method but GET."""
 
     server: Dashboard
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    # An open page asks every second, so a connection this quiet only ties up a thread.
     timeout = 30
 
     def do_GET(self) -> None:
@@ -101,6 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"The dashboard is at /.")
 
     def _refusal(self, query: str) -> str | None:
+        """Returns why this request is forbidden, if it is."""
         if token := self.server.token:
             given = parse_qs(query).get("token", [""])[0]
             if not hmac.compare_digest(given.encode(), token.encode()):
@@ -126,4 +131,4 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
-        """There would be a line every second, with the token in it."""
+        """Logs nothing. There would be a line every second, with the token in it."""

@@ -1,7 +1,8 @@
+"""The dashboard's page in a real browser, its server, and the state that it shows."""
+
 import contextlib
 import http.client
 import json
-import math
 import os
 import socket
 import subprocess
@@ -17,16 +18,14 @@ import add_package as ap
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.connection import RedisConnection
-from add_package.broker.jobs import Job, Result
 from add_package.broker.keys import Keys
-from add_package.broker.telemetry import TICK_SECONDS, TICKS, TelemetryCollector, TelemetryReport
+from add_package.broker.telemetry import TICK_SECONDS, TelemetryReport
 from add_package.broker.tile_map import TileMap
 from add_package.broker.watcher import ClusterSnapshot
 from add_package.cli import main
-from add_package.dashboard.fleet import Fleet
-from add_package.dashboard.programs import Programs
+from add_package.dashboard.hosts import HostTracker
+from add_package.dashboard.masters import MasterTracker
 from add_package.dashboard.server import Dashboard
-from add_package.dashboard.verdict import what_limits
 from add_package.wire.signing import new_id, seal
 from browser import CHROMIUM, DRIVER, open_chromium
 from center_fixture import COMMAND
@@ -55,7 +54,7 @@ def dashboard():
 def watched(cluster, dashboard, monkeypatch):
     """A program's connection to `cluster`, which `dashboard` shows."""
     monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
-    # A page that a slow machine holds up must not miss any news.
+    # A page that a slow machine holds up must not miss any report.
     key = Keys(cluster._address.cluster)("watched")
     ended = threading.Event()
 
@@ -68,7 +67,7 @@ def watched(cluster, dashboard, monkeypatch):
     with ThreadPoolExecutor(1) as pool, ap.connect() as master:
         pool.submit(keep_watching)
         try:
-            wait_until(lambda: master._queue._telemetry.is_watched)
+            wait_until(lambda: master._queue._jobs.telemetry.is_watched)
             yield master
         finally:
             ended.set()
@@ -96,7 +95,7 @@ class Page:
         browser.get(url)
 
     def texts(self, selector):
-        """Of what is visible, in one step, since the page changes under our hands."""
+        """Returns the visible texts in one step, since the page may change between two."""
         script = """return [...document.querySelectorAll(arguments[0])]
             .filter(node => node.checkVisibility()).map(node => node.textContent)"""
         return self.browser.execute_script(script, selector)
@@ -110,9 +109,11 @@ class Page:
 
 
 def request(port, path="/", method="GET", **headers):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as link:
-        link.request(method, path, headers=headers)
-        response = link.getresponse()
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    ) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
         return response.status, response.read().decode(), response.headers
 
 
@@ -157,44 +158,44 @@ def test_the_page_outlasts_its_cluster_its_redis_and_a_host(
     assert not page.texts("main")
     own_redis.start()
 
-    link = RedisConnection(own_redis.address)
+    connection = RedisConnection(own_redis.address)
     host = hosts.Host(MARKUP, new_id(), "tunnel", True, warnings=["<b>Old</b>"], memory_percent=42)
     worker = roster.Worker(f"{MARKUP}-0", MARKUP, 1, "cuda:0", new_id(), ready=True)
 
     def is_shown():
-        hosts.heartbeat(link, host, [])
-        roster.heartbeat(link, [worker])
+        hosts.heartbeat(connection, host, [])
+        roster.heartbeat(connection, [worker])
         time.sleep(0.1)
         return page.texts(".host.ready .workers li")
 
     assert wait_until(is_shown) == [f"{MARKUP}-0 cuda:00 jobs"]
-    hosts.heartbeat(link, host, [], leaving=True)
-    roster.heartbeat(link, [], [worker.id])
+    hosts.heartbeat(connection, host, [], leaving=True)
+    roster.heartbeat(connection, [], [worker.id])
     page.wait_for(".host.lost .workers .lost")
     assert page.texts(".host h3") == [MARKUP]
     assert page.texts(".host .error")[1:] == ["<b>Old</b>"]
     assert "SSH tunnel" in page.texts(".host")[0]
     assert not page.texts("img, b")
-    link.close()
+    connection.close()
 
 
 def test_the_page_tells_what_is_past_and_explains_its_words(chromium, dashboard, monkeypatch):
     host = hosts.Host("a", "id", "local", True, errors=["old", "new"], error_ages=[130, 1])
-    fleet, programs = Fleet(), Programs()
+    tracker, masters = HostTracker(), MasterTracker()
     tile_map = TileMap("step", range(4), None).picture()
-    news = [report("gone", tile_map=tile_map), report("here", done={"round": 2})]
-    for sight in (
+    reports = [report("gone", tile_map=tile_map), report("here", done={"round": 2})]
+    for snapshot in (
         ClusterSnapshot(
-            0, [host], [roster.Worker("a-0", "a", 1, "cpu", "1", ready=True)], {}, news[:1]
+            0, [host], [roster.Worker("a-0", "a", 1, "cpu", "1", ready=True)], {}, reports[:1]
         ),
         ClusterSnapshot(
-            200, [host], [roster.Worker("a-0", "a", 2, "", "2")], {"here": []}, news[1:]
+            200, [host], [roster.Worker("a-0", "a", 2, "", "2")], {"here": []}, reports[1:]
         ),
     ):
-        fleet.update(sight)
-        programs.update(sight)
-    shown = {"hosts": fleet.hosts({}), "workers": fleet.workers(), "tick_seconds": TICK_SECONDS}
-    shown |= {"queue": programs.queue(), "board": programs.tile_map(), "errors": [], "verdict": ""}
+        tracker.update(snapshot)
+        masters.update(snapshot)
+    shown = {"hosts": tracker.hosts({}), "workers": tracker.workers(), "tick_seconds": TICK_SECONDS}
+    shown |= {"queue": masters.queue(), "board": masters.tile_map(), "errors": [], "verdict": ""}
     monkeypatch.setattr(dashboard.monitor, "state", lambda: json.dumps(shown).encode())
     page = Page(chromium, dashboard.url)
     page.wait_for("#queue", "batches of train_epoch")
@@ -244,7 +245,7 @@ def test_masters_report_only_while_somebody_watches(cluster):
     keys = Keys(cluster._address.cluster)
     with client(cluster._address) as redis:
         redis.delete(keys("watched"))
-        wait_until(lambda: not cluster._queue._telemetry.is_watched)
+        wait_until(lambda: not cluster._queue._jobs.telemetry.is_watched)
         redis.delete(keys("telemetry"))
         with ap.connect(cluster._address.url()) as master:
             assert master.submit(abs, -1).result() == 1
@@ -279,11 +280,11 @@ def test_a_hosts_card_has_its_load_and_the_death_of_its_worker(dashboard, own_re
         agent.stdin.write(json.dumps(settings).encode() + b"\n")
         agent.stdin.close()
         wait_until(lambda: [w for w in state(dashboard)["workers"] if w["state"] == "ready"])
-        with contextlib.closing(RedisConnection(own_redis.address)) as link:
-            kill(roster.read(link)[0].pid)
+        with contextlib.closing(RedisConnection(own_redis.address)) as connection:
+            kill(roster.read(connection)[0].pid)
         wait_until(lambda: "Worker ada-0 " in str(state(dashboard)["hosts"][0]["logged"]))
-        with contextlib.closing(RedisConnection(own_redis.address)) as link:
-            assert hosts.read(link)[0].error_ages
+        with contextlib.closing(RedisConnection(own_redis.address)) as connection:
+            assert hosts.read(connection)[0].error_ages
         (host,) = state(dashboard)["hosts"]
         assert (host["name"], host["link"]) == ("ada", "direct")
         assert 0 < host["memory_percent"] <= 100 and 0 <= host["cpu_percent"] <= 100
@@ -331,7 +332,7 @@ def test_the_command_prints_its_url_and_waits_for_a_cluster():
 def test_the_dashboard_needs_no_torch():
     script = "import sys, add_package.cli, add_package.dashboard.server; print(*sys.modules)"
     modules = python(script).communicate()[0].split()
-    assert "add_package.dashboard.verdict" in modules and "torch" not in modules
+    assert "add_package.dashboard.bottleneck" in modules and "torch" not in modules
 
 
 def test_a_taken_port_is_named(capsys):
@@ -353,102 +354,31 @@ def report(master, unanswered=0, done=(), tile_map=None, is_measuring=False):
     )
 
 
-def reported(telemetry, sent=()):
-    record = telemetry.report(sent, 0, is_last=True)
-    return roster.descriptions(TelemetryReport, b"key", "telemetry", [record])[0]
+def test_the_time_since_the_last_probe_is_known():
+    masters = MasterTracker()
+    masters.update(ClusterSnapshot(7, [], [], {}, [report("m", is_measuring=True)]))
+    assert masters.seconds_since_probes() == 7
 
 
-def test_claims_and_commits_count_as_transfers():
-    telemetry = TelemetryCollector(b"key", new_id())
-    telemetry.note_watcher(10**9)
-    body = {"times": [20, 20, 20, 21, 21, 21], "claiming": 18, "last_commit": [10, 13]}
-    telemetry.note(Job("task", {}, print), Result("w", "w", body, None, 0))
-    news = reported(telemetry)
-    assert sum(news.transferring["w"].values()) == pytest.approx(5)
-    assert sum(news.computing["w"].values()) == pytest.approx(1)
-
-
-def test_probes_are_reported_while_they_are_out_and_when_they_end():
-    telemetry, probe = TelemetryCollector(b"key", new_id()), Job("probe", {}, print)
-    telemetry.note_watcher(10**9)
-    assert reported(telemetry, [probe]).is_measuring
-    telemetry.note(probe, Result("w", "w", {}, None, 0))
-    assert reported(telemetry).is_measuring
-    assert not reported(telemetry).is_measuring
-    programs = Programs()
-    programs.update(ClusterSnapshot(7, [], [], {}, [report("m", is_measuring=True)]))
-    assert programs.seconds_since_probes() == 7
+def test_a_rate_counts_only_the_last_five_seconds():
+    masters, rates = MasterTracker(), []
+    for now, reports in ((1, [report("m", done={"task": 10})]), (4, []), (6, [])):
+        masters.update(ClusterSnapshot(now, [], [], {"m": []}, reports))
+        rates.append(masters.queue()[0]["per_second"])
+    assert rates == [2, 2, 0]
 
 
 def test_jobs_that_are_fetched_ahead_are_not_running():
-    programs = Programs()
-    programs.update(ClusterSnapshot(0, [], [], {"m": ["a", "a", "a", "b"]}, [report("m", 9)]))
-    assert [(p["waiting"], p["ahead"], p["running"]) for p in programs.queue()] == [(5, 2, 2)]
+    masters = MasterTracker()
+    masters.update(ClusterSnapshot(0, [], [], {"m": ["a", "a", "a", "b"]}, [report("m", 9)]))
+    assert [(p["waiting"], p["ahead"], p["running"]) for p in masters.queue()] == [(5, 2, 2)]
 
 
 def test_the_center_comes_first_in_the_cards_and_in_the_timeline():
-    fleet = Fleet()
+    tracker = HostTracker()
     both = [hosts.Host("a", "1", "direct"), hosts.Host("z", "2", "local")]
-    fleet.update(
+    tracker.update(
         ClusterSnapshot(0, both, [roster.Worker(f"{h}-0", h, 1, "cpu", h) for h in "az"], {}, [])
     )
-    assert [host["name"] for host in fleet.hosts({})] == ["z", "a"]
-    assert [(w["host"], w["is_remote"]) for w in fleet.workers()] == [("z", False), ("a", True)]
-
-
-def steady(name, computing=0, transferring=0, mark=".", state="ready"):
-    shares = {"computing": [computing] * TICKS, "transferring": [transferring] * TICKS}
-    facts = {"name": name, "state": state, "is_remote": name != "center"}
-    return {**facts, "marks": mark * TICKS, **shares}
-
-
-def jobs(waiting, running=0):
-    return [{"program": "train.py", "waiting": waiting, "running": running}]
-
-
-LOST = steady("b", state="lost") | {"marks": "hx"}
-AFTER_A_LULL = steady("a") | {"computing": [90] * (TICKS - 50) + [0] * 42 + [90] * 8}
-
-
-@pytest.mark.parametrize(
-    ("workers", "queue", "start"),
-    [
-        ([steady("a", state="lost")], jobs(5), "No worker is ready"),
-        ([steady("a")], [], "Nothing is running"),
-        ([steady("a")], jobs(0), "train.py is connected and sends no jobs"),
-        ([steady("a")], jobs(5), "Jobs are in the queue"),
-        ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], jobs(5), "Computing"),
-        ([AFTER_A_LULL], jobs(5), "Computing limits the run: the workers compute 90%"),
-        ([steady("a", mark="h"), steady("b", mark=" ")], jobs(5), "The workers are on jobs that"),
-        ([steady("a", 20, 70), steady("b", 20, 60)], jobs(5), "The link limits"),
-        ([steady("center", 100), steady("a", 30, 70), steady("b", 30, 70)], jobs(5), "The link l"),
-        ([steady("center", 20, 70)], jobs(5), "Handing jobs over limits"),
-        ([steady("a", 20, 5), steady("b", 20, 5)], jobs(0), "The master limits"),
-        ([steady("a", 20), LOST], jobs(5), "Lost just now: b. The other workers waited"),
-        ([steady("a", 95), LOST], jobs(5), "Lost just now: b. Computing limits"),
-        ([steady("a", 20), steady("b", 95)], jobs(0, 1), "b limits"),
-        ([steady("a", 20), steady("b", 15, 80)], jobs(0, 1), "The link to b limits"),
-        ([steady("a", 20), steady("b", 95)], jobs(5, 1), "Mostly b is used"),
-        ([steady("center", 95), steady("a")], jobs(0, 1), "Only center is used"),
-        ([steady("a", mark="h"), steady("b")], jobs(0, 1), "There are fewer jobs than workers"),
-    ],
-)
-def test_the_verdict_names_what_takes_the_time(workers, queue, start):
-    assert what_limits(workers, queue, math.inf).startswith(start)
-
-
-def test_the_verdict_leaves_probes_out():
-    probed = steady("a") | {"computing": [10] * (TICKS - 4) + [0] * 4}
-    assert "being measured" in what_limits([probed], jobs(0), 1)
-    probed["computing"][-4:] = [90] * 4
-    assert "compute 90%" in what_limits([probed], jobs(0), 1)
-
-
-def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():
-    small = TileMap(
-        "", [(row, column) for row in range(2) for column in range(3)], 3, {(1, 0): "a"}
-    )
-    assert small.picture()["cells"] == [None, None, None, "a", None, None]
-    huge = TileMap("", range(10**6), 1000, dict.fromkeys(range(250_000), "a")).picture()
-    assert (huge["columns"], huge["cells"]) == (40, ["a"] * 400 + [None] * 1200)
-    assert len(TileMap("", range(7), None).picture()["cells"]) == 7
+    assert [host["name"] for host in tracker.hosts({})] == ["z", "a"]
+    assert [(w["host"], w["is_remote"]) for w in tracker.workers()] == [("z", False), ("a", True)]

@@ -1,4 +1,7 @@
-"""One sentence on what limits the run, from the workers' timelines."""
+"""Says in one sentence what limits the run, from the workers' timelines.
+
+Ticks are counted back from the end of a timeline here, so -1 is the latest.
+"""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -8,21 +11,25 @@ from typing import Any, NamedTuple
 from add_package.broker.telemetry import TICK_SECONDS
 from add_package.dashboard.timeline import HOLDING, LOST, PRESENT
 
+# How far back the sentence looks. With less it would change within one training step, and with more
+# it would be slow to follow a change in the work.
 _JUDGED_TICKS = round(15 / TICK_SECONDS)
-# A run has ended once the workers have been quiet for this long.
+# The work has ended once the workers have been quiet for this long. A shorter pause counts as
+# waiting for the master.
 _QUIET_TICKS = round(4 / TICK_SECONDS)
-# Longer than the pause between two bulletins of a master that has jobs out.
+# This is longer than the pause between two reports of a master that has jobs out.
 _MEASURING_SECONDS = 1.5
-# A worker that waits for less of its time than this is busy, and for more than that, idle.
+# A worker is busy if it waits for less than the first share of its time, and idle if for more than
+# the second. The gap keeps workers that are nearly alike from being told apart.
 _BUSY, _IDLE = 0.25, 0.5
 
 
 class _Shares(NamedTuple):
-    """Of one worker's time."""
+    """How a worker spent its time, in shares from 0 to 1."""
 
     computing: float
     transferring: float
-    # On a job that has not ended, and so may be doing either.
+    # It held a job that has not ended, and so may have been doing either.
     holding: float
 
     @property
@@ -30,24 +37,24 @@ class _Shares(NamedTuple):
         return max(1 - sum(self), 0)
 
 
-def what_limits(
+def describe_bottleneck(
     workers: list[dict[str, Any]], queue: list[dict[str, Any]], seconds_since_probes: float
 ) -> str:
-    """`workers` are as `Fleet` describes them, and `queue` is as `Programs` does."""
+    """Returns the sentence. Its inputs come from `HostTracker` and `MasterTracker`."""
     lost = [worker["name"] for worker in workers if _was_just_lost(worker)]
     ready = [worker for worker in workers if worker["state"] == "ready"]
-    if ticks := _latest_run(ready, seconds_since_probes):
+    if ticks := _busy_ticks(ready, seconds_since_probes):
         waiting = sum(program["waiting"] for program in queue)
-        verdict = _blame(ready, ticks, waiting, after_loss=bool(lost))
+        sentence = _limit(ready, ticks, waiting, after_loss=bool(lost))
     else:
-        verdict = _why_quiet(ready, queue, seconds_since_probes)
-    return f"Lost just now: {', '.join(lost)}. {verdict}" if lost else verdict
+        sentence = _why_quiet(ready, queue, seconds_since_probes)
+    return f"Lost just now: {', '.join(lost)}. {sentence}" if lost else sentence
 
 
-def _latest_run(ready: list[dict[str, Any]], seconds_since_probes: float) -> range:
-    """Its ticks, since the last lull and the last probe. Empty if it has ended."""
+def _busy_ticks(ready: list[dict[str, Any]], seconds_since_probes: float) -> range:
+    """Returns the ticks since the last lull and the last probe, or none if the work has ended."""
     first = -int(min(_JUDGED_TICKS, seconds_since_probes / TICK_SECONDS))
-    active = [tick for tick in range(first, 0) if any(_works(w, tick) for w in ready)]
+    active = [tick for tick in range(first, 0) if any(_was_working(w, tick) for w in ready)]
     if not active or active[-1] < -_QUIET_TICKS:
         return range(0)
     starts = (after for before, after in pairwise(active) if after - before > _QUIET_TICKS)
@@ -57,6 +64,7 @@ def _latest_run(ready: list[dict[str, Any]], seconds_since_probes: float) -> ran
 def _why_quiet(
     ready: list[dict[str, Any]], queue: list[dict[str, Any]], seconds_since_probes: float
 ) -> str:
+    """Says why no worker has worked lately."""
     if not ready:
         return "No worker is ready, so nothing can run."
     if seconds_since_probes < _MEASURING_SECONDS:
@@ -76,15 +84,15 @@ def _was_just_lost(worker: dict[str, Any]) -> bool:
     return PRESENT + LOST in marks or HOLDING + LOST in marks
 
 
-def _works(worker: dict[str, Any], tick: int) -> bool:
+def _was_working(worker: dict[str, Any], tick: int) -> bool:
     is_reported = worker["computing"][tick] or worker["transferring"][tick]
     return bool(is_reported or worker["marks"][tick] == HOLDING)
 
 
 def _shares(worker: dict[str, Any], ticks: range) -> _Shares | None:
-    """Of the ticks in which it was there."""
+    """Returns a worker's shares of those ticks in which it was there, if it was in any."""
     marks = worker["marks"]
-    seen = [tick for tick in ticks if marks[tick] == PRESENT or _works(worker, tick)]
+    seen = [tick for tick in ticks if marks[tick] == PRESENT or _was_working(worker, tick)]
     if not seen:
         return None
     computing, transferring = worker["computing"], worker["transferring"]
@@ -100,12 +108,13 @@ def _mean(shares: Iterable[_Shares]) -> _Shares:
     return _Shares(*map(fmean, zip(*shares, strict=True)))
 
 
-def _blame(ready: list[dict[str, Any]], ticks: range, waiting: int, *, after_loss: bool) -> str:
+def _limit(ready: list[dict[str, Any]], ticks: range, waiting: int, *, after_loss: bool) -> str:
+    """Names the limit during `ticks`. `waiting` is the number of jobs that no worker has yet."""
     shares = {w["name"]: found for w in ready if (found := _shares(w, ticks))}
     used = {name: share for name, share in shares.items() if any(share)}
     remote = {w["name"]: used[w["name"]] for w in ready if w["is_remote"] and w["name"] in used}
-    if verdict := _straggler(used, remote, waiting) or _slow_link(remote):
-        return verdict
+    if sentence := _straggler(used, remote, waiting) or _slow_link(remote):
+        return sentence
     mean = _mean(used.values())
     if len(used) < len(shares) and mean.waiting < _BUSY:
         only = f"{', '.join(used)} {'is' if len(used) == 1 else 'are'}"
@@ -116,6 +125,7 @@ def _blame(ready: list[dict[str, Any]], ticks: range, waiting: int, *, after_los
 
 
 def _straggler(used: dict[str, _Shares], remote: dict[str, _Shares], waiting: int) -> str | None:
+    """Names the one busy worker, if the others are idle."""
     name, busiest = min(used.items(), key=lambda item: item[1].waiting)
     others = [share.waiting for other, share in used.items() if other != name]
     if not (others and busiest.waiting < _BUSY and fmean(others) > _IDLE):
@@ -131,7 +141,7 @@ def _straggler(used: dict[str, _Shares], remote: dict[str, _Shares], waiting: in
 
 
 def _slow_link(remote: dict[str, _Shares]) -> str | None:
-    """The center's workers have no link, and would hide that of the others."""
+    """Blames the link, if the remote workers mostly transfer. The center's would hide that."""
     if not remote:
         return None
     mean = _mean(remote.values())
@@ -144,6 +154,7 @@ def _slow_link(remote: dict[str, _Shares]) -> str | None:
 
 
 def _largest_share(mean: _Shares, *, after_loss: bool) -> str:
+    """Names whatever takes most of the workers' time."""
     largest = max(*mean, mean.waiting)
     if largest == mean.computing:
         return (
