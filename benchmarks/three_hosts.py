@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from add_package import system
-from add_package.bench.results import Results
+from add_package.bench.results import BenchResults
 from add_package.bench.workloads import WORKS
 from add_package.cluster import json_lines
 from emulated_hosts import ADDRESSES, EmulatedHosts
@@ -152,7 +152,7 @@ def main() -> None:
     ):
         quota = options.quota or hosts.calibrate()[0]
         print(f"Each host has {quota:.2f} core.", flush=True)
-        results = Results(options.out, lambda row: row["who"], quota=quota)
+        results = BenchResults(options.out, lambda row: row["who"], quota=quota)
         for rows in run(heats, hosts, quota):
             print(rows[0]["work"], *map(describe, rows), sep="\n", flush=True)
             for row in rows:

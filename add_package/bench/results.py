@@ -1,4 +1,4 @@
-"""Benchmark rows on disk: JSON, CSV and a plot, written anew after every row."""
+"""Writes a benchmark's rows as JSON, CSV and a bar chart, anew after every row."""
 
 import csv
 import io
@@ -18,10 +18,11 @@ _FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 
-class Results:
-    """A row has at least `work` and `speedup`. `label` names its bar."""
+class BenchResults:
+    """The folder with one benchmark's results. A row has at least `work` and `speedup`."""
 
     def __init__(self, folder: Path, label: Callable[[Row], str], **facts: Any) -> None:
+        """`label` names a row's bar in the chart, and `facts` go to the top of the JSON."""
         self._folder, self._label = folder, label
         self.rows: list[Row] = []
         self.document = {
@@ -36,11 +37,11 @@ class Results:
             folder.mkdir(parents=True, exist_ok=True)
             self._write("results.tmp", "").unlink()
         except OSError as error:
-            raise BadOption(
-                f"Cannot write to {folder}: {error.strerror}. Choose another."
-            ) from None
+            problem = f"Cannot write to {folder}: {error.strerror}. Choose another."
+            raise BadOption(problem) from None
 
     def add(self, row: Row) -> None:
+        """Adds a row and writes all three files, so that an interrupted benchmark keeps it."""
         self.rows.append(row)
         table = io.StringIO()
         columns = ["version", *dict.fromkeys(name for row in self.rows for name in row)]
@@ -49,25 +50,22 @@ class Results:
         writer.writerows({"version": _FORMAT_VERSION, **row} for row in self.rows)
         self._write("results.json", json.dumps(self.document, indent=1) + "\n")
         self._write("results.csv", table.getvalue())
-        self._write(
-            "speedup.svg", bar_chart([r for r in self.rows if r.get("speedup")], self._label)
-        )
+        timed = [row for row in self.rows if row.get("speedup")]
+        self._write("speedup.svg", _bar_chart(timed, self._label))
 
     def _write(self, name: str, text: str) -> Path:
-        """Whole or not at all, even under Ctrl-C."""
+        """Writes a file whole or not at all, even under Ctrl-C."""
         partial = self._folder / f".{name}"
         partial.write_text(text, "utf-8")
         return partial.replace(self._folder / name)
 
 
-def bar_chart(rows: Sequence[Row], label: Callable[[Row], str]) -> str:
-    left, width, line = 230, 420, 18
+def _bar_chart(rows: Sequence[Row], label: Callable[[Row], str]) -> str:
+    """Draws each row's speed-up as SVG, grouped by workload, with a dashed line at 1x."""
+    left, width, line = 230, 420, 18  # The pixels of the labels, the longest bar, and one row.
     scale = width / max([1, *(row["speedup"] for row in rows)])
-    parts, y, work = (
-        ['<text x="10" y="20">Speed against plain PyTorch</text>'],
-        30,
-        None,
-    )
+    parts = ['<text x="10" y="20">Speed against plain PyTorch</text>']
+    y, work = 30, None
     for row in rows:
         if row["work"] != work:
             work, y = row["work"], y + line + 8
@@ -81,11 +79,5 @@ def bar_chart(rows: Sequence[Row], label: Callable[[Row], str]) -> str:
             f'<path d="M{left + scale:.1f} {y - 13}v{line}" stroke="#222" stroke-dasharray="2"/>',
         ]
     size = f'width="{left + width + 60}" height="{y + 14}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 12px sans-serif">',
-            f'<rect {size} fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 12px sans-serif">'
+    return "\n".join([svg, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

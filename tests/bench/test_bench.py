@@ -14,6 +14,7 @@ from add_package.cli import main
 from support import wait_until
 
 
+@pytest.mark.usefixtures("dealt")
 def test_bench_prints_and_writes_checked_rows(cluster, center, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
     command = "bench denoiser resnet-training --quick --rounds 1 --split batch --split space --json"
@@ -36,13 +37,23 @@ def test_bench_prints_and_writes_checked_rows(cluster, center, tmp_path, monkeyp
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 def test_an_interrupted_benchmark_keeps_its_rows(cluster, center, tmp_path):
     env, file = {"ADD_PACKAGE_URL": cluster._address.url()}, tmp_path / "results.json"
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
-    process = center.start("bench", *["lenet"] * 999, "--out", tmp_path, env=env, preexec_fn=heed)
+    # A background job would ignore the signal.
+    allow_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    arguments = "bench", *["lenet"] * 999, "--out", tmp_path
+    process = center.start(*arguments, env=env, preexec_fn=allow_ctrl_c)
     wait_until(file.exists)
     process.send_signal(signal.SIGINT)
     process.communicate()
     assert process.returncode == 130
     assert json.loads(file.read_text())["rows"]
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 131, 260), (5, 3, 9, 9)], ids=["image", "batch"])
+@torch.no_grad()
+def test_the_tuned_baseline_computes_what_the_model_does(shape):
+    model, x = workloads.WORKS["denoiser"].model(), torch.randn(shape)
+    expected = model(x)
+    torch.testing.assert_close(workloads.tuned(model)(x), expected, rtol=0, atol=1e-6)
 
 
 def test_a_wrong_result_fails_the_benchmark():

@@ -51,7 +51,7 @@ def seen(monkeypatch, tmp_path):
     class Enough(Exception):
         pass
 
-    def stop(pixels, say):
+    def stop(pixels):
         raise Enough(pixels)
 
     def see(image, name, **options):

@@ -1,10 +1,14 @@
-"""Denoise a photograph on the workers, and compare with plain PyTorch."""
+"""Denoise a photograph on the workers, and compare with plain PyTorch.
+
+input_image    reads the photograph, or the user's own picture
+denoising      adds noise to it, and times its removal both ways
+output_image   draws the input, the output and the tile map side by side
+"""
 
 import argparse
-import json
-import sys
 from pathlib import Path
 
+from add_package.cli.output import as_json
 from add_package.errors import Error
 
 
@@ -21,16 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from add_package.cli.demo import denoising, photo, pictures  # These import torch.
+    from add_package.cli.demo import denoising, input_image, output_image  # These import torch.
 
-    pictures.check_target(options.out, options.image)
-    pixels = photo.load(options.image)
-    outcome = denoising.denoise(pixels, say=lambda text: print(text, file=sys.stderr))
-    pictures.save(options.out, outcome.noisy, outcome.denoised, outcome.tiles)
+    output_image.check_path(options.out, options.image)
+    result = denoising.denoise(input_image.load(options.image))
+    output_image.save(options.out, result.noisy, result.denoised, result.tiles)
 
-    figures = {"version": 1, **outcome.figures, "picture": str(options.out.absolute())}
+    figures = {**result.figures, "picture": str(options.out.absolute())}
     if options.json:
-        print(json.dumps(figures))
+        print(as_json(**figures))
     else:
         tiles = ", ".join(f"{name}: {count}" for name, count in figures["tiles_by_worker"].items())
         print(

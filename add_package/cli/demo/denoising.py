@@ -1,6 +1,6 @@
-"""The demo's computation. `scripts/make_demo_assets.py` trains its network."""
+"""Times a denoiser, plainly and on the workers. `scripts/make_demo_assets.py` trains it."""
 
-from collections.abc import Callable
+import sys
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -13,12 +13,15 @@ from add_package.bench.timing import median_seconds
 from add_package.cluster.connect import running_or_local
 from add_package.reporting.last_run import TileDone
 
-# Leaves room for TF32, which cuDNN uses by default, and is under one step of an 8-bit pixel.
+# This leaves room for TF32, which cuDNN uses by default, and is under one step of an 8-bit pixel.
 TOLERANCE = 3e-3
+# The standard deviation of the noise that the network was trained to remove.
 _NOISE = 0.1
 
 
-class Outcome(NamedTuple):
+class DemoResult(NamedTuple):
+    """The images before and after, who computed which tile, and the figures to print."""
+
     noisy: torch.Tensor
     denoised: torch.Tensor
     tiles: list[TileDone]
@@ -26,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 def _trained_denoiser() -> torch.nn.Module:
-    """It predicts the noise in an image whose pixels run from -0.5 to 0.5."""
+    """Loads the network, which predicts the noise in an image whose pixels run from -0.5 to 0.5."""
     model = denoiser()
     with (files(__package__) / "denoiser.npz").open("rb") as file, np.load(file) as weights:
         model.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
@@ -34,18 +37,20 @@ def _trained_denoiser() -> torch.nn.Module:
 
 
 @torch.no_grad()
-def denoise(photo: torch.Tensor, say: Callable[[str], None]) -> Outcome:
+def denoise(photo: torch.Tensor) -> DemoResult:
+    """Adds noise and removes it, on the running cluster or else on workers of its own."""
     noise = torch.randn(photo.shape, generator=torch.Generator().manual_seed(0))
     noisy = (photo + _NOISE * noise).clamp(0, 1)
     x, model = noisy[None] - 0.5, _trained_denoiser()
-    say("Finding or starting workers...")
+    print("Finding or starting workers...", file=sys.stderr)
     with running_or_local() as cluster:
-        say(f"Adding noise to {photo.shape[2]}x{photo.shape[1]} pixels, and removing it...")
+        size = f"{photo.shape[2]}x{photo.shape[1]}"
+        print(f"Adding noise to {size} pixels, and removing it...", file=sys.stderr)
         fast = distribute(model, cluster, split="space")
         here = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
         plain = _trained_denoiser().to(here)
-        ways = {"plain": lambda: plain(x.to(here)).cpu(), "fast": lambda: fast(x)}
-        seconds, results = median_seconds(ways, rounds=3)
+        calls = {"plain": lambda: plain(x.to(here)).cpu(), "fast": lambda: fast(x)}
+        seconds, results = median_seconds(calls, rounds=3)
     denoised = (noisy - results["fast"][0]).clamp(0, 1)
     figures = {
         "plain_seconds": seconds["plain"],
@@ -53,12 +58,12 @@ def denoise(photo: torch.Tensor, say: Callable[[str], None]) -> Outcome:
         "speedup": seconds["plain"] / seconds["fast"],
         "largest_difference": (results["fast"] - results["plain"]).abs().max().item(),
         "tiles_by_worker": dict(sorted(fast.last_run.jobs_by_worker.items())),
-        "noisy_db": _decibels(noisy, photo),
-        "denoised_db": _decibels(denoised, photo),
+        "noisy_db": _psnr(noisy, photo),
+        "denoised_db": _psnr(denoised, photo),
     }
-    return Outcome(noisy, denoised, fast.last_run._tiles, figures)
+    return DemoResult(noisy, denoised, fast.last_run._tiles, figures)
 
 
-def _decibels(image: torch.Tensor, truth: torch.Tensor) -> float:
-    """The peak signal-to-noise ratio."""
+def _psnr(image: torch.Tensor, truth: torch.Tensor) -> float:
+    """Returns the peak signal-to-noise ratio, in decibels."""
     return -10 * (image - truth).square().mean().clamp(min=1e-10).log10().item()

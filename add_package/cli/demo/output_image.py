@@ -1,4 +1,4 @@
-"""The picture that the demo saves."""
+"""Draws the picture that the demo saves: its input, its output, and who computed which tile."""
 
 from itertools import cycle
 from pathlib import Path
@@ -11,10 +11,12 @@ from add_package.reporting.last_run import TileDone
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#0072B2", "#D55E00", "#CC79A7")
+# In pixels: the longer side of each of the three panels, the gap around them, and a line of text.
 _PANEL, _MARGIN, _LINE = 512, 12, 26
 
 
-def check_target(path: Path, source: Path | None) -> None:
+def check_path(path: Path, source: Path | None) -> None:
+    """Refuses a bad `--out` before any work is done."""
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or not path.parent.is_dir():
         raise BadOption(
             f"Cannot save to {path}. Give --out a .png or .jpg file in an existing folder."
@@ -24,6 +26,7 @@ def check_target(path: Path, source: Path | None) -> None:
 
 
 def save(path: Path, noisy: torch.Tensor, denoised: torch.Tensor, tiles: list[TileDone]) -> None:
+    """Saves the three panels, with a legend of the workers below the last."""
     colours = dict(zip(sorted({tile.worker for tile in tiles}), cycle(_COLOURS)))
     panels = {"Input, with noise": _panel(noisy), "Output": _panel(denoised)}
     panels["Tiles, by worker"] = _tile_map(panels["Output"], tiles, colours)
@@ -48,12 +51,12 @@ def save(path: Path, noisy: torch.Tensor, denoised: torch.Tensor, tiles: list[Ti
 def _panel(image: torch.Tensor) -> Image.Image:
     pixels = Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy())
     scale = _PANEL / max(pixels.size)
-    return pixels.resize(
-        (max(round(pixels.width * scale), 1), max(round(pixels.height * scale), 1))
-    )
+    width, height = (max(round(side * scale), 1) for side in pixels.size)
+    return pixels.resize((width, height))
 
 
 def _tile_map(photo: Image.Image, tiles: list[TileDone], colours: dict[str, str]) -> Image.Image:
+    """Tints each tile of a grey copy of the photograph with its worker's colour."""
     overlay = Image.new("RGB", photo.size)
     pen = ImageDraw.Draw(overlay)
     for worker, (*_, rows, columns), (*_, height, width) in tiles:

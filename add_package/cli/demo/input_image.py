@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 
 # Plain PyTorch needs about 1 kB for each pixel, and is run four times.
 _LONGEST_SIDE = 1536
-# Of 255 levels. The demo's noise is 25 levels strong, and would drown less contrast than this.
-_FAINT = 32
+# A picture that spans fewer of the 255 levels is stretched, or the noise of 25 would drown it.
+_MIN_CONTRAST = 32
 # What is on average lighter than this is put on black, because it would vanish on white.
-_LIGHT = 180
+_LIGHT_LEVEL = 180
 # The numbers of two TIFF tags.
 _SAMPLE_FORMAT, _GDAL_NODATA = 339, 42113
 # What maps and scientific images often hold where they have no data, with no tag to say so.
@@ -51,30 +51,32 @@ def load(path: Path | None) -> torch.Tensor:
             "Give --image another picture.",
             path,
         )
-    elif (span := pixels.max() - pixels.min()) < _FAINT:
+    elif (span := pixels.max() - pixels.min()) < _MIN_CONTRAST:
         # Such as a mask of 0 and 1, or 12-bit colour, of which Pillow keeps the upper 4 bits.
         return (pixels - pixels.min()) / span
     return pixels / 255
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    """Turns a picture upright, and converts it to 8-bit colour without losing what it shows."""
     tags = dict(getattr(image, "tag_v2", {}))
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # More than 8 bits, which `convert` would clip.
-        return Image.fromarray(_stretched(*_measurements(image, tags))).convert("RGB")
+        return Image.fromarray(_stretched(*_band_values(image, tags))).convert("RGB")
     if image.has_transparency_data:
         return _on_background(image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def _on_background(image: Image.Image) -> Image.Image:
+    """Puts a picture with transparency on white or black, whichever it stands out from."""
     visible = ImageStat.Stat(image.convert("L"), mask=image.getchannel("A"))
-    is_light = visible.sum[0] > _LIGHT * visible.count[0]
+    is_light = visible.sum[0] > _LIGHT_LEVEL * visible.count[0]
     background = Image.new("RGBA", image.size, "black" if is_light else "white")
     return Image.alpha_composite(background, image).convert("RGB")
 
 
-def _measurements(image: Image.Image, tags: dict[int, Any]) -> tuple[Any, Any]:
+def _band_values(image: Image.Image, tags: dict[int, Any]) -> tuple[Any, Any]:
     """Returns the values of a picture with one band, and which of them are data."""
     values = np.asarray(image)
     if image.mode == "I" and tags and tags.get(_SAMPLE_FORMAT, (1,))[0] == 1:
