@@ -44,12 +44,13 @@ def explain(fast: Distributed, /, *args: Any, **kwargs: Any) -> Explanation:
     """
     if not isinstance(fast, Distributed):
         raise BadType("explain takes the result of ap.distribute, then the model's arguments.")
-    own = fast._add_package
-    if reason := own.reason_to_stay():
+    distribution = fast._add_package
+    if reason := distribution.reason_to_stay():
         return _explanation([f"Everything runs on the master, because {reason}."], [])
-    with state_restored(own.model):
+    with state_restored(distribution.model):
         args, kwargs = with_fresh_tensors((args, kwargs), [])
-        own.record(context := own.new_context(_DryRun), own.model, args, kwargs)
+        context = distribution.new_context(_DryRun)
+        distribution.record(context, distribution.model, args, kwargs)
     return _explanation(list(_lines(context)), context.plans)
 
 

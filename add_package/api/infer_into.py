@@ -1,4 +1,8 @@
-"""`infer_into`: inference from one array to another, neither of which need fit in memory."""
+"""`infer_into`: inference from one array to another, neither of which need fit in memory.
+
+The model is called on a deferred tensor that stands for the source. Each tile is then read from
+the source only when its job is sent, and written to its place as soon as its result arrives.
+"""
 
 import contextlib
 import logging
@@ -31,44 +35,50 @@ from add_package.tiling.partition import Request
 
 log = logging.getLogger(__name__)
 
-# A value up to this size may be in the master's memory.
+# A value up to this size may be in the master's memory, and a larger one goes to a temporary file.
+# Any laptop can hold a few of this size, and only a value in memory can go to an op without a rule.
 _SMALL_BYTES = 128 << 20
+# A memmap's pages are released after this much has moved, which spares tiny tiles a system call.
 _RELEASE_BYTES = 1 << 20
 
 
-class _Window:
-    """An array outside memory, as the tensor of `node`, which may have more leading axes of 1."""
+class _ArrayAsTensor:
+    """Reads and writes regions of an array as if it were the tensor of `node`.
+
+    The two may differ in their dtypes, and in how many leading axes of size 1 they have.
+    """
 
     def __init__(self, array: Any, node: Node) -> None:
         self._array = array
-        self.reading = Cast(node.dtype, "source")
-        self.writing = Cast(array.dtype, "The model's result")
-        self._added = len(node.shape) - len(array.shape)
-        self._moved = 0
+        self.read_cast = Cast(node.dtype, "source")
+        self.write_cast = Cast(array.dtype, "The model's result")
+        # It is negative if the array has more axes than the tensor.
+        self._added_axes = len(node.shape) - len(array.shape)
+        self._unreleased_bytes = 0
 
     def __getitem__(self, region: tuple[slice, ...]) -> torch.Tensor:
-        part = self._array[self._own(region)]
+        part = self._array[self._in_array(region)]
         if not isinstance(part, torch.Tensor):
             part = np.asarray(part)
             part = torch.from_numpy(part.astype(part.dtype.newbyteorder("=")))
-        self._count(part)
-        return self.reading(part).reshape([axis.stop - axis.start for axis in region])
+        self._release_pages(part.nbytes)
+        return self.read_cast(part).reshape([axis.stop - axis.start for axis in region])
 
     def __setitem__(self, region: tuple[slice, ...], part: torch.Tensor) -> None:
-        own = self._own(region)
-        part = part.reshape([axis.stop - axis.start for axis in own])
-        self._array[own] = self.writing(part)
-        self._count(part)
+        place = self._in_array(region)
+        part = part.reshape([axis.stop - axis.start for axis in place])
+        self._array[place] = self.write_cast(part)
+        self._release_pages(part.nbytes)
 
-    def _own(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
-        return (slice(0, 1),) * -self._added + region[max(self._added, 0) :]
+    def _in_array(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        return (slice(0, 1),) * -self._added_axes + region[max(self._added_axes, 0) :]
 
-    def _count(self, part: torch.Tensor) -> None:
-        """The pages of a mapped file would otherwise pile up in this process."""
-        self._moved += part.nbytes
-        if self._moved > _RELEASE_BYTES and isinstance(self._array, np.memmap):
-            self._moved = 0
-            if self._array.mode not in ("c", None):
+    def _release_pages(self, moved_bytes: int) -> None:
+        """Releases a memmap's pages now and then. They would otherwise pile up in this process."""
+        self._unreleased_bytes += moved_bytes
+        if self._unreleased_bytes > _RELEASE_BYTES and isinstance(self._array, np.memmap):
+            self._unreleased_bytes = 0
+            if self._array.mode not in ("c", None):  # A copy-on-write map would lose its changes.
                 system.release_pages(self._array._mmap)  # type: ignore[attr-defined]
 
 
@@ -90,30 +100,31 @@ def infer_into(fast: Distributed, source: Any, out: Any) -> None:
             raise BadType(f"{name} is a {type(array).__name__}. Give an array, such as a memmap.")
     if not getattr(getattr(out, "flags", None), "writeable", True):
         raise BadOption("out is read-only. Open it with mode 'r+' or 'w+'.")
-    if _overlap(source, out):
+    if _may_overlap(source, out):
         raise BadOption(
             "out is source, and tiles read their neighbours' pixels. Use another array."
         )
-    own = fast._add_package
-    if reason := own.reason_to_stay():
+    distribution = fast._add_package
+    if reason := distribution.reason_to_stay():
         raise Error(f"The model cannot be cut into tiles, because {reason}.")
-    stream = own.new_context(_Stream, source=source, out=out)
-    with torch.no_grad(), stream.files:
-        own.record(stream, stream.run, [own.model], {})
-    own.last_run = stream.report
+    context = distribution.new_context(_OutOfCoreContext, source=source, out=out)
+    with torch.no_grad(), context.scratch_files:
+        distribution.record(context, context.run, [distribution.model], {})
+    distribution.last_run = context.report
     if isinstance(out, np.memmap):
         out.flush()
-    for warning in stream.warnings():
-        log.warning("infer_into: %s", warning)
+    for array in context.arrays:
+        for warning in array.read_cast.warnings() + array.write_cast.warnings():
+            log.warning("infer_into: %s", warning)
 
 
 def _file_span(array: Any) -> tuple[int, int]:
-    """Of a memmap's whole mapping."""
+    """Returns where a memmap's whole mapping begins and ends in its file."""
     return array.offset, array.offset - array.offset % mmap.ALLOCATIONGRANULARITY + len(array._mmap)
 
 
-def _overlap(source: Any, out: Any) -> bool:
-    """Also as two handles on one file or store."""
+def _may_overlap(source: Any, out: Any) -> bool:
+    """Returns whether two arrays share memory, or are two handles on one file or store."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         if source._mmap is not out._mmap and Path(source.filename).samefile(out.filename):
             starts, ends = zip(_file_span(source), _file_span(out), strict=True)
@@ -121,37 +132,31 @@ def _overlap(source: Any, out: Any) -> bool:
     if all(isinstance(array, torch.Tensor | np.ndarray) for array in (source, out)):
         with contextlib.suppress(TypeError, RuntimeError):
             return np.may_share_memory(np.asarray(source), np.asarray(out))
-    for name in ("id", "store_path"):  # HDF5's and zarr's
+    for name in ("id", "store_path"):  # HDF5 has the first, and zarr the second.
         if hasattr(source, name) and hasattr(out, name):
             first, second = getattr(source, name), getattr(out, name)
             return bool(first == second) or (name == "store_path" and str(first) == str(second))
     return source is out
 
 
-class _Stream(Context):
+class _OutOfCoreContext(Context):
     """A call whose large values stay in arrays outside the master's memory."""
 
     def __init__(self, source: Any, out: Any, **context: Any) -> None:
         super().__init__(**context)
         self._source, self._out = source, out
-        self.files = contextlib.ExitStack()
+        self.scratch_files = contextlib.ExitStack()
+        # The user's arrays, whose casts tell afterwards which values did not fit.
+        self.arrays: list[_ArrayAsTensor] = []
+        # The copies that stand for views of one another, each with its version when it was made.
         self._aliases: list[tuple[torch.Tensor, int]] = []
         # The value that goes to `out`, once the model has returned it.
         self._result: int | None = None
-        self._windows: list[_Window] = []
-
-    def warnings(self) -> list[str]:
-        """Says which values of `source` did not fit the model's dtype, or of the result `out`'s."""
-        casts = (cast for window in self._windows for cast in (window.reading, window.writing))
-        return [warning for cast in casts for warning in cast.warnings()]
-
-    def _window(self, array: Any, node: Node) -> _Window:
-        self._windows.append(_Window(array, node))
-        return self._windows[-1]
 
     def run(self, model: torch.nn.Module) -> None:
+        """Calls the model on the source, and writes its result. The recorder must be active."""
         recorder = active_recorder()
-        result = model(self._placeholder(recorder, model))
+        result = model(self._deferred_source(recorder, model))
         if not isinstance(result, torch.Tensor):
             raise BadType(
                 f"The model returns a {type(result).__name__}, and infer_into writes one tensor. "
@@ -170,21 +175,24 @@ class _Stream(Context):
             with recorder.standing_by():
                 self._check_aliases()
                 node = Node("", (), (), tuple(result.shape), result.dtype, False)
-                self._window(self._out, node)[_whole(node.shape)] = result.cpu()
+                self._as_tensor(self._out, node)[_whole(node.shape)] = result.cpu()
 
-    def _placeholder(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
-        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    def _as_tensor(self, array: Any, node: Node) -> _ArrayAsTensor:
+        self.arrays.append(_ArrayAsTensor(array, node))
+        return self.arrays[-1]
+
+    def _deferred_source(self, recorder: Recorder, model: torch.nn.Module) -> torch.Tensor:
+        """Returns a deferred tensor for the source, with the dtype and device of the weights."""
+        weights = (weight for weight in model.parameters() if weight.is_floating_point())
+        # A model without weights gets the default dtype, unless float32 would round the source.
+        would_round = str(self._source.dtype).endswith(("64", "int32"))
+        like = next(weights, torch.empty(0, dtype=torch.float64 if would_round else None))
         shape = _with_leading_axes(tuple(self._source.shape), model)
-        like = weights[0] if weights else torch.empty(0)
-        if not weights and str(self._source.dtype).endswith(
-            ("64", "int32")
-        ):  # float32 would round.
-            like = like.double()
         node = Node(INPUT, (), (), shape, like.dtype, False)
-        return recorder.placeholder(node, like.device, self._window(self._source, node))
+        return recorder.placeholder(node, like.device, self._as_tensor(self._source, node))
 
     def evaluate(self, pending: PendingGraph, held: set[int]) -> dict[int, Any]:
-        """Small values become tensors. Large ones stay outside, for later runs of layers."""
+        """Returns the small values as tensors, and the large ones as arrays for later runs."""
         graph, is_last = pending.graph, self._result is not None
         if pending.updates:
             raise BadOption("The model's BatchNorm is in training mode. Call model.eval() first.")
@@ -197,71 +205,65 @@ class _Stream(Context):
         known: dict[int, Any] = {value: leaf.tensor for value, leaf in pending.leaves.items()}
         known |= pending.placeholders
         if self._result is not None:
-            known[self._result] = self._window(self._out, graph[self._result])
-        wanted = {value for value in held if not is_last or value in {*small, self._result}}
+            known[self._result] = self._as_tensor(self._out, graph[self._result])
+        # Once the model has returned, no later op can read a large value.
+        wanted = held & {*small, self._result} if is_last else held
         if computed := {value for value in wanted if not graph[value].is_leaf}:
             request = request_for(self, pending, computed)
             request = request._replace(views=frozenset(), all_remote=True)
             placements = self.planner.choose(request, device_of(pending)).placements
-            self._run(pending, request, placements, known)
+            self._run_segments(pending, request, placements, known)
             note_where(self, pending, placements)
 
-        def tensor(value: int) -> torch.Tensor:
+        values: dict[int, Any] = {value: known.get(value) for value in held}
+        for value in (value for value in small if values[value] is not None):
             node, strides, device = graph[value], pending.strides[value], pending.devices[value]
-            fresh = torch.empty_strided(node.shape, strides, dtype=node.dtype, device=device)
-            return fresh.copy_(known[value][_whole(node.shape)])
-
-        values = {
-            v: tensor(v) if v in small and known.get(v) is not None else known.get(v) for v in held
-        }
-        # Detached, because the tensors themselves are about to trade places with deferred ones.
-        self._aliases += [(x := values[v].detach(), torch_compat.version(x)) for v in aliases]  # type: ignore[union-attr]
+            tensor = torch.empty_strided(node.shape, strides, dtype=node.dtype, device=device)
+            values[value] = tensor.copy_(known[value][_whole(node.shape)])
+        # These are detached, because the tensors are about to trade places with deferred ones.
+        self._aliases += [(x := values[v].detach(), torch_compat.version(x)) for v in aliases]
         return values
 
     def _check_aliases(self) -> None:
-        """Here they are copies, which differ from views only once one of them is changed."""
+        """Raises if one of the copies that stand for views has changed, and the others have not."""
         if any(torch_compat.version(tensor) != version for tensor, version in self._aliases):
             raise Error(
                 "The model changes a view in place after an op that has no rule. Avoid that."
             )
 
-    def _run(
+    def _run_segments(
         self,
         pending: PendingGraph,
         request: Request,
         placements: Sequence[Placement],
         known: dict[int, Any],
     ) -> None:
+        """Runs the segments in order, and adds the arrays that hold their outputs to `known`."""
         for placement in placements:
             program, origins = placement.segment.program, placement.segment.origins
-            for value in program.outputs:
-                if origins[value] not in known:
-                    known[origins[value]] = self.files.enter_context(_scratch(program.graph[value]))
-            leaves = (pending.leaves[origins[value]] for value in program.weights)
-            weights = {
-                v: leaf.snapshot
-                for v, leaf in zip(program.weights, leaves, strict=True)
-                if leaf.snapshot
-            }
-            inputs, into = (
-                {v: known[origins[v]] for v in ends} for ends in (program.inputs, program.outputs)
-            )
+            for value in (value for value in program.outputs if origins[value] not in known):
+                scratch = _scratch(program.graph[value])
+                known[origins[value]] = self.scratch_files.enter_context(scratch)
+            leaves = {value: pending.leaves[origins[value]] for value in program.weights}
+            weights = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
+            inputs = {value: known[origins[value]] for value in program.inputs}
+            outputs = {value: known[origins[value]] for value in program.outputs}
             try:
-                Passes(self, placement, weights).forward(inputs, {}, into)
+                Passes(self, placement, weights).forward(inputs, {}, outputs)
             except TileTooLarge:
                 smaller = smaller_placements(self, request, placement.segment, torch.device("cpu"))
-                self._run(pending, request, smaller, known)
+                self._run_segments(pending, request, smaller, known)
 
 
 def _is_only_written(result: torch.Tensor) -> bool:
-    """Whether an op computes it and none reads it. One that did would find it rounded in `out`."""
+    """Returns whether an op computes it, and none reads it and so finds it rounded in `out`."""
     graph, value = promise_of(result).graph, promise_of(result).value
     return not graph[value].is_leaf and not any(value in node.args for node in graph)
 
 
 @contextlib.contextmanager
 def _scratch(node: Node) -> Iterator[Any]:
-    """For a value between two runs of layers: in a temporary file, unless it is small."""
+    """Makes room for a value between two runs: in a temporary file, unless it is small."""
     if node.nbytes <= _SMALL_BYTES:
         yield torch.empty(node.shape, dtype=node.dtype, device="cpu")
         return
@@ -269,15 +271,13 @@ def _scratch(node: Node) -> Iterator[Any]:
     with tempfile.TemporaryFile(prefix="add-package-") as file:
         system.reserve(file, math.prod(node.shape) * dtype.itemsize)
         array = np.memmap(file, torch.empty(0, dtype=dtype).numpy().dtype, "r+", shape=node.shape)
-        yield _Window(array, node)
+        yield _ArrayAsTensor(array, node)
 
 
 def _with_leading_axes(shape: Shape, model: torch.nn.Module) -> Shape:
-    """Those that the model's first convolution would need, if the channels then match."""
-    first: Any = next(
-        (m for m in model.modules() if hasattr(m, "kernel_size") and hasattr(m, "in_channels")),
-        None,
-    )
+    """Adds the axes that the model's first convolution would need, if the channels then match."""
+    layers = (m for m in model.modules() if hasattr(m, "kernel_size") and hasattr(m, "in_channels"))
+    first: Any = next(layers, None)
     rank = 2 + len(first.kernel_size) if first else 4
     full = (1,) * (rank - len(shape)) + shape
     fits = full[1] == first.in_channels if first else len(shape) == 2 and not [*model.parameters()]

@@ -37,6 +37,7 @@ def label(graph: Graph, values: Sequence[int], split: Split) -> list[Labels]:
                 labels[target].setdefault(axis, target_dim)
 
     def spread() -> None:
+        """Copies labels along the links, forward and back. A second sweep reaches branches."""
         for _ in range(2):
             for value, dim, arg, arg_dim in edges:
                 copy(arg, arg_dim, value, dim)
@@ -59,6 +60,7 @@ def label(graph: Graph, values: Sequence[int], split: Split) -> list[Labels]:
 
 
 def _of_roles(roles: Roles, ndim: int, split: Split) -> Labels:
+    """Returns the labels that an op's own knowledge of its dimensions gives."""
     if split == "space":
         return {axis: ndim + axis for axis in range(-roles.space, 0)}
     dim = roles.batch if split == "batch" else roles.channel

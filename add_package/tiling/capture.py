@@ -75,15 +75,17 @@ class Operand:
         return len(self.shape)
 
     def empty(self) -> torch.Tensor:
+        """Returns an uninitialised tensor with this shape, dtype, layout and device."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def ones(self) -> torch.Tensor:
+        """Returns such a tensor filled with ones, even if its strides overlap."""
         tensor = self.empty()
         tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).fill_(1)
         return tensor
 
 
-class Output(NamedTuple):
+class TemplateOutput(NamedTuple):
     """One result of a call: its node, and the layout that plain PyTorch gives it."""
 
     node: int
@@ -111,7 +113,7 @@ class Template:
     nodes: list[Node]
     # By node: what draws its value from PyTorch's generator, anew for each call.
     draws: dict[int, Callable[[], torch.Tensor]] = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[TemplateOutput] = field(default_factory=list)
     # The type of the result, when it is several tensors.
     container: Callable[[list[torch.Tensor]], Any] | None = None
     # The result is the first argument itself: changed, or (if `outputs` is empty) as it was.
@@ -134,6 +136,7 @@ class Signature(NamedTuple):
     norm_group: int | None
 
     def call_with(self, tensors: Sequence[Any]) -> Any:
+        """Makes the call, with these tensors in place of its operands."""
         return self.function(*substitute(self.args, tensors), **substitute(self.kwargs, tensors))
 
 
@@ -149,13 +152,15 @@ def substitute(value: Any, replacements: Sequence[Any]) -> Any:
 
 
 class _Trial(NamedTuple):
+    """What the call did to tensors without data: its result, and whether it changed the first."""
+
     result: Any
     first: torch.Tensor
     changed_first: bool
 
 
 class Call:
-    """What a capture function works with."""
+    """One PyTorch call while it is captured. A capture function adds its nodes through this."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -197,6 +202,7 @@ class Call:
         return Operand(len(nodes) - 1, shape, dtype, grad)
 
     def cast(self, x: Operand, dtype: torch.dtype) -> Operand:
+        """Returns `x` in that dtype, and adds a node only if it has another."""
         return x if x.dtype == dtype else self.add("cast", [x], shape=x.shape, dtype=dtype)
 
     def of_one_dtype(self, *operands: Operand | None) -> list[Operand]:
@@ -248,11 +254,11 @@ class Call:
             results = [signature.call_with([operand.ones() for operand in signature.operands])]
         for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
             is_view = not template.returns_self and memory(result) == memory(trial.first)
-            template.outputs.append(Output(x.index, result.stride(), is_view))
+            template.outputs.append(TemplateOutput(x.index, result.stride(), is_view))
         return template
 
     def _autocast_operands(self) -> list[Operand]:
-        """Where autocast changes an op's dtype, it does so by casting the operands."""
+        """Returns the operands, cast as autocast would where it changes the op's dtype."""
         operands = self.signature.operands
         if self.signature.autocast is None:
             return operands
@@ -270,6 +276,7 @@ class Call:
 
     @cached_property
     def _trial(self) -> _Trial:
+        """Runs the call on fake tensors, or raises `Invalid`."""
         with torch.inference_mode(False), torch.no_grad(), torch_compat.fake_tensors():
             tensors = [operand.empty() for operand in self.signature.operands]
             version = torch_compat.version(tensors[0])
@@ -281,7 +288,7 @@ class Call:
 
 
 def _plain(value: Any) -> Any:
-    """An attribute in the form it has after a trip to a worker."""
+    """Returns an attribute in the form that it has after a trip to a worker."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
@@ -292,7 +299,7 @@ def _plain(value: Any) -> Any:
 
 
 def per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:
-    """PyTorch takes one number, a sequence of one, or a sequence with one per axis."""
+    """Returns one number for each axis. PyTorch also takes one for all, bare or in a sequence."""
     numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(number, int) for number in numbers) or len(numbers) not in (1, count):
         raise Invalid("there is no rule for these arguments")

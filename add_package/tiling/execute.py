@@ -15,6 +15,7 @@ Tensors = dict[int, torch.Tensor]
 
 
 def _compute(node: Node, parts: list[Part], out: Region, shortcut: Kernel | None = None) -> Part:
+    """Computes a region of one node, and checks the shape and dtype that its rule made."""
     tensor = (shortcut or RULES[node.op].run)(node, parts, out)
     if tensor.shape != sizes(out) or tensor.dtype != node.dtype:
         raise Error(
@@ -40,6 +41,7 @@ def run_whole(program: Program, leaves: Tensors) -> Tensors:
 
 
 def _release(node: Node, uses: Counter[int], parts: dict[int, Part]) -> None:
+    """Drops the operands of `node` that no later node reads."""
     for arg in node.args:
         uses[arg] -= 1
         if not uses[arg]:
@@ -66,6 +68,7 @@ class TileRun:
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
         self._parts: dict[int, Part] = {}
         self._leaves: Tensors = {}
+        # These keep their autograd graphs: what went to the master, and what a later stage reads.
         self._results: Tensors = {}
         self._crossing: Tensors = {}
         self._waiting_gradients: Tensors = {}
@@ -96,6 +99,7 @@ class TileRun:
         return {value: tensor.detach() for value, tensor in results.items()}
 
     def _enter(self, value: int, part: Part) -> None:
+        """Makes a value a leaf of the next stage's autograd graph."""
         leaf = part.tensor.detach().requires_grad_(self._grad and self._program.graph[value].grad)
         self._parts[value] = part._replace(tensor=leaf)
         if leaf.requires_grad:
@@ -116,8 +120,10 @@ class TileRun:
         return part.window(layout.owned[value]) if value in layout.owned else None
 
     def backward(self, stage: int, gradients: Tensors) -> Tensors:
-        """Takes the gradients of this stage's outputs and partials, and returns this tile's share
-        in those of the inputs, totals and weights that the stage read."""
+        """Runs one stage backward, given the gradients of its outputs and partials.
+
+        Returns this tile's share in the gradients of the inputs, totals and weights that it read.
+        """
         program = self._program
         ends, seeds = [], []
         for value in program.stages[stage]:

@@ -1,4 +1,4 @@
-"""Faster ways to compute some nodes when no gradient is wanted.
+"""Computes some nodes in faster ways when no gradient is wanted.
 
 In float32, a convolution takes over the fixed BatchNorm that follows it, and a ReLU after that
 works in place. On a CPU the filters are packed for oneDNN once, instead of in every tile.
@@ -38,7 +38,7 @@ def shortcuts(program: Program, weights: dict[int, Part]) -> Shortcuts:
         return readers[value][0] if alone else None
 
     def whole_weights(value: int) -> list[torch.Tensor]:
-        """Its operands after the first, if this worker has all of each in float32."""
+        """Returns its operands after the first, if this worker has all of each in float32."""
         parts = [weights.get(arg) for arg in graph[value].args[1:]]
         usable = [p.tensor.detach() for p in parts if p and p.is_whole_from(0)]
         return usable if len(usable) == len(parts) and graph[value].dtype == torch.float32 else []
@@ -68,12 +68,15 @@ def _unchanged(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
 
 
 def _relu_in_place(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-    """Not oneDNN's own, which turns NaN into 0."""
+    """Applies PyTorch's ReLU in place. The one that oneDNN can fuse turns NaN into 0."""
     return parts[0].tensor.relu_()
 
 
 def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> list[torch.Tensor]:
-    """The filters and the bias that do both; empty where that would move a NaN or an infinity."""
+    """Folds a fixed BatchNorm into a convolution, and returns the new filters and bias.
+
+    Returns nothing where that would move a NaN or an infinity.
+    """
     eps, has_weight, has_bias = node.attrs
     mean, var, *affine = (tensor.double() for tensor in norm)
     scale = (var + eps).rsqrt() * (affine[0] if has_weight else 1)
@@ -83,6 +86,7 @@ def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> lis
 
 
 def _convolution(node: Node, operands: list[torch.Tensor]) -> Kernel:
+    """Returns a kernel that convolves with these filters and bias, packed for oneDNN if it can."""
     rule, (stride, _, dilation, groups) = Convolution(), node.attrs
     filters, bias = operands[0], operands[1] if operands[1:] else None
     can_pack = filters.is_cpu and len(node.shape) == filters.dim() == 4

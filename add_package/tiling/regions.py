@@ -34,8 +34,10 @@ def bounding_box(first: Region, second: Region) -> Region:
 
 
 def clamp(span: Span, size: int) -> Span:
-    """Limits a span to `size`, but never to nothing: an output that sees only padding still needs
-    an operand to get a gradient."""
+    """Limits a span to `size`, but never to nothing.
+
+    An output that sees only padding still needs an operand to get a gradient.
+    """
     start = min(max(span[0], 0), size - 1)
     return start, min(max(span[1], start + 1), size)
 
@@ -49,9 +51,11 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Part":
+        """Returns a part that is the whole of `tensor`."""
         return cls(tensor, whole(tensor.shape), tuple(tensor.shape))
 
     def is_whole_from(self, dim: int) -> bool:
+        """Returns whether this part is uncut along `dim` and all later dimensions."""
         return self.region[dim:] == whole(self.shape)[dim:]
 
     def window(self, wanted: Region, fill: float = 0) -> torch.Tensor:
@@ -70,4 +74,5 @@ class Part(NamedTuple):
         return F.pad(tensor, padding, value=fill) if any(padding) else tensor
 
     def crop(self, wanted: Region) -> "Part":
+        """Returns `window(wanted)` as a part."""
         return self if wanted == self.region else Part(self.window(wanted), wanted, self.shape)

@@ -38,7 +38,7 @@ class Roles(NamedTuple):
 
 
 def scaled(dim: int, operand: int, output: int) -> AxisLink:
-    """Every `output` elements of the output come from `operand` elements of the operand."""
+    """Returns a link in which every `output` elements come from `operand` elements of `dim`."""
     return AxisLink(
         dim, lambda start, stop: (start * operand // output, -(-stop * operand // output))
     )
@@ -50,7 +50,10 @@ def passed_through(dims: Iterable[int], operands: int = 1) -> dict[int, Axis]:
 
 
 class Rule:
-    """The base of each op's rule. `class Convolution(Rule, op="conv")` also registers it."""
+    """The base of each op's rule. `class Convolution(Rule, op="conv")` also registers it.
+
+    A rule's docstring lists the node's operands and attributes, in their order.
+    """
 
     # The operands that PyTorch saves for backward, and so forbids changing until then.
     saves: ClassVar[tuple[int, ...]] = ()
@@ -68,6 +71,7 @@ class Rule:
         raise NotImplementedError
 
     def roles(self, node: Node) -> Roles:
+        """Says which dimensions of the output are batch, channels and space, if the op knows."""
         return Roles()
 
     def flops(self, node: Node, shapes: list[Shape]) -> int:

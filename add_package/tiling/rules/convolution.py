@@ -33,13 +33,14 @@ class Window(NamedTuple):
     padding: int
 
     def reads(self, start: int, stop: int) -> Span:
+        """Returns the inputs that these outputs read, which may reach into the padding."""
         return (
             start * self.stride - self.padding,
             (stop - 1) * self.stride - self.padding + self.extent,
         )
 
     def covers(self, size: int, count: int, start: int, stop: int) -> Span:
-        """What these of `count` outputs read, and the inputs after them that no output reads.
+        """Returns what these of `count` outputs read, and the inputs after them that none reads.
 
         Plain PyTorch computes those too, and a NaN among them reaches the weights' gradients.
         """
@@ -47,12 +48,13 @@ class Window(NamedTuple):
         return low, size if stop == count else max(high, stop * self.stride - self.padding)
 
     def readers(self, start: int, stop: int) -> Span:
-        """The positions of the kernel at which it touches this span."""
+        """Returns the positions of the kernel at which it touches this span."""
         first = -(-(start + self.padding - self.extent + 1) // self.stride)
         return first, (stop - 1 + self.padding) // self.stride + 1
 
 
 def windows(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> list[Window]:
+    """Returns the `Window` along each axis, from PyTorch's arguments."""
     geometry = zip(kernel, stride, padding, dilation, strict=True)
     return [Window(d * (k - 1) + 1, s, p) for k, s, p, d in geometry]
 
@@ -109,7 +111,7 @@ def conv_transpose(
 
 
 class _Convolving(Rule):
-    """Attributes: stride, padding, dilation, groups."""
+    """The base of both convolutions. Attributes: stride, padding, dilation, groups."""
 
     saves = (0, 1)
     transposed: bool
@@ -150,9 +152,10 @@ class _Convolving(Rule):
 
 
 def _is_strided_1x1(node: Node, parts: list[Part]) -> bool:
-    """With few channels, channels-last, oneDNN's backward for these writes out of bounds.
+    """Returns whether this is a strided 1x1 convolution that needs a gradient.
 
-    Seen in torch 2.9 to 2.14.
+    With few channels, channels-last, oneDNN's backward for those writes out of bounds. That was
+    seen in torch 2.9 to 2.14.
     """
     return node.grad and max(node.attrs[0]) > 1 and set(parts[1].shape[2:]) == {1}
 
@@ -175,7 +178,7 @@ class Convolution(_Convolving, op="conv"):
     def prepare(
         self, node: Node, parts: list[Part], out: Region
     ) -> tuple[torch.Tensor, list[int], int]:
-        """The operand, the padding and the groups for PyTorch's convolution.
+        """Returns the operand, the padding and the groups for PyTorch's convolution.
 
         Its padding is free but symmetric, so only a tile at one border pays for a padded copy.
         """

@@ -23,18 +23,21 @@ def dimwise(call: Call, dims: Sequence[int], args: Sequence[Any], kwargs: Any) -
 
 
 def _dim_argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, default: Any) -> Any:
+    """Finds the argument that names the dimensions, by keyword or at `position`."""
     named = [kwargs[name] for name in ("dim", "dims", "axis") if name in kwargs]
     return next(iter([*named, *args[position:]]), default)
 
 
 @captures("softmax log_softmax softmin argmax argmin amax amin logsumexp cumsum var std glu")
 def with_dim(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
+    """Captures an op whose `dim` is the first argument after its input."""
     dims = dimensions(_dim_argument(args, kwargs, 0, None), input.ndim)
     return dimwise(call, dims, (input, *args), kwargs)
 
 
 @captures("max min")
 def extreme(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
+    """Captures `max` or `min`: along a dimension, or pointwise if it has two operands."""
     if len(call.signature.operands) == 1:
         return with_dim(call, input, *args, **kwargs)
     operands, described = describe(function_name(call), (input, *args), kwargs)
@@ -44,6 +47,7 @@ def extreme(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Opera
 @captures("norm normalize roll")
 @captures("vector_norm", within="linalg")
 def with_dim_second(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
+    """Captures an op whose `dim` is the second argument after its input."""
     dims = dimensions(_dim_argument(args, kwargs, 1, None), input.ndim)
     return dimwise(call, dims, (input, *args), kwargs)
 
@@ -82,6 +86,7 @@ def total(
 
 
 def _other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int, Axis]:
+    """Returns the axes besides `dims`, whether the op keeps those dimensions or drops them."""
     others = [dim for dim in range(len(shapes[0])) if dim not in dims]
     places = others if len(node.shape) == len(shapes[0]) else range(len(others))
     rest = [None] * (len(shapes) - 1)

@@ -20,7 +20,7 @@ from add_package.tiling.rule import Axis, AxisLink, Rule, passed_through
 NAMES = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 # The value that SELU saturates at, which alpha dropout drops to.
 _SELU_FLOOR = -1.7580993408473766
-# In elements. Drawing such a mask takes two tensors of 128 MB in float32.
+# The most elements of a mask that the master draws. That takes two tensors of 128 MB in float32.
 _LARGEST_DRAWN_MASK = 1 << 25
 
 
@@ -59,17 +59,21 @@ def _usual_strides(shape: Shape) -> Shape:
 
 
 def _draw_mask(function: Callable[..., torch.Tensor], like: Operand) -> torch.Tensor:
-    """Runs PyTorch's dropout on ones, since its draws depend on the device, dtype and layout. Of
-    every kind of dropout, a one that is kept stays positive, and one that is dropped does not."""
+    """Draws PyTorch's own mask, by running its dropout on ones.
+
+    Its draws depend on the device, dtype and layout. In every kind of dropout, a one that is kept
+    stays positive, and one that is dropped does not.
+    """
     return function(like.ones(), training=True) > 0
 
 
 def _signed(number: int) -> int:
+    """Returns the int64 that has the bits of this unsigned number."""
     return number - (1 << 64) if number >> 63 else number
 
 
 def _uniform(seed: torch.Tensor, region: Region, shape: Shape) -> torch.Tensor:
-    """Integers in [0, 2**32): the SplitMix64 stream of `seed`, at each element's flat index."""
+    """Returns integers in [0, 2**32): the SplitMix64 stream of `seed`, at each flat index."""
     state, step = seed, 0x9E3779B97F4A7C15
     for dim in reversed(range(len(shape))):
         places = torch.arange(*region[dim], device=seed.device) * _signed(step)
@@ -81,8 +85,11 @@ def _uniform(seed: torch.Tensor, region: Region, shape: Shape) -> torch.Tensor:
 
 
 class Dropout(Rule, op="dropout"):
-    """Operands: x, and its mask or a seed. Attributes: p, the mask's rank, and whether it is
-    alpha dropout."""
+    """Dropout of any kind.
+
+    Operands: x, and its mask or a seed. Attributes: p, the mask's rank, and whether it is alpha
+    dropout.
+    """
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         axes = passed_through(range(len(node.shape)), len(shapes))

@@ -27,6 +27,8 @@ def matmul(call: Call, input: Operand, other: Operand) -> Operand:
 
 
 class Linear(Rule, op="linear"):
+    """A linear layer along the last dimension. Operands: x, weight, and perhaps bias."""
+
     saves = (0, 1)
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:

@@ -24,6 +24,7 @@ from add_package.tiling.rule import Axis, AxisLink, Reduction, Roles, Rule, pass
 
 
 def _check(call: Call, x: Operand, *per_channel: Operand | None) -> None:
+    """Raises `Invalid` unless the per-channel operands match `x` in dtype and in channels."""
     present = [operand for operand in per_channel if operand]
     dtypes = {operand.dtype for operand in present}
     mixed = dtypes == {torch.float32} and x.dtype.itemsize == 2
@@ -41,6 +42,7 @@ def _live(
     eps: float,
     running: tuple[Operand | None, Operand | None, float] = (None, None, 0),
 ) -> Operand:
+    """Adds a normalisation by the statistics of each `block` of samples and channels."""
     samples, channels = block
     starts = range(0, x.shape[0], samples)
     shape = (2, len(starts), x.shape[1] // channels)
@@ -61,6 +63,7 @@ def _live(
 def _fixed(
     call: Call, x: Operand, mean: Any, var: Any, weight: Any, bias: Any, eps: float
 ) -> Operand:
+    """Adds a normalisation by running statistics."""
     if not (mean and var) or mean.grad or var.grad:
         raise Invalid("its running statistics are missing, or require a gradient")
     return call.add("batch_norm", [x, mean, var, weight, bias], eps, bool(weight), bool(bias))
@@ -127,7 +130,7 @@ def prelu(call: Call, input: Operand, weight: Operand) -> Operand:
 def update_running_stats(
     stats: RunningStats, moments: torch.Tensor, mean: torch.Tensor, var: torch.Tensor
 ) -> None:
-    """As PyTorch does: with the unbiased variance, averaged over the groups of samples."""
+    """Updates the buffers as PyTorch does, with the unbiased variance, averaged over the groups."""
     unbias = moments.new_tensor([count / max(count - 1, 1) for count in stats.counts])
     for buffer, latest in ((mean, moments[0]), (var, moments[1] * unbias[:, None])):
         # Through `data`, because PyTorch's own update does not count as a change for autograd.
@@ -135,11 +138,14 @@ def update_running_stats(
 
 
 def _optional(parts: Iterable[Part], present: Iterable[bool]) -> list[torch.Tensor | None]:
+    """Returns the next part's tensor for each operand that is `present`, and otherwise None."""
     remaining = iter(parts)
     return [next(remaining).tensor if there else None for there in present]
 
 
 class _PerChannel(Rule):
+    """The base of pointwise rules whose further operands have one value for each channel."""
+
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         weights = [AxisLink(0) if shape[0] == node.shape[1] else None for shape in shapes[1:]]
         return passed_through(range(len(node.shape)), len(shapes)) | {
@@ -148,7 +154,10 @@ class _PerChannel(Rule):
 
 
 class FixedNorm(_PerChannel, op="batch_norm"):
-    """Operands: x, mean, var, weight, bias. Attributes: eps, has_weight, has_bias."""
+    """A normalisation by running statistics.
+
+    Operands: x, mean, var, weight, bias. Attributes: eps, has_weight, has_bias.
+    """
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         x, mean, var = (part.tensor for part in parts[:3])
@@ -157,6 +166,8 @@ class FixedNorm(_PerChannel, op="batch_norm"):
 
 
 class PRelu(_PerChannel, op="prelu"):
+    """PReLU. Operands: x, and a slope for each channel or one for all."""
+
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return F.prelu(parts[0].tensor, parts[1].tensor)
 
@@ -185,7 +196,7 @@ class Moments(Reduction, op="moments"):
         return torch.stack([_moments(group, [0, *within]) for group in x.split(samples)], 1)
 
     def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        """From each tile's own mean and variance, so a large mean costs no precision."""
+        """Pools each tile's own mean and variance, so that a large mean costs no precision."""
         means, variances = partials.double().unbind(1)
         shares = shares[:, 0]
         mean = (shares * means).sum(0)
@@ -194,12 +205,14 @@ class Moments(Reduction, op="moments"):
 
 
 def _is_per_channel(x: torch.Tensor, samples: int, channels: int, dtype: torch.dtype) -> bool:
-    """Whether BatchNorm's own kernels apply, which make a third as many passes over memory."""
+    """Returns whether BatchNorm's kernels apply, which make a third as many passes over memory."""
     is_one_block = channels == 1 and len(x) <= samples
     return is_one_block and x.dtype == dtype and x.device.type in ("cpu", "cuda") and x.dim() > 2
 
 
 class _ChannelMoments(torch.autograd.Function):
+    """Each channel's mean and variance by BatchNorm's kernel, which has no gradient of its own."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         moments = torch.stack(torch.batch_norm_update_stats(_dense(x), None, None, 0))
@@ -215,7 +228,7 @@ class _ChannelMoments(torch.autograd.Function):
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
-    """The kernels are slow on a part with gaps. A copy keeps its layout, and has none."""
+    """Copies a part that has gaps, on which the kernels are slow. The copy keeps its layout."""
     return x if x.is_contiguous() or x.movedim(1, -1).is_contiguous() else x.clone()
 
 
@@ -226,8 +239,10 @@ def _moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
 
 
 class Normalize(Rule, op="normalize"):
-    """Operands: x, moments, weight, bias. Attributes: samples, channels, eps, has_weight,
-    has_bias."""
+    """A normalisation by the result of `Moments`.
+
+    Operands: x, moments, weight, bias. Attributes: samples, channels, eps, has_weight, has_bias.
+    """
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         samples, channels = node.attrs[:2]
@@ -265,8 +280,11 @@ def _with_live_statistics(
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
-    """The kernel takes its statistics for constants. Their gradients go through a weight and a
-    bias that have the layer's values, and vary with the statistics as the result does."""
+    """Normalises with BatchNorm's kernel, so that gradients also reach `moments`.
+
+    The kernel takes its statistics for constants. Their gradients go through a weight and a bias
+    that have the layer's values, and vary with the statistics as the result does.
+    """
     (mean, var), (fixed_mean, fixed_var) = moments, moments.detach()
     scale = (var + eps).rsqrt() * (1 if weight is None else weight)
     shift = (fixed_mean - mean) * scale + (0 if bias is None else bias)

@@ -28,6 +28,7 @@ _FORMS = [
 
 
 def _out_of_place(name: str) -> str:
+    """Returns the name of an in-place function's plain form: "Tensor.add" for "Tensor.add_"."""
     namespace, _, short = name.partition(".")
     if short.startswith("__i") and short != "__invert__":
         return f"{namespace}.__{short[3:]}"
@@ -46,7 +47,7 @@ def pointwise(call: Call, /, *args: Any, inplace: bool = False, **kwargs: Any) -
 
 
 def apply(call: Call, name: str, x: Operand, *others: Operand | float) -> Operand:
-    """For captures that are composed of pointwise ops, each with the shape of `x`."""
+    """Adds a pointwise op with the shape of `x`, for captures that are composed of several."""
     return call.add("pointwise", *describe(name, (x, *others), {}), shape=x.shape)
 
 
@@ -74,6 +75,8 @@ class Broadcasting(Rule):
 
 
 class Pointwise(Broadcasting, op="pointwise"):
+    """Any pointwise function of PyTorch. Attribute: the call, as `describe` gives it."""
+
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         # An in-place op keeps its first operand's dtype, where the plain form would promote.
         return invoke(node.attrs[0], [part.tensor for part in parts]).to(node.dtype)
@@ -87,5 +90,7 @@ class ToDtype(Broadcasting, op="cast"):
 
 
 class Detach(Broadcasting, op="detach"):
+    """The same values, without a gradient."""
+
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return parts[0].tensor.detach()

@@ -27,6 +27,7 @@ def _geometry(call: Call, kernel: Any, stride: Any, padding: Any, dilation: Any)
 
 
 def _values_and_indices(call: Call, op: str, x: Operand, *attrs: Any) -> list[Operand]:
+    """Adds a node for the maxima, and one for their indices if the call returns those."""
     kinds = zip(("max", "argmax"), call.results, strict=False)
     return [call.add(op, [x], kind, *attrs, dtype=result.dtype) for kind, result in kinds]
 
@@ -83,6 +84,7 @@ def lp_pool(
 
 
 def adaptive_average(call: Call, x: Operand, rank: int) -> Operand:
+    """Adds an adaptive average pool. A global one is a mean, which can be a barrier."""
     if set(call.result.shape[-rank:]) == {1}:
         return call.add("total", [x], list(range(x.ndim - rank, x.ndim)), True)
     return call.add("adaptive_pool", [x], "avg", rank)
@@ -125,7 +127,7 @@ def _function(pattern: str, rank: int) -> Callable[..., Any]:
 
 
 def _in_whole_image(indices: torch.Tensor, x: Part, rank: int) -> torch.Tensor:
-    """Flat indices into a part's last `rank` dimensions, as indices into the whole tensor's."""
+    """Converts flat indices into a part's last `rank` dimensions to those of the whole tensor."""
     result, step = torch.zeros_like(indices), 1
     for dim in range(-1, -rank - 1, -1):
         start, stop = x.region[dim]
@@ -139,7 +141,9 @@ def _roles(node: Node, rank: int) -> Roles:
 
 
 class Pool(Rule, op="pool"):
-    """Attributes: "max", "argmax" or "avg"; the geometry; then PyTorch's remaining arguments.
+    """Pooling with a fixed window.
+
+    Attributes: "max", "argmax" or "avg"; the geometry; then PyTorch's remaining arguments.
 
     A part starts on the stride grid, and PyTorch pools it with the user's own arguments. Windows
     that reach a false border are cropped away. At true borders padding, `ceil_mode` and the
@@ -183,7 +187,7 @@ class Pool(Rule, op="pool"):
 
 
 class AdaptivePool(Rule, op="adaptive_pool"):
-    """Attributes: "max", "argmax" or "avg"; the rank."""
+    """Pooling to a given size. Attributes: "max", "argmax" or "avg"; the rank."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         first = len(node.shape) - node.attrs[1]
@@ -207,7 +211,7 @@ class AdaptivePool(Rule, op="adaptive_pool"):
 
 
 class FractionalPool(Rule, op="fractional_pool"):
-    """Its windows lie at random, so space is not cut. Attributes: the kernel, and which result."""
+    """Pooling with random windows, so space is not cut. Attributes: kernel, and which result."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         return {dim: Axis([AxisLink(dim)] * 2) for dim in (0, 1)}
@@ -219,7 +223,7 @@ class FractionalPool(Rule, op="fractional_pool"):
 
 
 class Unpool(Rule, op="unpool"):
-    """An index may point anywhere in its image, so space is not cut. Attribute: the rank."""
+    """Max unpooling. An index may point anywhere, so space is not cut. Attribute: the rank."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         return {dim: Axis([AxisLink(dim)] * 2) for dim in range(len(node.shape) - node.attrs[0])}

@@ -38,7 +38,7 @@ def expand(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
 
 
 def _slice(call: Call, x: Operand, ranges: dict[int, range], shape: Shape) -> Operand:
-    """`shape` may lack, or add, dimensions of size 1."""
+    """Adds a slice of `x` with the given `shape`, which may lack or add dimensions of size 1."""
     every = [ranges.get(dim, range(size)) for dim, size in enumerate(x.shape)]
     steps = [(span.start, span.step) for span in every]
     sliced = call.add("slice", [x], steps, shape=[len(span) for span in every])
@@ -94,9 +94,13 @@ def split(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand
 
 
 class Reshape(Rule, op="reshape"):
+    """The same elements in another shape."""
+
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        """Two dimensions correspond when as many elements lie before each, and one divides the
-        other: a span of the coarser is then a span of the finer."""
+        """Links the dimensions that have as many elements before them, if one divides the other.
+
+        A span of the coarser is then a span of the finer.
+        """
         before = {math.prod(shapes[0][:dim]): dim for dim, size in enumerate(shapes[0]) if size > 1}
         axes = {}
         for dim, size in enumerate(node.shape):
@@ -112,6 +116,8 @@ class Reshape(Rule, op="reshape"):
 
 
 class Permute(Rule, op="permute"):
+    """A new order of the dimensions. Attribute: the source of each."""
+
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         return {dim: Axis([AxisLink(source)]) for dim, source in enumerate(node.attrs[0])}
 
@@ -120,12 +126,14 @@ class Permute(Rule, op="permute"):
 
 
 class Expand(Broadcasting, op="expand"):
+    """A broadcast to the output's shape."""
+
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return parts[0].tensor.expand(sizes(out))
 
 
 class StridedSlice(Rule, op="slice"):
-    """Attribute: the start and the step along each dimension."""
+    """A slice. Attribute: the start and the step along each dimension."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         return {dim: Axis([AxisLink(dim, w.reads)]) for dim, w in enumerate(self._windows(node))}
@@ -157,6 +165,8 @@ def stack(
 
 
 class Cat(Rule, op="cat"):
+    """A concatenation, which is not cut where it joins. Attribute: that dimension."""
+
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         others = (dim for dim in range(len(node.shape)) if dim != node.attrs[0])
         return {dim: Axis([AxisLink(dim)] * len(shapes)) for dim in others}

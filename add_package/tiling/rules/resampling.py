@@ -14,6 +14,9 @@ from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through,
 from add_package.tiling.rules.convolution import Window
 from add_package.tiling.rules.pooling import adaptive_average
 
+# Every tile asks for the same taps. This many serve all the axes of a deep network at a few sizes.
+_CACHED_TAPS = 256
+
 
 @captures("pad")
 def pad(
@@ -65,7 +68,7 @@ def pixel_unshuffle(call: Call, input: Operand, downscale_factor: int) -> Operan
 
 
 class Pad(Rule, op="pad"):
-    """Attributes: the amount before each dimension, and the constant."""
+    """Padding with a constant. Attributes: the amount before each dimension, and the constant."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         shifts = enumerate(node.attrs[0])
@@ -85,10 +88,12 @@ class Taps(NamedTuple):
     weights: torch.Tensor | None = None
 
     def span(self, start: int, stop: int) -> Span:
+        """Returns the inputs that these outputs read."""
         read = self.indices[:, start:stop]
         return int(read.min()), int(read.max()) + 1
 
     def apply(self, x: torch.Tensor, dim: int, have: Span, out: Span) -> torch.Tensor:
+        """Computes the outputs in `out` along `dim`, where `x` holds the inputs in `have`."""
         indices = (self.indices[:, out[0] : out[1]] - have[0]).to(x.device)
         if self.weights is None:
             return x.index_select(dim, indices[0])
@@ -102,10 +107,10 @@ class Taps(NamedTuple):
 
 
 class _Tapped(Rule):
-    """Parts are computed from tables in whole-image coordinates; whole images, by PyTorch."""
+    """The base of rules that compute a part from `Taps`, and a whole image with PyTorch."""
 
     def taps(self, node: Node, shape: Shape) -> dict[int, Taps | None]:
-        """For each dimension that the op changes; None where it cannot be cut."""
+        """Returns the taps of each dimension that the op changes, or None if it cannot be cut."""
         raise NotImplementedError
 
     def run_uncut(self, node: Node, x: torch.Tensor) -> torch.Tensor:
@@ -131,7 +136,10 @@ class _Tapped(Rule):
 
 
 class Extend(_Tapped, op="extend"):
-    """Attributes: the amount before each dimension; "reflect", "replicate" or "circular"; `pad`."""
+    """Padding with the image's own pixels.
+
+    Attributes: the amount before each dimension; "reflect", "replicate" or "circular"; `pad`.
+    """
 
     def taps(self, node: Node, shape: Shape) -> dict[int, Taps | None]:
         before, mode, _ = node.attrs
@@ -142,7 +150,7 @@ class Extend(_Tapped, op="extend"):
         return F.pad(x, node.attrs[2], node.attrs[1])
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_CACHED_TAPS)
 def _extension(mode: str, size: int, count: int, before: int) -> Taps:
     places = torch.arange(count, device="cpu")[None] - before
     if mode == "reflect":
@@ -151,7 +159,10 @@ def _extension(mode: str, size: int, count: int, before: int) -> Taps:
 
 
 class Interpolate(_Tapped, op="interpolate"):
-    """Attributes: mode, scale factors (None if the size decides), align_corners, antialias."""
+    """Resizing.
+
+    Attributes: mode, scale factors (None if the size decides), align_corners, antialias.
+    """
 
     def taps(self, node: Node, shape: Shape) -> dict[int, Taps | None]:
         mode, scales, corners, antialias = node.attrs
@@ -175,7 +186,7 @@ class Interpolate(_Tapped, op="interpolate"):
 _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_CACHED_TAPS)
 def _interpolation(
     mode: str, corners: bool, double: bool, size: int, count: int, scale: float | None
 ) -> Taps:
@@ -199,12 +210,12 @@ def _interpolation(
 
 
 def _cubic(d: torch.Tensor, a: float = -0.75) -> torch.Tensor:
-    """Keys's kernel, with the constant that PyTorch uses."""
+    """Evaluates Keys's cubic convolution kernel, with the constant that PyTorch uses."""
     return torch.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 
 
 class PixelShuffle(Rule, op="pixel_shuffle"):
-    """Attributes: the factor, and whether the image grows."""
+    """Pixel shuffle or its inverse. Attributes: the factor, and whether the image grows."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
         channel = len(node.shape) - 3

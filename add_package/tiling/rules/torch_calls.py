@@ -1,4 +1,4 @@
-"""For rules that call PyTorch's own function on a part, with the user's own arguments.
+"""Lets a rule call PyTorch's own function on a part, with the user's own arguments.
 
 The function travels as a name that `FUNCTIONS` must know, so a job can call nothing else.
 """
@@ -14,6 +14,7 @@ _OPERAND = "operand"
 
 
 def function_name(call: Call) -> str:
+    """Returns the name under which `FUNCTIONS` knows the call's function."""
     function = call.signature.function
     return next(name for name, known in FUNCTIONS.items() if known is function)
 
@@ -39,6 +40,7 @@ def describe(
 
 
 def invoke(described: tuple[Any, ...], tensors: Sequence[torch.Tensor]) -> Any:
+    """Repeats a call that `describe` has described, on these tensors."""
     name, args, kwargs = described
 
     def fill(value: Any) -> Any:
