@@ -38,9 +38,9 @@ class Progress:
 
 def _is_interactive() -> bool:
     """Returns whether this is a notebook, or stderr is a terminal."""
-    ipython = sys.modules.get("IPython")  # A notebook has imported it, and a script need not.
-    is_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-    return is_notebook or bool(sys.stderr and sys.stderr.isatty())
+    from rich.console import Console
+
+    return Console().is_jupyter or bool(sys.stderr and sys.stderr.isatty())
 
 
 def _new_bar(**options: Any) -> Any:
