@@ -79,7 +79,7 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, before)
 
 
-def test_the_users_own_code_is_interrupted_at_once(cluster, ctrl_c_raises):
+def test_the_users_own_code_is_interrupted_at_once(in_process, ctrl_c_raises):
     def forward(self, x):
         y = self.a(x)
         signal.raise_signal(signal.SIGINT)
@@ -87,24 +87,24 @@ def test_the_users_own_code_is_interrupted_at_once(cluster, ctrl_c_raises):
         return y
 
     with pytest.raises(KeyboardInterrupt):
-        ap.distribute(Net(forward, a=conv()), cluster, split="batch")(randn(2, 3, 4, 4))
+        ap.distribute(Net(forward, a=conv()), in_process, split="batch")(randn(2, 3, 4, 4))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_a_handler_that_forward_installs_stays(cluster, ctrl_c_raises):
+def test_a_handler_that_forward_installs_stays(in_process, ctrl_c_raises):
     def forward(self, x):
         signal.signal(signal.SIGINT, sys.exit)
         return self.a(x)
 
-    y = ap.distribute(Net(forward, a=conv()), cluster, split="batch")(randn(2, 3, 4, 4))
+    y = ap.distribute(Net(forward, a=conv()), in_process, split="batch")(randn(2, 3, 4, 4))
     assert (signal.getsignal(signal.SIGINT), type(y)) == (sys.exit, torch.Tensor)
 
 
 def test_explain_restores_the_whole_model_before_it_is_interrupted(
-    cluster, ctrl_c_raises, monkeypatch
+    in_process, ctrl_c_raises, monkeypatch
 ):
     model = Net(lambda self, x: setattr(self, "calls", 1) or self.a(x), a=conv(), calls=0)
     monkeypatch.setattr("numpy.random.set_state", lambda state: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        ap.explain(ap.distribute(model, cluster, split="batch"), randn(2, 3, 4, 4))
+        ap.explain(ap.distribute(model, in_process, split="batch"), randn(2, 3, 4, 4))
     assert model.calls == 0

@@ -54,6 +54,8 @@ def test_this_release_has_every_name(feature):
 
 
 def remove(monkeypatch, name):
+    """Removes a name from torch, and has the names checked again, which happens once a process."""
+    monkeypatch.setattr(torch_compat, "lacking", torch_compat.lacking.__wrapped__)
     owner, _, last = name.rpartition(".")
     monkeypatch.delattr(attrgetter(owner)(torch), last)
 
@@ -67,9 +69,9 @@ def remove(monkeypatch, name):
         "_subclasses.FakeTensorMode",
     ],
 )
-def test_without_one_the_call_is_plain_and_says_why(cluster, monkeypatch, caplog, name):
+def test_without_one_the_call_is_plain_and_says_why(in_process, monkeypatch, caplog, name):
     model, x = small_cnn(), randn(2, 3, 8, 8)
-    fast = ap.distribute(model, cluster, split="batch")
+    fast = ap.distribute(model, in_process, split="batch")
     remove(monkeypatch, name)
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x), **EXACT)
@@ -101,9 +103,9 @@ def test_without_one_an_epoch_is_the_plain_loop_and_says_why(
     assert [name in record.getMessage() for record in caplog.records] == [True]
 
 
-def test_a_call_leaves_no_patch_behind(cluster):
+def test_a_call_leaves_no_patch_behind(in_process):
     owners = [owner for owner, *_ in torch_compat._patches(None)]
-    fast = ap.distribute(small_cnn(), cluster, split="batch")
+    fast = ap.distribute(small_cnn(), in_process, split="batch")
     fast(randn(2, 3, 8, 8))
     before = [dict(vars(owner)) for owner in owners]
     fast(randn(2, 3, 8, 8))

@@ -61,29 +61,32 @@ def saturated(value, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_integers_are_rounded_and_clamped_in_every_kind_of_array(cluster, array, kind):
+def test_integers_are_rounded_and_clamped_in_every_kind_of_array(in_process, array, kind):
     edges = [sign * 2.0**bits for bits in (7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1)]
     values = [280.5, -25.5, 0.5, 1.5, 2.6, -0.6, 254.999, 1e300, math.inf, -math.inf, math.nan]
     values += [*edges, *(math.nextafter(edge, 0) for edge in edges), *(x - 1 for x in edges)]
     for dtype in INTEGERS:
-        written = infer(cluster, copier(), values, array(kind, (1, len(values)), dtype))
+        written = infer(in_process, copier(), values, array(kind, (1, len(values)), dtype))
         assert written == [saturated(value, dtype) for value in values], dtype
 
 
 @pytest.mark.parametrize("result", ["float32", "float16", "bfloat16", "int64", "uint8", "bool"])
-def test_results_of_every_dtype_are_clamped(cluster, result):
+def test_results_of_every_dtype_are_clamped(in_process, result):
     values = [280.5, -25.5, 127, 128, 2.0**15, 2.0**31, 2.0**62, -(2.0**62), 0]
     values = [0, 127, 128, 255] if result == "uint8" else values
     model = Net(lambda self, x: self.copy(x).to(getattr(torch, result)), copy=copier())
     plain = model(torch.tensor([[values]], dtype=torch.float64)).flatten().tolist()
     for dtype in INTEGERS:
-        written = infer(cluster, model, values, np.zeros((1, len(values)), dtype))
+        written = infer(in_process, model, values, np.zeros((1, len(values)), dtype))
         assert written == [saturated(value, dtype) for value in plain], dtype
 
 
-def test_integers_of_64_bits_keep_every_digit(cluster):
+def test_integers_of_64_bits_keep_every_digit(in_process):
     model = Net(lambda self, x: self.copy(x).long() + (2**62 + 1), copy=copier())
-    assert infer(cluster, model, [0.0, 2.0], np.zeros((1, 2), "uint64")) == [2**62 + 1, 2**62 + 3]
+    assert infer(in_process, model, [0.0, 2.0], np.zeros((1, 2), "uint64")) == [
+        2**62 + 1,
+        2**62 + 3,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["memmap", "tensor", "h5py"])
@@ -102,31 +105,31 @@ def test_integers_of_64_bits_keep_every_digit(cluster):
     ],
 )
 def test_one_warning_says_what_did_not_fit(
-    cluster, array, caplog, recwarn, kind, dtype, values, expected, warning
+    in_process, array, caplog, recwarn, kind, dtype, values, expected, warning
 ):
     out = array(kind, (1, 10 * len(values)), dtype)
-    assert infer(cluster, copier(), 10 * values, out) == 10 * expected
+    assert infer(in_process, copier(), 10 * values, out) == 10 * expected
     said = [message for message in caplog.messages if message.startswith("infer_into")]
     assert [warning in message for message in said] == ([True] if warning else [])
     assert not [w for w in recwarn if w.category is RuntimeWarning]
 
 
-def test_a_source_that_overflows_the_models_dtype_is_named(cluster, caplog):
+def test_a_source_that_overflows_the_models_dtype_is_named(in_process, caplog):
     values = np.array([7, 65535], "uint16")
-    assert infer(cluster, copier(torch.float16), values, np.zeros((1, 2))) == [7, math.inf]
+    assert infer(in_process, copier(torch.float16), values, np.zeros((1, 2))) == [7, math.inf]
     assert "source has values from 7 to 65535. As float16" in caplog.text
 
 
-def test_what_is_no_real_number_is_refused(cluster):
+def test_what_is_no_real_number_is_refused(in_process):
     with pytest.raises(ap.Error, match="source is complex"):
-        infer(cluster, copier(), [1j], np.zeros((1, 1)))
+        infer(in_process, copier(), [1j], np.zeros((1, 1)))
     with pytest.raises(ap.Error, match="result is complex"):
-        infer(cluster, Net(lambda s, x: s.copy(x) * 1j, copy=copier()), [1.0], np.zeros((1, 1)))
+        infer(in_process, Net(lambda s, x: s.copy(x) * 1j, copy=copier()), [1.0], np.zeros((1, 1)))
     with pytest.raises(ap.Error, match="arrays of numbers"):
-        infer(cluster, copier(), [1.0], np.zeros((1, 1), "U2"))
+        infer(in_process, copier(), [1.0], np.zeros((1, 1), "U2"))
 
 
-def test_later_layers_read_the_result_before_it_is_rounded(cluster, monkeypatch):
+def test_later_layers_read_the_result_before_it_is_rounded(in_process, monkeypatch):
     monkeypatch.setattr(infer_into, "_SMALL_BYTES", 1000)
     scores = []
 
@@ -137,13 +140,13 @@ def test_later_layers_read_the_result_before_it_is_rounded(cluster, monkeypatch)
 
     model = Net(scored, first=conv(kernel=7), wide=nn.Sequential(*(conv(kernel=7) for _ in "abcd")))
     x, out = randn(1, 3, 40, 40), np.zeros((3, 40, 40), "uint8")
-    ap.infer_into(ap.distribute(model, cluster, split="channel"), x, out)
+    ap.infer_into(ap.distribute(model, in_process, split="channel"), x, out)
     np.testing.assert_array_equal(out, model(x)[0].round().clamp(0, 255).detach())
     torch.testing.assert_close(*scores, **EXACT)
 
 
-def test_large_labels_pass_exactly_through_a_model_without_weights(cluster):
+def test_large_labels_pass_exactly_through_a_model_without_weights(in_process):
     source = np.arange(2**25, 2**25 + 64, dtype="int32").reshape(8, 8)
     out = np.zeros((4, 4), "int32")
-    ap.infer_into(ap.distribute(nn.MaxPool2d(2), cluster), source, out)
+    ap.infer_into(ap.distribute(nn.MaxPool2d(2), in_process), source, out)
     assert (out == source[1::2, 1::2]).all()

@@ -21,7 +21,7 @@ def test_a_narrow_model_equals_plain_pytorch(cluster, name, training, split):
     assert run.on_master == {} or name == "Keras CNN"
 
 
-def test_keras_fits_and_predicts_through_the_wrapper(cluster):
+def test_keras_fits_and_predicts_through_the_wrapper(cluster, pinned):
     keras = pytest.importorskip("keras")
     random = np.random.default_rng(0)
     x, y = random.normal(size=(16, 20, 20, 3)), random.normal(size=(16, 4))

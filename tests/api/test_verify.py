@@ -1,8 +1,10 @@
 """`verify` fails where one tensor is wrong, and passes where only rounding differs."""
 
+import copy
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,11 +44,11 @@ def with_wrong_gradient(cluster, model, x, weight, change):
     [torch.zeros_like, torch.neg, lambda g: 2 * g, lambda g: g.flip(0)],
     ids=["zero", "negated", "doubled", "reordered"],
 )
-def test_one_small_wrong_gradient_is_named(cluster, dtype, change):
+def test_one_small_wrong_gradient_is_named(in_process, dtype, change):
     faint = 1e-4 if dtype == torch.float16 else 1e-9
     model = Net(lambda s, x: s.main(x) + faint * s.side(x), main=small_cnn(True), side=small_cnn())
     model, x = randomize(model).to(dtype), randn(4, 3, 8, 8).to(dtype)
-    report = with_wrong_gradient(cluster, model, x, model.side[0].weight, change)
+    report = with_wrong_gradient(in_process, model, x, model.side[0].weight, change)
     assert not report
     assert report.worst == "gradient of model.side.0.weight"
     assert "DIFFERS" in str(report) and report.worst in str(report)
@@ -54,18 +56,18 @@ def test_one_small_wrong_gradient_is_named(cluster, dtype, change):
     assert report.remote_fraction == 1
 
 
-def test_one_wrong_element_is_enough(cluster):
+def test_one_wrong_element_is_enough(in_process):
     model, x = conv().float(), torch.randn(2, 3, 64, 64)
     spot = torch.zeros(2, 3, 64, 64).index_put_(
         tuple(torch.tensor([[1], [2], [30], [31]])), x.max()
     )
-    assert verify_with_fault(cluster, model, x, lambda y: y + 0.01 * spot).worst == "output"
-    assert not verify_with_fault(cluster, model, x, lambda y: y + 0.01 * spot)
+    assert verify_with_fault(in_process, model, x, lambda y: y + 0.01 * spot).worst == "output"
+    assert not verify_with_fault(in_process, model, x, lambda y: y + 0.01 * spot)
 
 
-def test_a_gradient_that_underflows_on_the_wire_is_caught(cluster):
+def test_a_gradient_that_underflows_on_the_wire_is_caught(in_process):
     model = Net(lambda s, x: (s.a(x), 1e-9 * s.b(x).tril()), a=conv(), b=conv()).float()
-    fast = ap.distribute(model, cluster, split="batch", wire=torch.float16)
+    fast = ap.distribute(model, in_process, split="batch", wire=torch.float16)
     report = ap.verify(fast, torch.randn(2, 3, 8, 8))
     assert not report
     assert report.worst.startswith("gradient of b.")
@@ -83,9 +85,9 @@ def test_gradients_that_are_only_rounding_noise_pass_and_are_counted(cluster, na
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-def test_a_gradient_that_should_be_zero_may_not_be_large(cluster, dtype):
+def test_a_gradient_that_should_be_zero_may_not_be_large(in_process, dtype):
     model, x = small_cnn(norm=True).to(dtype), randn(4, 3, 8, 8).to(dtype)
-    report = with_wrong_gradient(cluster, model, x, model[0].bias, lambda g: g + 0.01)
+    report = with_wrong_gradient(in_process, model, x, model[0].bias, lambda g: g + 0.01)
     assert (report.ok, report.worst) == (False, "gradient of model.0.bias")
 
 
@@ -97,14 +99,14 @@ def test_a_deep_network_passes_in_float32(cluster):
     assert report, report
 
 
-def test_a_relu_that_rounding_tips_is_no_fault(cluster):
+def test_a_relu_that_rounding_tips_is_no_fault(in_process):
     model = Net(lambda self, x: self.conv(x), conv=conv()).float()
     x = torch.randn(2, 3, 4, 4)
     edge = torch.zeros(2, 3, 4, 4)
     edge[0, 0, 0, 0] = model(x)[0, 0, 0, 0].item()
     nudges = iter([1e-7, -1e-7])  # The plain call, and then the distributed one.
     model.function = lambda self, x: (self.conv(x) - edge + next(nudges, 1e-7)).relu()
-    report = ap.verify(ap.distribute(model, cluster, split="batch"), x)
+    report = ap.verify(ap.distribute(model, in_process, split="batch"), x)
     assert report, report
     assert report.gradient_difference > 0.01
 
@@ -148,53 +150,98 @@ def corner(value):
         (lambda y: {"mask": y > 0}, lambda y: {"mask": ~y["mask"]}, "output['mask'], in which"),
     ],
 )
-def test_special_values_and_forms_are_judged(cluster, plain, fault, said):
+def test_special_values_and_forms_are_judged(in_process, plain, fault, said):
     model, x = Net(lambda self, x: plain(self.conv(x)), conv=conv()), randn(2, 3, 4, 4)
-    assert verify_with_fault(cluster, model, x, lambda y: y)
-    report = verify_with_fault(cluster, model, x, fault)
+    assert verify_with_fault(in_process, model, x, lambda y: y)
+    report = verify_with_fault(in_process, model, x, fault)
     assert not report
     assert said in str(report)
     assert report.output_difference + (report.gradient_difference or 0) > 0
 
 
-def test_a_gradient_of_zeros_is_not_a_missing_one(cluster):
+def test_a_gradient_of_zeros_is_not_a_missing_one(in_process):
     """An optimizer decays a weight that has the first, and skips one that has the second."""
     model = Net(lambda self, x: self.conv(x), conv=conv(), unused=nn.Parameter(randn(1)))
-    report = verify_with_fault(cluster, model, randn(2, 3, 4, 4), lambda y: y + 0 * model.unused)
+    report = verify_with_fault(in_process, model, randn(2, 3, 4, 4), lambda y: y + 0 * model.unused)
     assert (report.ok, report.worst) == (False, "gradient of model.unused")
 
 
-def test_inputs_and_buffers_are_named(cluster):
+def test_inputs_and_buffers_are_named(in_process):
     model, x = nn.Sequential(conv(), nn.BatchNorm2d(3).double()), randn(2, 3, 4, 4).requires_grad_()
     report = verify_with_fault(
-        cluster, model, x, lambda y: (model[1].num_batches_tracked.add_(1), y)[1]
+        in_process, model, x, lambda y: (model[1].num_batches_tracked.add_(1), y)[1]
     )
     assert (report.ok, report.worst) == (False, "buffer model.1.num_batches_tracked")
     kept = []
     model = Net(lambda self, x: kept.append(x) or self.conv(x), conv=conv())
-    report = verify_with_fault(cluster, model, x, lambda y: y + (kept[-1] - kept[-1].detach()))
+    report = verify_with_fault(in_process, model, x, lambda y: y + (kept[-1] - kept[-1].detach()))
     assert (report.ok, report.worst) == (False, "gradient of input 0")
 
 
-def test_a_model_that_changes_with_each_call_is_not_excused_as_noise(cluster):
+def test_a_model_that_changes_with_each_call_is_not_excused_as_noise(in_process):
     factors = itertools.count(1)
     model = Net(lambda self, x: self.conv(x) * next(factors), conv=conv())
-    report = ap.verify(ap.distribute(model, cluster, split="batch"), randn(2, 3, 4, 4))
+    report = ap.verify(ap.distribute(model, in_process, split="batch"), randn(2, 3, 4, 4))
     assert not report
     assert "Two plain calls differ too, first in output" in str(report)
 
 
-def test_a_result_that_is_all_nan_is_not_called_checked(cluster):
-    report = ap.verify(ap.distribute(conv(), cluster, split="batch"), math.nan * randn(2, 3, 4, 4))
+def test_a_result_that_is_all_nan_is_not_called_checked(in_process):
+    report = ap.verify(
+        ap.distribute(conv(), in_process, split="batch"), math.nan * randn(2, 3, 4, 4)
+    )
     assert "are NaN or mostly rounding noise" in str(report)
 
 
-def test_measuring_the_noise_leaves_no_trace(cluster):
+def test_measuring_the_noise_leaves_no_trace(in_process):
     model = Net(lambda s, x: s.cnn(x) * random.random() * np.random.rand(), cnn=small_cnn(True))
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     random.seed(0), np.random.seed(0)
-    assert ap.verify(ap.distribute(model, cluster, split="batch"), randn(4, 3, 8, 8))
+    assert ap.verify(ap.distribute(model, in_process, split="batch"), randn(4, 3, 8, 8))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
     assert random.random() == random.Random(0).random()
     assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_verify_reports_the_differences_and_leaves_no_trace(in_process):
+    model = small_cnn(norm=True).append(nn.Dropout())
+    x = randn(4, 3, 8, 8).requires_grad_()
+    model[0].weight.grad = gradient = torch.ones_like(model[0].weight)
+    state, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = ap.verify(ap.distribute(model, in_process, split="batch"), x)
+    assert report
+    assert report.output_difference < 1e-12
+    assert report.gradient_difference < 1e-12
+    assert "Workers did 100%" in str(report)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model[0].weight.grad is gradient
+    assert (gradient == 1).all()
+    assert model[0].bias.grad is None
+    assert x.grad is None
+    assert torch.equal(torch.get_rng_state(), seed)
+
+
+def test_verify_notices_a_difference(in_process):
+    fast = ap.distribute(small_cnn(norm=True), in_process, norm="tile", split="batch", tile=1)
+    report = ap.verify(fast, randn(4, 3, 8, 8))
+    assert not report
+    assert report.output_difference > 1e-3
+    assert report.gradient_difference > 1e-3
+    assert "DIFFERS" in str(report)
+
+
+def test_verify_is_not_fooled_and_steps_no_optimizer(in_process):
+    model = Net(
+        lambda self, x: SimpleNamespace(y=self.a(x).detach(), n=torch.tensor(1e9)), a=conv()
+    )
+    assert not ap.verify(
+        ap.distribute(model, in_process, split="batch", wire=torch.bfloat16), randn(2, 3, 4, 4)
+    )
+    with pytest.raises(ap.Error, match="returns no tensor"):
+        ap.verify(ap.distribute(Net(lambda self, x: object()), in_process), randn(1))
+    layer, steps = conv(), []
+    layer.weight.register_post_accumulate_grad_hook(steps.append)
+    assert ap.verify(ap.distribute(layer, in_process, split="batch"), randn(2, 3, 4, 4))
+    layer(randn(1, 3, 4, 4)).sum().backward()
+    assert len(steps) == 1

@@ -1,9 +1,8 @@
-"""The module that `distribute` returns, its options, and `verify`."""
+"""The module that `distribute` returns, and its options."""
 
 import copy
 import io
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,9 +53,9 @@ class Classifier(nn.Module):
         self.loss = loss
 
 
-def test_the_wrapper_shares_the_models_state(cluster):
+def test_the_wrapper_shares_the_models_state(in_process):
     model = Classifier()
-    fast = ap.distribute(model, cluster)
+    fast = ap.distribute(model, in_process)
     assert isinstance(fast, nn.Module)
     assert list(fast.state_dict()) == list(model.state_dict())
     assert list(map(id, fast.parameters())) == list(map(id, model.parameters()))
@@ -70,9 +69,9 @@ def test_the_wrapper_shares_the_models_state(cluster):
     assert model.scale == 3
 
 
-def test_the_models_own_attributes_and_methods_work_through_it(cluster):
+def test_the_models_own_attributes_and_methods_work_through_it(in_process, pinned):
     model, x = Classifier().eval(), randn(4, 3, 8, 8)
-    fast = ap.distribute(model, cluster, split="batch")
+    fast = ap.distribute(model, in_process, split="batch")
     fast.threshold = 0.4
     fast.compile(loss="mine")
     assert (model.threshold, model.loss, fast.classes) == (0.4, "mine", ("cat", "dog"))
@@ -83,13 +82,13 @@ def test_the_models_own_attributes_and_methods_work_through_it(cluster):
     assert fast.last_run.jobs == 1
     with pytest.raises(AttributeError, match="nothing"):
         _ = fast.nothing
-    layers = ap.distribute(model.body, cluster)
+    layers = ap.distribute(model.body, in_process)
     assert (len(layers), layers[0], list(layers)) == (5, model.body[0], list(model.body))
 
 
-def test_hooks_on_the_wrapper_and_on_the_model_run_once(cluster):
+def test_hooks_on_the_wrapper_and_on_the_model_run_once(in_process):
     model, seen = small_cnn(), []
-    fast = ap.distribute(model, cluster, split="space", tile=4)
+    fast = ap.distribute(model, in_process, split="space", tile=4)
     fast.register_forward_pre_hook(lambda module, args: seen.append("before"))
     model[0].register_forward_hook(lambda module, args, y: seen.append(tuple(y.shape)))
     fast.register_forward_hook(lambda module, args, y: y * 0)
@@ -97,7 +96,7 @@ def test_hooks_on_the_wrapper_and_on_the_model_run_once(cluster):
     assert seen == ["before", (1, 4, 12, 12)]
 
 
-def test_a_copy_and_a_saved_wrapper_are_independent_and_distributed(cluster, monkeypatch):
+def test_a_copy_and_a_saved_wrapper_are_independent_and_distributed(cluster, pinned, monkeypatch):
     model, x = small_cnn(), randn(2, 3, 8, 8)
     fast, file, expected = ap.distribute(model, cluster, split="batch"), io.BytesIO(), model(x)
     fast(x)
@@ -132,18 +131,18 @@ def test_split_none_needs_no_cluster():
         ({"wire": torch.int8}, "Choose None"),
     ],
 )
-def test_a_wrong_option_says_what_would_work(cluster, options, message):
+def test_a_wrong_option_says_what_would_work(in_process, options, message):
     with pytest.raises(ap.Error, match=message):
-        ap.distribute(conv(), cluster, **options)
+        ap.distribute(conv(), in_process, **options)
 
 
-def test_wrong_objects_are_named(cluster):
+def test_wrong_objects_are_named(in_process):
     with pytest.raises(ap.Error, match="got the class Classifier"):
-        ap.distribute(Classifier, cluster)
+        ap.distribute(Classifier, in_process)
     with pytest.raises(ap.Error, match="cluster is a str"):
         ap.distribute(conv(), "laptop2")
     with pytest.raises(ap.Error, match="has 2 spatial axes"):
-        ap.distribute(conv(), cluster, split="space", tile=(4, 4, 4))(randn(1, 3, 8, 8))
+        ap.distribute(conv(), in_process, split="space", tile=(4, 4, 4))(randn(1, 3, 8, 8))
 
 
 MISTAKES = {
@@ -196,56 +195,29 @@ def warnings_of(caplog):
         (lambda self, x: checkpoint(self.a, x, use_reentrant=False), "inside a checkpoint"),
     ],
 )
-def test_a_named_split_that_runs_no_job_warns_once(cluster, caplog, forward, reason):
+def test_a_named_split_that_runs_no_job_warns_once(in_process, caplog, forward, reason):
     model, x = Net(forward, a=conv()), randn(2, 3, 4, 4)
-    ap.distribute(model, cluster)(x), ap.distribute(model.a, cluster, split="space")(x)
+    ap.distribute(model, in_process)(x), ap.distribute(model.a, in_process, split="space")(x)
     assert not warnings_of(caplog)
-    fast = ap.distribute(model, cluster, split="space")
+    fast = ap.distribute(model, in_process, split="space")
     fast(x), fast(x), fast(x[:1])
     (warning,) = warnings_of(caplog)
     assert "split='space'" in warning and reason in warning
 
 
-def test_a_batch_norm_that_cannot_get_its_groups_warns_once(cluster, caplog):
+def test_a_batch_norm_that_cannot_get_its_groups_warns_once(in_process, caplog):
     def forward(self, x):
         return checkpoint(self.norm, self.a(x), use_reentrant=False)
 
     model = Net(forward, a=conv(), norm=nn.BatchNorm2d(3).double())
-    fast = ap.distribute(model, cluster, split="batch", norm="tile", tile=2)
+    fast = ap.distribute(model, in_process, split="batch", norm="tile", tile=2)
     fast(randn(4, 3, 4, 4)), fast(randn(4, 3, 4, 4))
     (warning,) = warnings_of(caplog)
     assert "norm='tile'" in warning and "inside a checkpoint" in warning
 
 
-def test_verify_reports_the_differences_and_leaves_no_trace(cluster):
-    model = small_cnn(norm=True).append(nn.Dropout())
-    x = randn(4, 3, 8, 8).requires_grad_()
-    model[0].weight.grad = gradient = torch.ones_like(model[0].weight)
-    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    report = ap.verify(ap.distribute(model, cluster, split="batch"), x)
-    assert report
-    assert report.output_difference < 1e-12
-    assert report.gradient_difference < 1e-12
-    assert "Workers did 100%" in str(report)
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert model[0].weight.grad is gradient
-    assert (gradient == 1).all()
-    assert model[0].bias.grad is None
-    assert x.grad is None
-    assert torch.equal(torch.get_rng_state(), random)
-
-
-def test_verify_notices_a_difference(cluster):
-    fast = ap.distribute(small_cnn(norm=True), cluster, norm="tile", split="batch", tile=1)
-    report = ap.verify(fast, randn(4, 3, 8, 8))
-    assert not report
-    assert report.output_difference > 1e-3
-    assert report.gradient_difference > 1e-3
-    assert "DIFFERS" in str(report)
-
-
 @pytest.mark.parametrize("method", ["stream", "fit"])
-def test_generators_and_forked_loaders_work_in_the_models_methods(cluster, method):
+def test_generators_and_forked_loaders_work_in_the_models_methods(cluster, pinned, method):
     if method == "fit" and sys.platform != "linux":
         pytest.skip("no fork")
     model, x = Classifier().eval(), randn(4, 3, 8, 8)
@@ -255,22 +227,6 @@ def test_generators_and_forked_loaders_work_in_the_models_methods(cluster, metho
     assert fast.last_run.jobs == 2
 
 
-def test_the_wrapper_hides_no_name_of_the_model(cluster):
-    fast = ap.distribute(Net(None, _model=(inner := conv()), _options=5), cluster)
+def test_the_wrapper_hides_no_name_of_the_model(in_process):
+    fast = ap.distribute(Net(None, _model=(inner := conv()), _options=5), in_process)
     assert (fast._model, fast._options) == (inner, 5)
-
-
-def test_verify_is_not_fooled_and_steps_no_optimizer(cluster):
-    model = Net(
-        lambda self, x: SimpleNamespace(y=self.a(x).detach(), n=torch.tensor(1e9)), a=conv()
-    )
-    assert not ap.verify(
-        ap.distribute(model, cluster, split="batch", wire=torch.bfloat16), randn(2, 3, 4, 4)
-    )
-    with pytest.raises(ap.Error, match="returns no tensor"):
-        ap.verify(ap.distribute(Net(lambda self, x: object()), cluster), randn(1))
-    layer, steps = conv(), []
-    layer.weight.register_post_accumulate_grad_hook(steps.append)
-    assert ap.verify(ap.distribute(layer, cluster, split="batch"), randn(2, 3, 4, 4))
-    layer(randn(1, 3, 4, 4)).sum().backward()
-    assert len(steps) == 1

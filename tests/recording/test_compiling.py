@@ -63,12 +63,12 @@ def values(found):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_compiled_model_runs_on_the_workers(cluster, way):
+def test_a_compiled_model_runs_on_the_workers(in_process, way):
     model, wrappers = small_cnn(norm=True), []
     twin = copy.deepcopy(model)
 
     def spread(net):
-        wrappers.append(ap.distribute(net, cluster, split="space", tile=4))
+        wrappers.append(ap.distribute(net, in_process, split="space", tile=4))
         return wrappers[0]
 
     call = WAYS[way](twin, spread)
@@ -80,25 +80,25 @@ def test_a_compiled_model_runs_on_the_workers(cluster, way):
         assert wrappers[0].last_run.remote_fraction == 1
 
 
-def test_verify_and_explain_take_a_compiled_model(cluster):
+def test_verify_and_explain_take_a_compiled_model(in_process):
     model = torch.compile(small_cnn(norm=True).append(nn.Dropout()), backend="aot_eager")
-    fast, x = ap.distribute(model, cluster, split="batch"), randn(2, 3, 8, 8)
+    fast, x = ap.distribute(model, in_process, split="batch"), randn(2, 3, 8, 8)
     report = ap.verify(fast, x)
     assert report and report.remote_fraction == 1
     assert "split by batch" in ap.explain(fast, x)
 
 
-def test_a_call_that_stays_local_runs_compiled_as_the_user_asked(cluster):
+def test_a_call_that_stays_local_runs_compiled_as_the_user_asked(in_process):
     model, backend, x = small_cnn(), Backend(), randn(2, 3, 8, 8)
-    fast = ap.distribute(torch.compile(model, backend=backend), cluster)
+    fast = ap.distribute(torch.compile(model, backend=backend), in_process)
     for _ in range(3):
         torch.testing.assert_close(fast(x), model(x), **EXACT)
     assert backend.runs == 2
 
 
-def test_compiled_dropout_never_replaces_the_mask_of_the_recorded_call(cluster):
+def test_compiled_dropout_never_replaces_the_mask_of_the_recorded_call(in_process):
     model, backend, x = nn.Sequential(conv(), nn.Dropout(0)), Backend(), randn(2, 3, 8, 8)
-    fast = ap.distribute(torch.compile(model, backend=backend), cluster)
+    fast = ap.distribute(torch.compile(model, backend=backend), in_process)
     fast(x)
     model[1].p = 0.5
     assert ap.verify(fast, x)
@@ -108,39 +108,39 @@ def test_compiled_dropout_never_replaces_the_mask_of_the_recorded_call(cluster):
     assert backend.runs == 0
 
 
-def test_a_compiled_checkpoint_updates_its_statistics_alike_in_every_call(cluster):
+def test_a_compiled_checkpoint_updates_its_statistics_alike_in_every_call(in_process):
     def forward(self, x):
         return checkpoint(self.block, self.a(x), use_reentrant=False)
 
     model = Net(forward, a=conv(), block=small_cnn(norm=True))
-    fast = ap.distribute(torch.compile(model, backend="aot_eager"), cluster)
+    fast = ap.distribute(torch.compile(model, backend="aot_eager"), in_process)
     for _ in range(3):
         fast(randn(2, 3, 8, 8)).sum().backward()
     assert model.block[1].num_batches_tracked == 6
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_inside_a_checkpoint_a_compiled_layer_is_compiled_both_times(cluster, reentrant):
+def test_inside_a_checkpoint_a_compiled_layer_is_compiled_both_times(in_process, reentrant):
     def forward(self, x):
         return self.a(checkpoint(self.block, self.a(x), use_reentrant=reentrant))
 
     model = Net(forward, a=conv(), block=nn.Sequential(conv(), nn.Tanh(), conv(), nn.Mish()))
     twin, x = copy.deepcopy(model), randn(2, 3, 8, 8)
     twin.block.compile(backend="aot_eager")
-    fast = ap.distribute(twin, cluster, split="batch")
+    fast = ap.distribute(twin, in_process, split="batch")
     torch.testing.assert_close(outcome(twin, fast, [x]), outcome(model, model, [x]), **EXACT)
     assert fast.last_run.jobs > 0
 
 
-def test_another_threads_compiled_code_stays_compiled_during_a_call(cluster):
+def test_another_threads_compiled_code_stays_compiled_during_a_call(in_process):
     backend = Backend()
     thread = threading.Thread(target=torch.compile(torch.sin, backend=backend), args=[randn(3)])
     model = Net(lambda self, x: (y := self.a(x), thread.start(), thread.join(), y)[-1], a=conv())
-    ap.distribute(model, cluster, split="batch")(randn(2, 3, 4, 4))
+    ap.distribute(model, in_process, split="batch")(randn(2, 3, 4, 4))
     assert backend.runs == 1
 
 
-def test_an_exported_wrapper_is_the_plain_model(cluster):
+def test_an_exported_wrapper_is_the_plain_model(in_process):
     model, x = small_cnn(), randn(2, 3, 8, 8)
-    exported = torch.export.export(ap.distribute(model, cluster), (x,))
+    exported = torch.export.export(ap.distribute(model, in_process), (x,))
     torch.testing.assert_close(exported.module()(x), model(x), **EXACT)

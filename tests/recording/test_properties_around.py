@@ -142,7 +142,7 @@ def run(model, kept, call, x, settings, decide):
     st.lists(calls, min_size=2, max_size=3),
 )
 def test_nothing_around_a_model_changes_a_number(
-    cluster, decide, chosen, ending, around, split, sequence
+    in_process, decide, chosen, ending, around, split, sequence
 ):
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -152,7 +152,7 @@ def test_nothing_around_a_model_changes_a_number(
     plain, twin = (
         assemble(copy.deepcopy(layers), chosen, ending, is_oracle=o) for o in (True, False)
     )
-    fast = ap.distribute(twin[0], cluster, split=split)
+    fast = ap.distribute(twin[0], in_process, split=split)
     ways = wrapped(plain[0], around, is_oracle=True), wrapped(fast, around, is_oracle=False)
     for settings in sequence:
         if any(wrapping == "compiled" for _, wrapping, _ in chosen) and split == "auto":

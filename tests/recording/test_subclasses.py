@@ -62,7 +62,7 @@ def call_both(model, cluster, x, **options):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_a_metatensor_comes_back_with_its_metadata(cluster, split):
+def test_a_metatensor_comes_back_with_its_metadata(in_process, pinned, split):
     monai = model_zoo.library("monai")
     samples = [
         monai.data.MetaTensor(randn(1, 16, 16), torch.eye(4) * (i + 2), {"name": f"scan{i}"})
@@ -70,15 +70,17 @@ def test_a_metatensor_comes_back_with_its_metadata(cluster, split):
     ]
     x = monai.data.list_data_collate(samples)
     model = monai.networks.nets.UNet(2, 1, 2, (4, 8, 8), (2, 2), num_res_units=1).double()
-    actual, expected, run = call_both(model, cluster, x, split=split)
+    actual, expected, run = call_both(model, in_process, x, split=split)
     assert (run.remote_fraction, run.on_master) == (1, {})
-    assert run.jobs == check(model.zero_grad() or model, cluster, x.as_tensor(), split=split).jobs
+    assert (
+        run.jobs == check(model.zero_grad() or model, in_process, x.as_tensor(), split=split).jobs
+    )
     assert (actual.meta["name"], actual.is_batch) == (["scan0", "scan1"], True)
     assert vars(actual).keys() == vars(expected).keys()
     assert torch.equal(actual.affine, expected.affine)
 
 
-def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(cluster):
+def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(in_process):
     monai = model_zoo.library("monai")
 
     def forward(self, x):
@@ -88,41 +90,41 @@ def test_forward_sees_the_metadata_of_a_tensor_that_is_not_computed_yet(cluster)
 
     samples = [monai.data.MetaTensor(randn(3, 8, 8), meta={"scale": i + 2}) for i in range(2)]
     x = monai.data.list_data_collate(samples)
-    actual, _, run = call_both(Net(forward, a=conv()), cluster, x, split="space")
+    actual, _, run = call_both(Net(forward, a=conv()), in_process, x, split="space")
     assert (actual.meta["scale"], actual.is_batch, run.remote_fraction) == (3, False, 1)
 
 
-def test_a_torchvision_image_gives_a_plain_tensor(cluster):
+def test_a_torchvision_image_gives_a_plain_tensor(in_process):
     x = model_zoo.library("torchvision.tv_tensors").Image(randn(2, 3, 8, 8))
-    actual, _, run = call_both(small_cnn(), cluster, x, split="space")
+    actual, _, run = call_both(small_cnn(), in_process, x, split="space")
     assert (type(actual), run.remote_fraction) == (torch.Tensor, 1)
 
 
 @pytest.mark.parametrize("kind", [Tagged, Doubling])
 @pytest.mark.parametrize("split", ["space", "auto"])
-def test_a_subclass_hears_of_each_op(cluster, kind, split):
+def test_a_subclass_sees_each_op(in_process, kind, split):
     x = randn(2, 3, 8, 8).as_subclass(kind)
     x.tags = ()
-    actual, expected, run = call_both(small_cnn(norm=True), cluster, x, split=split)
+    actual, expected, run = call_both(small_cnn(norm=True), in_process, x, split=split)
     assert vars(actual) == vars(expected)
     assert run.remote_fraction == (split == "space")
 
 
 @pytest.mark.parametrize("kind", [Constructing, Particular])
-def test_a_subclass_that_needs_real_tensors_gets_them_and_no_op_runs_twice(cluster, kind):
+def test_a_subclass_that_needs_real_tensors_gets_them_and_no_op_runs_twice(in_process, kind):
     model, x = nn.Sequential(nn.Dropout(), conv(), conv()), randn(2, 3, 8, 8).as_subclass(kind)
-    _, _, run = call_both(model, cluster, x, split="space")
+    _, _, run = call_both(model, in_process, x, split="space")
     assert f"{kind.__name__}, which needs real tensors" in run.on_master["conv2d"]
 
 
-def test_a_subclass_of_parameter_is_a_weight(cluster):
+def test_a_subclass_of_parameter_is_a_weight(in_process):
     model = conv()
     model.weight = OwnParameter(model.weight.detach())
-    check(model, cluster, randn(2, 3, 8, 8), split="space")
+    check(model, in_process, randn(2, 3, 8, 8), split="space")
 
 
 @pytest.mark.parametrize("split", ["space", "auto"])
-def test_two_classes_of_one_tensor_share_its_memory(cluster, split):
+def test_two_classes_of_one_tensor_share_its_memory(in_process, split):
     def forward(self, x):
         y = self.a(x)
         tagged = y.as_subclass(Tagged)
@@ -130,6 +132,6 @@ def test_two_classes_of_one_tensor_share_its_memory(cluster, split):
         return self.a(tagged), y, tagged, (z := self.a(y)), z.as_subclass(Tagged)
 
     model, x = Net(forward, a=conv()), randn(2, 3, 8, 8)
-    check(model, cluster, x, split=split, remote=None)
-    *_, z, tagged = ap.distribute(model, cluster, split=split)(x)
+    check(model, in_process, x, split=split, remote=None)
+    *_, z, tagged = ap.distribute(model, in_process, split=split)(x)
     assert z.data_ptr() == tagged.data_ptr()

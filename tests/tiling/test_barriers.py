@@ -32,28 +32,28 @@ def test_resnet_trains_exactly(cluster, split):
     assert run.on_master == {}
 
 
-def test_statistics_cover_the_pixels_that_no_output_needs(cluster):
-    check(small_cnn(norm=True), cluster, randn(2, 3, 7, 7), split="space", tile=4)
+def test_statistics_cover_the_pixels_that_no_output_needs(in_process):
+    check(small_cnn(norm=True), in_process, randn(2, 3, 7, 7), split="space", tile=4)
     model = Net(
         lambda self, x: self.norm(self.a(x))[..., 2:4, :3], a=conv(), norm=nn.GroupNorm(1, 3)
     )
-    check(model.double(), cluster, randn(2, 3, 12, 12), split="space", tile=4)
+    check(model.double(), in_process, randn(2, 3, 12, 12), split="space", tile=4)
 
 
-def test_running_statistics_are_updated_even_if_the_result_is_dropped(cluster):
+def test_running_statistics_are_updated_even_if_the_result_is_dropped(in_process):
     model = Net(lambda self, x: (self.body(x), x)[1], body=small_cnn(norm=True))
-    check(model, cluster, randn(4, 3, 8, 8), split="batch")
+    check(model, in_process, randn(4, 3, 8, 8), split="batch")
 
 
 @pytest.mark.parametrize("split", ["batch", "space"])
-def test_a_large_mean_costs_no_precision(cluster, split):
+def test_a_large_mean_costs_no_precision(in_process, split):
     """A sum of squares would lose every digit of this variance."""
     x = torch.randn(8, 3, 16, 16) + 1e4
-    fast = ap.distribute(nn.BatchNorm2d(3), cluster, split=split, tile=4)
-    torch.testing.assert_close(
-        fast(x).double(), F.batch_norm(x.double(), None, None, training=True), rtol=0, atol=3e-3
-    )
-    check(nn.BatchNorm2d(3).double(), cluster, randn(8, 3, 16, 16) + 1e5, split=split, tile=4)
+    fast = ap.distribute(nn.BatchNorm2d(3), in_process, split=split, tile=4)
+    expected = F.batch_norm(x.double(), None, None, training=True)
+    torch.testing.assert_close(fast(x).double(), expected, rtol=0, atol=3e-3)
+    assert fast.last_run.jobs > 0
+    check(nn.BatchNorm2d(3).double(), in_process, randn(8, 3, 16, 16) + 1e5, split=split, tile=4)
 
 
 @pytest.mark.parametrize("split", ["batch", "space"])
@@ -70,7 +70,7 @@ def test_in_a_training_step_no_inner_activation_travels(cluster, pinned, split):
 
 
 @pytest.mark.parametrize("split", ["batch", "auto"])
-def test_norm_tile_has_the_statistics_of_each_group_of_samples(cluster, pinned, split):
+def test_norm_tile_has_the_statistics_of_each_group_of_samples(in_process, pinned, split):
     model, x = randomize(small_cnn(norm=True)), randn(11, 3, 8, 8)
     twin, norms = copy.deepcopy(model), [copy.deepcopy(model[1]) for _ in range(3)]
     for norm in norms:
@@ -80,7 +80,7 @@ def test_norm_tile_has_the_statistics_of_each_group_of_samples(cluster, pinned, 
         groups = zip(norms, model[0](x).split(4), strict=True)
         return model[2:](torch.cat([norm(group) for norm, group in groups]))
 
-    fast = ap.distribute(twin, cluster, split=split, norm="tile", tile=4)
+    fast = ap.distribute(twin, in_process, split=split, norm="tile", tile=4)
     actual, expected = outcome(twin, fast, [x]), outcome(model, by_groups, [x])
     for name in ("running_mean", "running_var", "num_batches_tracked"):
         mean = sum(getattr(norm, name) for norm in norms) / 3
@@ -101,12 +101,12 @@ def hashed_masks(monkeypatch):
 
 @pytest.mark.parametrize("split", [*SPLITS, "auto"])
 @pytest.mark.parametrize("layer", DROPOUTS)
-def test_dropout_has_pytorchs_own_masks(cluster, layer, split):
+def test_dropout_has_pytorchs_own_masks(in_process, layer, split):
     model = nn.Sequential(conv(), layer(0.3), conv(), layer(0.6, inplace=True))
     x, remote = randn(3, 3, 9, 7), None if split == "auto" else 1
     for form in (torch.contiguous_format, torch.channels_last):
         model.zero_grad()
-        check(model, cluster, x.contiguous(memory_format=form), split=split, remote=remote)
+        check(model, in_process, x.contiguous(memory_format=form), split=split, remote=remote)
 
 
 def test_a_mask_travels_as_one_bit_for_each_element(cluster, pinned):
@@ -117,15 +117,17 @@ def test_a_mask_travels_as_one_bit_for_each_element(cluster, pinned):
     assert fast.last_run.bytes_sent < 1.2 * (x.nbytes + 64 * x.numel() / 8)
 
 
-def test_the_tile_still_counts_input_pixels_when_a_mask_is_larger_than_the_input(cluster, pinned):
+def test_the_tile_still_counts_input_pixels_when_a_mask_is_larger_than_the_input(
+    in_process, pinned
+):
     model = nn.Sequential(conv(), nn.Upsample(scale_factor=4), nn.Dropout(), conv())
-    assert check(model, cluster, randn(1, 3, 16, 16), split="space", tile=8).jobs == 4 + 4
+    assert check(model, in_process, randn(1, 3, 16, 16), split="space", tile=8).jobs == 4 + 4
 
 
 @pytest.mark.parametrize("layer", DROPOUTS)
-def test_a_hashed_mask_has_pytorchs_distribution(cluster, pinned, hashed_masks, layer):
+def test_a_hashed_mask_has_pytorchs_distribution(in_process, pinned, hashed_masks, layer):
     x = torch.full((64, 64, 4, 4), 0.7, dtype=torch.float64)
-    fast = ap.distribute(layer(0.3), cluster, split="space", tile=2)
+    fast = ap.distribute(layer(0.3), in_process, split="space", tile=2)
     ours, theirs = fast(x), layer(0.3)(x)
     assert fast.last_run.jobs == 4
     torch.testing.assert_close(ours.unique(), theirs.unique(), **EXACT)
@@ -151,26 +153,28 @@ def test_one_hashed_mask_serves_overlaps_backward_and_replays(cluster, hashed_ma
     assert fired
 
 
-def test_a_call_with_a_hashed_mask_never_goes_straight_to_the_model(cluster, hashed_masks):
+def test_a_call_with_a_hashed_mask_never_goes_straight_to_the_model(in_process, hashed_masks):
     model, x = nn.Sequential(conv(), nn.Dropout()).eval(), randn(2, 3, 6, 6)
-    stays, spreads = (ap.distribute(model, cluster, split=split) for split in ("auto", "batch"))
+    stays, spreads = (ap.distribute(model, in_process, split=split) for split in ("auto", "batch"))
     stays(x), model[1].train()
     results = [(torch.manual_seed(0), fast(x))[1] for fast in (stays, stays, spreads)]
     torch.testing.assert_close(results[:2], results[2:] * 2, **EXACT)
+    assert stays.last_run.jobs == 0 < spreads.last_run.jobs
 
 
-def test_each_dropout_draws_anew_and_eval_turns_it_off(cluster):
+def test_each_dropout_draws_anew_and_eval_turns_it_off(in_process):
     model = Net(lambda self, x: [F.dropout(x, 0.5, self.training) for _ in range(2)])
-    fast, x = ap.distribute(model, cluster, split="batch"), torch.ones(4, 3, 8, 8)
+    fast, x = ap.distribute(model, in_process, split="batch"), torch.ones(4, 3, 8, 8)
     masks = [*fast(x), *fast(x)]
     assert len({mask.numpy().tobytes() for mask in masks}) == 4
+    assert fast.last_run.jobs > 0
     assert all(torch.equal(y, x) for y in fast.eval()(x))
 
 
 def test_a_forward_without_a_backward_is_let_go_of(cluster):
     fast = ap.distribute(small_cnn(norm=True), cluster, split="batch")
-    y, store = fast(randn(4, 3, 8, 8)), cluster._queue._store
-    hold = y.grad_fn.segment._passes._lineage._hold.digest
+    y, store = fast(randn(4, 3, 8, 8)), cluster._queue._jobs.blobs
+    hold = y.grad_fn.segment._passes._lineage._run.digest
     published = lambda: client(cluster._address).get(master_key(cluster, "live"))  # noqa: E731
     assert hold in published()
     del y

@@ -101,8 +101,8 @@ def run_graph(self, x):
 
 
 def check_random(cluster, data, rank, model):
-    shape = data.draw(ints(1, [60, 24, 9][rank - 1], rank), "size")
-    x = randn(data.draw(st.integers(1, 4), "samples"), CHANNELS, *shape)
+    shape = data.draw(ints(1, [60, 24, 9][rank - 1], rank), label="size")
+    x = randn(data.draw(st.integers(1, 4), label="samples"), CHANNELS, *shape)
     split = data.draw(st.sampled_from([*SPLITS, "space", "space"]))
     sizes = ints(3, 12, rank) if split == "space" else st.integers(1, 3)
     model = randomize(model.double())
@@ -113,31 +113,34 @@ def check_random(cluster, data, rank, model):
         assume(False)
     # A dilated window that sees only padding makes PyTorch's backward write out of bounds.
     assume(all(0 < y.numel() < 50_000 and y.isfinite().all() for y in outputs))
-    check(model, cluster, x, split=split, tile=data.draw(st.none() | sizes, "tile"))
+    check(model, cluster, x, split=split, tile=data.draw(st.none() | sizes, label="tile"))
 
 
 @given(st.data(), st.integers(1, 3))
-def test_a_convolution_is_exact(cluster, data, rank):
-    check_random(cluster, data, rank, data.draw(convolutions(rank)))
+def test_a_convolution_is_exact(in_process, data, rank):
+    check_random(in_process, data, rank, data.draw(convolutions(rank)))
 
 
 @given(st.data(), st.integers(1, 3))
-def test_pooling_and_resizing_are_exact(cluster, data, rank):
-    check_random(cluster, data, rank, data.draw(pools(rank) | resizes(rank)))
+def test_pooling_and_resizing_are_exact(in_process, data, rank):
+    check_random(in_process, data, rank, data.draw(pools(rank) | resizes(rank)))
 
 
 @given(st.data(), st.sampled_from([1, 2, 2, 3]))
-def test_a_random_graph_is_exact(cluster, data, rank):
+def test_a_random_graph_is_exact(in_process, data, rank):
     chosen = [data.draw(convolutions(rank)), *data.draw(st.lists(layers(rank), max_size=5))]
     wire = st.tuples(st.sampled_from([0, 0, 0, 1]), st.integers(0, 5), st.integers(0, 3))
     wiring, second = [data.draw(wire) for _ in chosen], data.draw(st.integers(1, 6))
     model = Net(run_graph, layers=nn.ModuleList(chosen), wiring=wiring, second_output=second)
-    check_random(cluster, data, rank, model)
+    check_random(in_process, data, rank, model)
 
 
 @given(st.data(), st.sampled_from([2, 2, 3]), st.booleans())
 def test_the_channels_last_kernels_of_float32_are_sound(cluster, pinned, data, rank, training):
-    """Users do not ask for these kernels, so their faults are ours."""
+    """Users do not ask for these kernels, so their faults are ours.
+
+    A faulty one may kill its process, so this test and the next have real workers.
+    """
     width = data.draw(st.sampled_from([4, 8, 12, 20, 32]))
     pair = [data.draw(convolutions(rank, width)) for _ in range(2)]
     model = nn.Sequential(pair[0], nn.Tanh(), pair[1])
