@@ -1,12 +1,47 @@
-"""The only code that knows Redis. It moves signed records and blobs, and never imports torch.
+"""The job queue, and the only code that knows Redis. It never imports torch.
 
     master                          Redis                          worker
-    MasterQueue --- records ------> queue, pinned ---- claim ----> WorkerQueue
+    MasterQueue --- records ------> lanes, pinned ---- claim ----> WorkerQueue
       BlobStore --- chunks -------> blobs ------------ fetch ---->
       Inbox <------ results ------- inbox <----------- commit ----
                                     roster <---------- heartbeat - its supervisor
 
 The master keeps each job until it has the result, so Redis may lose anything at any time.
-While a dashboard is `watching`, each master also sends it a `report`.
-`keys.py` describes every key; `lua/` holds every change that must be atomic.
+
+What travels:
+messages       the typed messages between a master and a worker, and each job's policy
+jobs           a job as its master keeps it, and the alignment of workers' clocks
+transport      the interface that carries jobs, through Redis or another Executor
+lanes          which workers may take a job
+
+The master's end:
+master_queue   `MasterQueue` and its thread
+backlog        the jobs that wait for room in Redis
+open_jobs      the jobs that are in Redis or on workers, and their retries
+blob_store     the large values that are in Redis, within a budget
+outbox         batches the writes to Redis
+inbox          reads and checks what workers send
+audit          finds the jobs that Redis has lost
+availability   finds the jobs that no worker can take
+outage         how long to wait for Redis or for workers
+
+The hosts' end:
+worker_queue   `WorkerQueue`: claims, fetches and commits
+roster         the list of live workers
+hosts          the list of live hosts, their logs, and requests to stop
+
+For the dashboard:
+telemetry      a master's reports of its jobs
+tile_map       which worker did which tile
+watcher        reads those reports and the state of the cluster
+
+Redis itself:
+keys           every key, and how long each lasts
+lua/           every change that must be atomic
+lua_scripts    loads those scripts
+address        a cluster's address, secrets and URL
+connection     one connection, with TLS and clear errors
+server         finds and runs a Redis server
+server_checks  checks a server that the user runs
+tls_proxy      adds TLS to a server that lacks it
 """

@@ -1,7 +1,7 @@
-"""A master's jobs that are not in Redis yet, and which of them goes next.
+"""Holds a master's jobs until there is room for them in Redis, and chooses which goes next.
 
 Redis serves a list in order, so a job that is there delays all later ones. Tasks therefore enter
-only as fast as they are done, and the threads that submit them take turns.
+only as fast as they are done, and the threads that submit them take turns (round robin).
 """
 
 import time
@@ -11,68 +11,73 @@ from collections.abc import Callable, Iterator
 from add_package.broker.jobs import Submission
 from add_package.broker.lanes import TILES
 
+# The most open jobs in one lane. Each heartbeat goes through all of them, so more would slow it.
+# Fewer would leave workers short of full batches of quick tasks.
 _MAX_OPEN_JOBS = 1024
-# A family of tasks has two per worker in Redis, and as many more as were done in this time.
+# A family of tasks has two per worker in Redis, and as many more as were done in this time. That
+# hides the round trips of quick tasks. It is also how long they delay a task that comes later.
 _LOOKAHEAD_SECONDS = 0.25
 
 
 class Backlog:
+    """The jobs that are not in Redis yet, and a count of those that are."""
+
     def __init__(self) -> None:
-        # By lane and submitting thread, the one whose turn it is first.
-        self._lines: dict[tuple[str, int], deque[Submission]] = {}
-        # By lane.
-        self.open: Counter[str] = Counter()
-        self._open_families: Counter[str] = Counter()
-        # When the latest tasks were done, and of which family. And the count of each.
+        # There is a queue for each lane and submitting thread. The first has the next turn.
+        self._queues: dict[tuple[str, int], deque[Submission]] = {}
+        self.open_by_lane: Counter[str] = Counter()
+        self._open_by_family: Counter[str] = Counter()
+        # The time and the family of each task that was done within the lookahead.
         self._done: deque[tuple[float, str]] = deque()
-        self._families: Counter[str] = Counter()
+        self._done_by_family: Counter[str] = Counter()
 
     def __bool__(self) -> bool:
-        return bool(self._lines)
+        return bool(self._queues)
 
     def __len__(self) -> int:
-        """It counts withdrawn jobs until their turn comes."""
-        return sum(map(len, self._lines.values()))
+        """Counts the waiting jobs. A withdrawn one is counted until its turn comes."""
+        return sum(map(len, self._queues.values()))
 
     def __iter__(self) -> Iterator[Submission]:
-        return (job for line in self._lines.values() for job in line if not job.is_withdrawn)
+        return (s for waiting in self._queues.values() for s in waiting if not s.is_withdrawn)
 
-    def lanes(self) -> set[str]:
-        """Those with unanswered jobs, here or in Redis."""
-        return {*(lane for lane, _ in self._lines), *+self.open}
+    def busy_lanes(self) -> set[str]:
+        """Returns the lanes that have unanswered jobs, here or in Redis."""
+        return {*(lane for lane, _ in self._queues), *+self.open_by_lane}
 
-    def add(self, job: Submission, thread: int) -> None:
-        self._lines.setdefault((job.lane, thread), deque()).append(job)
+    def add(self, submission: Submission, thread: int) -> None:
+        """Puts a job behind the others that this thread has submitted to its lane."""
+        self._queues.setdefault((submission.lane, thread), deque()).append(submission)
 
     def admit(self, workers: int, try_to_open: Callable[[Submission], bool]) -> None:
-        """Offers jobs for as long as their lanes have room and `try_to_open` agrees."""
-        turns = list(self._lines)
+        """Offers jobs in turn, for as long as their lanes have room and `try_to_open` agrees."""
+        turns = deque(self._queues)
         while turns:
-            for key in turns.copy():
-                lane, line = key[0], self._lines[key]
-                if not line[0].is_withdrawn:
-                    if not (self._has_room(line[0], workers) and try_to_open(line[0])):
-                        turns.remove(key)
-                        continue
-                    self.open[lane] += 1
-                    self._open_families[line[0].family] += 1
-                line.popleft()
-                del self._lines[key]
-                if line:
-                    self._lines[key] = line
-                else:
-                    turns.remove(key)
+            submission = self._queues[key := turns.popleft()][0]
+            if not submission.is_withdrawn:
+                if not (self._has_room(submission, workers) and try_to_open(submission)):
+                    continue
+                self.open_by_lane[submission.lane] += 1
+                self._open_by_family[submission.family] += 1
+            waiting = self._queues.pop(key)
+            waiting.popleft()
+            if waiting:
+                self._queues[key] = waiting
+                turns.append(key)
 
-    def note_closed(self, job: Submission) -> None:
-        self.open[job.lane] -= 1
-        self._open_families[job.family] -= 1
-        if job.lane != TILES and not job.is_withdrawn:
-            self._done.append((time.monotonic(), job.family))
-            self._families[job.family] += 1
+    def note_closed(self, submission: Submission) -> None:
+        """Frees the room that an admitted job took."""
+        self.open_by_lane[submission.lane] -= 1
+        self._open_by_family[submission.family] -= 1
+        if submission.lane != TILES and not submission.is_withdrawn:
+            self._done.append((time.monotonic(), submission.family))
+            self._done_by_family[submission.family] += 1
 
-    def _has_room(self, job: Submission, workers: int) -> bool:
-        if job.lane == TILES or self.open[job.lane] >= _MAX_OPEN_JOBS:
-            return self.open[job.lane] < _MAX_OPEN_JOBS
+    def _has_room(self, submission: Submission, workers: int) -> bool:
+        is_full = self.open_by_lane[submission.lane] >= _MAX_OPEN_JOBS
+        if is_full or submission.lane == TILES:
+            return not is_full
         while self._done and self._done[0][0] < time.monotonic() - _LOOKAHEAD_SECONDS:
-            self._families[self._done.popleft()[1]] -= 1
-        return self._open_families[job.family] < 2 * workers + 2 + self._families[job.family]
+            self._done_by_family[self._done.popleft()[1]] -= 1
+        limit = 2 * workers + 2 + self._done_by_family[submission.family]
+        return self._open_by_family[submission.family] < limit

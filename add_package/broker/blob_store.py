@@ -1,4 +1,4 @@
-"""Which of a master's blobs lie in Redis, within its share of the byte budget.
+"""Keeps a master's blobs in Redis, within its share of the byte budget.
 
 Redis is only a cache of them. A worker that misses a chunk there asks the master for it. That one
 path serves evicted keys, a restarted server, and blobs that are larger than the whole budget.
@@ -21,15 +21,18 @@ from add_package.storage import files
 from add_package.storage.host_cache import HostCache
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
 
+# The budget on a server with room to spare. More would take memory from the center's own work, and
+# with less, more chunks would wait for a worker's request to the master.
 _MAX_BUDGET = 256 << 20
-# Where the limit is unknown. It is a quarter of what the smallest managed servers offer.
+# The budget on a server that hides its limit. It is a quarter of what the smallest managed servers
+# offer.
 CAUTIOUS_BUDGET = 8 << 20
 
 
 def read_budget(connection: RedisConnection) -> int:
-    """The bytes that all masters together may keep in this server.
+    """Returns the bytes that all masters together may keep in this server.
 
-    A quarter of its limit: the rest is for results, heartbeats and the connections' buffers.
+    That is a quarter of its limit. The rest is for results, heartbeats and connections' buffers.
     """
     if not (memory := connection.info("memory")):
         return CAUTIOUS_BUDGET
@@ -38,70 +41,80 @@ def read_budget(connection: RedisConnection) -> int:
 
 
 class BlobStore:
+    """Uploads the blobs that jobs name, counts their users, and deletes them when those are gone.
+
+    A job's inputs stay while it is open. Shared blobs, such as weights, stay while the master
+    keeps the object and has the room.
+    """
+
     def __init__(self, connection: RedisConnection, outbox: Outbox, master: str) -> None:
         self._keys, self._outbox, self._master = connection.keys, outbox, master
         self._key = connection.keys("blobs", master=master)
         # The bytes that this master may use, and those that it does.
-        self.granted = 0
-        self.stored = 0
-        self._users: Counter[Ref] = Counter()
+        self.granted = self.stored = 0
+        self._ref_counts: Counter[Ref] = Counter()
         self._inputs: dict[Submission, list[Ref]] = {}
-        self._shared: dict[Ref, None] = {}  # in Redis, oldest first
+        # The shared blobs that are in Redis, oldest first.
+        self._shared: dict[Ref, None] = {}
         self._shared_bytes = 0
+        # What the master still holds, and its digests as they were last published to workers.
         self._kept: weakref.WeakSet[Blob | KeepAlive] = weakref.WeakSet()
         self._live: set[bytes] = set()
-        # Of the workers on this computer; and whether there are any others.
+        # The cache of the workers on this computer, and whether any worker is on another.
         self.host_cache: HostCache | None = None
-        self._has_far_workers = True
+        self._has_remote_workers = True
 
     def note_workers(self, workers: Sequence[Worker], *, is_at_center: bool) -> None:
-        folder = next(
-            (worker.host_cache for worker in workers if worker.host_cache and is_at_center), ""
-        )
-        self.host_cache = (
-            HostCache(Path(folder)) if folder and system.is_private(Path(folder)) else None
-        )
-        self._has_far_workers = not self.host_cache or any(w.host_cache != folder for w in workers)
+        """Finds out whether this master can hand blobs to some or all workers through files."""
+        folder = next((w.host_cache for w in workers if w.host_cache and is_at_center), "")
+        is_usable = folder and system.is_private(Path(folder))
+        self.host_cache = HostCache(Path(folder)) if is_usable else None
+        self._has_remote_workers = not is_usable or any(w.host_cache != folder for w in workers)
 
     @property
     def host_folder(self) -> str:
         """The folder of the host cache that this master shares with some workers, or ""."""
         return str(self.host_cache.folder) if self.host_cache else ""
 
-    def admit(self, job: Submission, *, may_wait: bool) -> bool:
+    def admit(self, submission: Submission, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
-        self._offer_shared(job)
-        large = [blob for blob in job.inputs if blob.ref.size > INLINE_BYTES]
+        self._upload_shared(submission)
+        large = [blob for blob in submission.inputs if blob.ref.size > INLINE_BYTES]
         size = sum(blob.ref.size for blob in large)
         if not size:
             return True
         if size > self.granted - self.stored:
             # Where waiting would not help, its worker will ask for the chunks.
             return size > self.granted - self._shared_bytes or not may_wait
-        self._inputs[job] = [blob.ref for blob in large]
+        self._inputs[submission] = [blob.ref for blob in large]
         for blob in large:
-            self._add(blob, job)
+            self._add(blob, submission)
         return True
 
-    def release(self, job: Submission) -> None:
-        for ref in self._inputs.pop(job, ()):
+    def release(self, submission: Submission) -> None:
+        """Deletes the inputs of a job that has ended, unless another job names them too."""
+        for ref in self._inputs.pop(submission, ()):
             self._remove(ref)
 
-    def serve(self, job: Submission, token: str, wanted: list[tuple[bytes, int]]) -> None:
+    def serve(self, submission: Submission, token: str, wanted: list[tuple[bytes, int]]) -> None:
         """Sends chunks straight to the claim that asked for them."""
-        blobs = {blob.ref.digest: blob for blob in (*job.inputs, *job.shared, *job.spare)}
+        named = *submission.inputs, *submission.shared, *submission.spare
+        blobs = {blob.ref.digest: blob for blob in named}
         key = self._keys("reply", master=self._master, token=token)
 
         def reply(digest: bytes, index: int) -> Command:
             chunk = blobs[digest].chunk(index, REPLY_HEADER.pack(digest, index))
-            job.bytes_sent += len(chunk)
+            submission.bytes_sent += len(chunk)
             return "RPUSH", key, chunk
 
         for digest, index in wanted:
             self._outbox.add(partial(reply, digest, index), CHUNK_BYTES, repeatable=False)
 
     def evict(self, *, republish: bool = False) -> None:
-        """Frees the shared blobs that the master has let go of, or no longer has the room for."""
+        """Deletes the shared blobs that the master has dropped, or has no room for.
+
+        It tells workers which digests are live if that has changed, or with `republish`.
+        """
         live = {kept.ref.digest if isinstance(kept, Blob) else kept.digest for kept in self._kept}
         for ref in list(self._shared):
             if ref.digest not in live or self._shared_bytes > self._shared_limit():
@@ -114,46 +127,49 @@ class BlobStore:
             self._outbox.add(lambda: ("SET", key, b"".join(live), "PX", EXPIRY_MS))
 
     def _shared_limit(self) -> int:
-        """Weights leave room for inputs, while there are any."""
+        """Returns the bytes that shared blobs may take. They leave a quarter for any inputs."""
         return self.granted * 3 // 4 if self._inputs else self.granted
 
-    def _offer_shared(self, job: Submission) -> None:
-        """Each is uploaded at most once: after that, workers have it or ask for it."""
-        kept: list[Blob | KeepAlive] = [*job.shared, *job.keep_alive]
+    def _upload_shared(self, submission: Submission) -> None:
+        """Uploads the shared blobs that are new and fit. Workers ask for the others."""
+        kept: list[Blob | KeepAlive] = [*submission.shared, *submission.keep_alive]
         if all(item in self._kept for item in kept):
             return
-        new = {blob.ref: blob for blob in job.shared if blob.ref.digest not in self._live}
+        new = {blob.ref: blob for blob in submission.shared if blob.ref.digest not in self._live}
         self._kept.update(kept)
         self.evict()
         for ref, blob in new.items():
             if self.host_cache and ref.size >= files.MIN_BYTES:
                 self._outbox.add(partial(self.host_cache.put, self._master, blob), ref.size)
-                if not self._has_far_workers:
-                    job.bytes_sent += ref.size
+                if not self._has_remote_workers:
+                    submission.bytes_sent += ref.size
                     continue
             room = min(self.granted * 3 // 4 - self._shared_bytes, self.granted - self.stored)
             if ref.size <= room:
                 self._shared[ref] = None
                 self._shared_bytes += ref.size
-                self._add(blob, job)
+                self._add(blob, submission)
 
-    def _add(self, blob: Blob, job: Submission) -> None:
+    def _add(self, blob: Blob, submission: Submission) -> None:
+        """Counts a user of the blob, and uploads it for the first."""
+
         def upload(index: int) -> Command | None:
-            if blob.ref not in self._users:
+            if blob.ref not in self._ref_counts:
                 return None
             return "HSET", self._key, chunk_field(blob.ref.digest, index), blob.chunk(index)
 
-        self._users[blob.ref] += 1
-        if self._users[blob.ref] == 1:
+        self._ref_counts[blob.ref] += 1
+        if self._ref_counts[blob.ref] == 1:
             self.stored += blob.ref.size
-            job.bytes_sent += blob.ref.size
+            submission.bytes_sent += blob.ref.size
             for index in range(blob.ref.chunks):
                 self._outbox.add(partial(upload, index), min(blob.ref.size, CHUNK_BYTES))
 
     def _remove(self, ref: Ref) -> None:
-        self._users[ref] -= 1
-        if self._users[ref] == 0:
-            del self._users[ref]
+        """Counts a user less, and deletes the blob after the last."""
+        self._ref_counts[ref] -= 1
+        if self._ref_counts[ref] == 0:
+            del self._ref_counts[ref]
             self.stored -= ref.size
             fields = [chunk_field(ref.digest, index) for index in range(ref.chunks)]
             self._outbox.add(lambda: ("HDEL", self._key, *fields))

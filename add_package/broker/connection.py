@@ -1,4 +1,4 @@
-"""One connection to Redis, for one thread.
+"""Connects to Redis, sends commands, and turns failures into errors that say what to do.
 
 redis-py's client would resend writes after a timeout. We use its bare connection, so that a
 command is sent once and a failure is reported to the code that knows how to recover.
@@ -22,8 +22,9 @@ from add_package.errors import RedisUnavailable
 from add_package.wire.signing import new_id
 
 Command = tuple[Any, ...]
+# Long enough for a lost SYN to be sent again, and short enough to report a dead host soon.
 _CONNECT_SECONDS = 4.0
-# How servers word a command that they lack or forbid, sent directly or from a script.
+# These are the ways in which servers refuse a command that they lack or forbid.
 _LASTING_REFUSAL = re.compile(
     r"unknown (redis |sub)?command|wrong number of arg|no permissions|can't (run|access)|\bACL\b"
     r"|not allowed from script|command (\S+ )?is (disabled|not available)",
@@ -35,7 +36,9 @@ class CommandRefused(RedisUnavailable):
     """The server lacks a command, or forbids it to this user. Trying again will not help."""
 
 
-class _Connection(redis.Connection):
+class _BareConnection(redis.Connection):
+    """redis-py's connection, without retries, and with our TLS and the center's Unix socket."""
+
     def __init__(self, address: Address, timeout: float) -> None:
         self._address = address
         super().__init__(
@@ -56,13 +59,13 @@ class _Connection(redis.Connection):
     def _connect(self) -> socket.socket:
         if self._address.pin and self._address.is_loopback:
             path = system.center_folder() / self._address.socket_name
-            if near := system.connect_by_file(path, self.socket_timeout):
-                return near
+            if local := system.connect_by_file(path, self.socket_timeout):
+                return local
         plain = super()._connect()
-        return _secure(plain, self._address) if self._address.tls else plain
+        return _start_tls(plain, self._address) if self._address.tls else plain
 
 
-def _secure(plain: socket.socket, address: Address) -> ssl.SSLSocket:
+def _start_tls(plain: socket.socket, address: Address) -> ssl.SSLSocket:
     """Starts TLS, and checks the server before any secret is sent."""
     if address.pin is None:
         return ssl.create_default_context().wrap_socket(plain, server_hostname=address.host)
@@ -76,22 +79,25 @@ def _secure(plain: socket.socket, address: Address) -> ssl.SSLSocket:
 
 
 class RedisConnection:
-    """Connects when first used, and again after every failure."""
+    """One thread's connection. It connects when first used, and again after every failure."""
 
     def __init__(self, address: Address, timeout: float = 60.0) -> None:
         """`timeout` is in seconds, and must cover one chunk on the slowest link."""
         self.address = address
         self.keys = Keys(address.cluster)
-        self._connection = _Connection(address, timeout)
+        self._connection = _BareConnection(address, timeout)
         self._scripts_loaded = False
 
     def script(self, name: str, *arguments: object) -> Command:
+        """Returns the command that runs one of the scripts in `lua/`."""
         return ("EVALSHA", scripts()[name].sha, 0, self.keys.prefix, *arguments)
 
     def call(self, *command: object) -> Any:
+        """Sends one command, and returns its reply."""
         return self.send([command])[0]
 
     def run(self, script: str, *arguments: object) -> Any:
+        """Runs one of the scripts in `lua/`, and returns its reply."""
         return self.send([self.script(script, *arguments)])[0]
 
     def info(self, section: str) -> dict[str, str]:
@@ -122,7 +128,10 @@ class RedisConnection:
         self.send([self.script("host_ids"), ("MULTI",), *commands, ("EXEC",)])
 
     def send(self, commands: list[Command]) -> list[Any]:
-        """One round trip. After `RedisUnavailable`, any of the commands may have run."""
+        """Sends commands in one round trip, and returns their replies.
+
+        After `RedisUnavailable`, any of them may have run.
+        """
         if not commands:
             return []
         try:
@@ -141,6 +150,7 @@ class RedisConnection:
         self._connection.disconnect()
 
     def _exchange(self, commands: list[Command]) -> list[Any]:
+        """Returns the replies, or raises the first error, also one inside a transaction."""
         connection = self._connection
         connection.send_packed_command(connection.pack_commands(commands), check_health=False)
         replies = [connection.read_response() for _ in commands]
@@ -173,8 +183,8 @@ class RedisConnection:
 
 
 def connect_raw(address: Address) -> socket.socket:
-    """An authenticated connection, for relaying someone else's commands."""
-    connection = _Connection(address, _CONNECT_SECONDS)
+    """Returns a socket that has logged in, for relaying someone else's commands."""
+    connection = _BareConnection(address, _CONNECT_SECONDS)
     try:
         connection.connect()
     except redis.RedisError as error:
@@ -185,5 +195,5 @@ def connect_raw(address: Address) -> socket.socket:
 
 
 def expiring(command: Command) -> list[Command]:
-    """A write with its key's expiry, atomically: a write alone would create a key for ever."""
+    """Returns a transaction that writes and sets the key's expiry, so that no key stays."""
     return [("MULTI",), command, ("PEXPIRE", command[1], EXPIRY_MS), ("EXEC",)]

@@ -1,4 +1,4 @@
-"""What each host's supervisor tells the cluster, and the one thing it is told: to stop."""
+"""The list of a cluster's live hosts, their logs, and the requests that stop them."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -15,8 +15,10 @@ from add_package.wire.signing import seal, unseal
 
 @dataclass(frozen=True)
 class Host:
+    """A computer in the cluster, as its supervisor describes it."""
+
     name: str
-    # New with each start of its supervisor.
+    # The id is new with each start of its supervisor.
     id: str
     # How it reaches Redis: "local" on the center, else "direct" or "tunnel".
     link: str
@@ -33,13 +35,15 @@ class Host:
     memory_percent: float = 0
     # The latest warnings in its log, such as of a worker that died.
     errors: Sequence[str] = ()
-    # Of each of them, in seconds.
+    # How many seconds ago each of those was logged.
     error_ages: Sequence[float] = ()
 
 
-class News(NamedTuple):
+class HeartbeatReply(NamedTuple):
+    """What a host learns from its heartbeat."""
+
     must_stop: bool
-    center_lives: bool
+    is_center_alive: bool
 
 
 def join(connection: RedisConnection, host: Host) -> str:
@@ -50,9 +54,8 @@ def join(connection: RedisConnection, host: Host) -> str:
     while True:
         seen = connection.run("host_ids")
         # The workers of `ap.local()` have no host record.
-        taken = {other.name for other in read(connection)} | {
-            w.host for w in roster.read(connection)
-        }
+        taken = {worker.host for worker in roster.read(connection)}
+        taken |= {other.name for other in read(connection)}
         names = (host.name if number == 1 else f"{host.name}.{number}" for number in count(1))
         name = next(name for name in names if name not in taken)
         description = seal(connection.address.key, "host", host.id, replace(host, name=name))
@@ -62,45 +65,47 @@ def join(connection: RedisConnection, host: Host) -> str:
 
 def heartbeat(
     connection: RedisConnection, host: Host, log: Sequence[str], *, leaving: bool = False
-) -> News:
+) -> HeartbeatReply:
+    """Renews a host's lease, or ends it if the host is `leaving`, and appends to its log."""
     key = connection.address.key
-    description = "" if leaving else seal(key, "host", host.id, host)
+    record = "" if leaving else seal(key, "host", host.id, host)
     is_center = int(host.link == "local" and not leaving)
-    order, center = connection.run(
-        "host_heartbeat", host.id, host.name, description, is_center, *log
-    )
+    stop, center = connection.run("host_heartbeat", host.id, host.name, record, is_center, *log)
     with contextlib.suppress(Malformed):
-        return News(bool(order) and unseal(key, "stop", order)[0] == host.id, bool(center))
-    return News(False, bool(center))
+        return HeartbeatReply(bool(stop) and unseal(key, "stop", stop)[0] == host.id, bool(center))
+    return HeartbeatReply(False, bool(center))
 
 
 def read(connection: RedisConnection) -> list[Host]:
-    """The center first."""
+    """Returns the live hosts: the center first, and then the others by name."""
     hosts = roster.descriptions(Host, connection.address.key, "host", connection.run("hosts"))
     return sorted(hosts, key=lambda host: (host.link != "local", host.name))
 
 
-def order_stop(connection: RedisConnection, ids: Iterable[str]) -> None:
+def request_stop(connection: RedisConnection, ids: Iterable[str]) -> None:
+    """Leaves a signed request to stop for each of these hosts, which its next heartbeat finds."""
     for host in ids:
-        order = seal(connection.address.key, "stop", host, {})
-        connection.call("SET", connection.keys("stop", host=host), order, "PX", EXPIRY_MS)
+        request = seal(connection.address.key, "stop", host, {})
+        connection.call("SET", connection.keys("stop", host=host), request, "PX", EXPIRY_MS)
 
 
-def has_obeyed(connection: RedisConnection, host_id: str) -> bool:
-    """A host that leaves takes its order with it. One whose lease merely ran out does not."""
+def has_stopped(connection: RedisConnection, host_id: str) -> bool:
+    """Says whether a host has stopped as requested, and not merely fallen silent.
+
+    Only a host that leaves deletes the request.
+    """
     return not connection.call("EXISTS", connection.keys("stop", host=host_id))
 
 
 def read_log(connection: RedisConnection, name: str) -> list[str]:
-    """Logs are not signed, so nothing in them may reach a terminal as a control character."""
-    lines = (
-        line.decode(errors="replace")
-        for line in connection.call("LRANGE", connection.keys("log", name=name), 0, -1)
-    )
+    """Returns a host's latest log lines. They are not signed, so control characters are removed."""
+    stored = connection.call("LRANGE", connection.keys("log", name=name), 0, -1)
+    lines = (line.decode(errors="replace") for line in stored)
     return ["".join(char if char.isprintable() else " " for char in line) for line in lines]
 
 
-def offer_package(connection: RedisConnection, archive: bytes) -> None:
+def publish_package(connection: RedisConnection, archive: bytes) -> None:
+    """Puts this package's zip file in Redis for invited hosts, unless it is there."""
     key = connection.keys("package")
     if not connection.call("EXISTS", key):
         connection.call("SET", key, archive, "PX", EXPIRY_MS)

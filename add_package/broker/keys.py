@@ -1,12 +1,15 @@
-"""Every Redis key, and the times that govern them. The Lua scripts get both from here."""
+"""Names every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
-# Raised whenever a record, a key or a tile program changes its meaning.
+# Raise this whenever a record, a key or a tile program changes its meaning.
 PROTOCOL = 4
-# A worker or a master that was silent for this long is gone: its leases or jobs no longer count.
+# A worker or a master that was silent for this long is gone, and its leases or jobs do not count.
+# Less would take a busy computer or a Wi-Fi hiccup for dead. More would hold up a dead one's jobs.
 LEASE_MS = 10_000
-# Every key expires this long after its owner's last heartbeat.
+# Every key expires this long after its owner's last heartbeat. That lets a master pause for a
+# while without sending its blobs again, and soon frees what a killed one has left.
 EXPIRY_MS = 60_000
-# Masters send bulletins for this long after a dashboard has last looked.
+# Masters send reports for this long after a dashboard has last looked. It must span an idle
+# master's pause between heartbeats, which is two seconds.
 WATCH_MS = 5_000
 
 KEYS = {
@@ -19,7 +22,7 @@ KEYS = {
     "host_roster": "host-roster",
     # String, which exists while the center's supervisor lives.
     "center": "center",
-    # String: a signed order for a host's supervisor to stop.
+    # String: a signed request for a host's supervisor to stop.
     "stop": "stop:{host}",
     # List: a host's latest log lines, by its name.
     "log": "log:{name}",
@@ -27,7 +30,7 @@ KEYS = {
     "package": "package",
     # Hash: the workers whose last claim found nothing -> idle since when, or 0 if still computing.
     "waiting": "waiting",
-    # List that a waiting worker blocks on. A lost ring costs only a timeout.
+    # List that a waiting worker blocks on, as a doorbell. A lost wake-up costs only a timeout.
     "bell": "bell:{worker}",
     # Sorted set: master id -> the end of its lease. Workers see only masters of their protocol.
     "masters": f"masters:{PROTOCOL}",
@@ -39,7 +42,7 @@ KEYS = {
     "starving": "starving",
     # String, which exists while somebody has a dashboard open.
     "watched": "watched",
-    # Stream: the latest signed accounts of what the masters do. Written only while `watched`.
+    # Stream: the latest signed reports of what the masters do. Written only while `watched`.
     "telemetry": f"telemetry:{PROTOCOL}",
     # List of job records for any worker that serves the lane (see lanes.py).
     "lane": "master:{master}:{lane}",
@@ -59,14 +62,16 @@ KEYS = {
 
 
 class Keys:
-    """The keys of one cluster. We touch nothing outside `prefix`."""
+    """Builds the keys of one cluster. Nothing outside `prefix` is ever touched."""
 
     def __init__(self, cluster: str) -> None:
         self.prefix = f"add-package:{cluster}:"
 
     def __call__(self, name: str, /, **owners: str) -> str:
+        """Returns the key of this name in `KEYS`, with its owners' ids filled in."""
         return self.prefix + KEYS[name].format(**owners)
 
 
 def chunk_field(digest: bytes, index: int) -> bytes:
+    """Returns the field that holds a chunk in its master's `blobs` hash."""
     return b"%s:%d" % (digest, index)

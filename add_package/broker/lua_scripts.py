@@ -10,11 +10,14 @@ from add_package.broker.keys import EXPIRY_MS, KEYS, LEASE_MS, WATCH_MS
 
 
 class Script(NamedTuple):
+    """A script's whole text, and the SHA-1 by which Redis knows it."""
+
     source: str
     sha: str
 
 
 def _key_function(name: str, template: str) -> str:
+    """Returns the Lua function that builds one of the `KEYS`, such as `inbox_key(master)`."""
     owners = ", ".join(re.findall(r"{(\w+)}", template))
     text = re.sub(r"{(\w+)}", r"' .. \1 .. '", template)
     return f"local function {name}_key({owners}) return ARGV[1] .. '{text}' end"
@@ -22,7 +25,7 @@ def _key_function(name: str, template: str) -> str:
 
 @cache
 def scripts() -> dict[str, Script]:
-    """By name. The first argument of each is the cluster's key prefix."""
+    """Returns the scripts by name. The first argument of each is the cluster's key prefix."""
     folder = files(__package__) / "lua"
     bodies = {file.name.removesuffix(".lua"): file.read_text("utf-8") for file in folder.iterdir()}
     prelude = [

@@ -185,7 +185,7 @@ class MasterQueue(Transport):
                 self._heartbeat()
             jobs.backlog.admit(len(self.workers), self._try_to_open)
             if jobs.outbox:
-                jobs.outbox.send_some()
+                jobs.outbox.send_batch()
                 self._no_redis.end()
         except RedisUnavailable as error:
             self.is_connected = False
@@ -199,7 +199,7 @@ class MasterQueue(Transport):
         jobs, lane = self._jobs, submission.lane
         with self._lock:
             # A lane with nothing open must not wait for room that long tasks in another hold.
-            may_wait = jobs.backlog.open[lane] > 0
+            may_wait = jobs.backlog.open_by_lane[lane] > 0
             if submission.is_withdrawn or not jobs.blobs.admit(submission, may_wait=may_wait):
                 return False
             submission.is_admitted = True
@@ -238,7 +238,7 @@ class MasterQueue(Transport):
             jobs.by_id[job_id].retries += 1
         jobs.take_back(revoked, vanished)
         self._auditor.begin(mark, leased, queued, recalled)
-        self._note_workers(roster.parse(self.address.key, workers, with_failed=True))
+        self._note_workers(roster.parse(self.address.key, workers))
         self._ask_for_relief(leased)
 
     def _lists(self) -> tuple[str, str]:
@@ -250,7 +250,8 @@ class MasterQueue(Transport):
         jobs = self._jobs
         self.workers = [w for w in everyone if w.protocol == PROTOCOL and not w.failure]
         jobs.blobs.note_workers(self.workers, is_at_center=self.is_at_center)
-        for lane, error in self._availability.hopeless(jobs.backlog.lanes(), everyone):
+        lanes = jobs.backlog.busy_lanes()
+        for lane, error in self._availability.lanes_to_fail(lanes, self.workers, everyone):
             self._fail(error, (s for s in (*jobs.by_id.values(), *jobs.backlog) if s.lane == lane))
 
     def _ask_for_relief(self, leased: set[str]) -> None:
@@ -267,7 +268,7 @@ class MasterQueue(Transport):
         """Fails every job once there is no more point in waiting for Redis."""
         if error is None:
             outage.end()
-        elif isinstance(error, CommandRefused) or outage.is_hopeless(error):
+        elif isinstance(error, CommandRefused) or outage.has_expired(error):
             self._fail(error)
 
     def _fail(self, error: Error, which: Iterable[Submission] | None = None) -> None:

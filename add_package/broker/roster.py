@@ -1,8 +1,9 @@
-"""Who the workers are. Supervisors write the roster; everybody reads it."""
+"""The list of a cluster's live workers. Supervisors write it, and everybody reads it."""
 
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TypeVar
 
 from add_package.broker.connection import RedisConnection
@@ -16,25 +17,26 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Worker:
+    """A process that computes on one device, as its supervisor describes it."""
+
     name: str
     host: str
-    # Of the process that computes.
     pid: int
     device: str
-    # New with each start of that process, as its caches are. The name stays.
+    # The id is new with each start of the process, as its caches are. The name stays.
     id: str = field(repr=False)
     # False while the process is still importing torch.
     ready: bool = field(default=False, repr=False)
     threads: int = field(default=1, repr=False)
     # The bytes of its device that were free for it at its start.
     memory: int = field(default=0, repr=False)
-    # Its host's `Shelf`, if a master on the same computer may use that instead of Redis.
+    # The folder of its host's cache, if a master on the same computer may use that too.
     host_cache: str = field(default="", repr=False)
     is_at_center: bool = field(default=False, repr=False)
     python: str = field(default=PYTHON, repr=False)
-    # Started for a while, to run tiles while the host's other workers are held by long tasks.
+    # A relief worker runs tiles for a while, because long tasks hold its host's other workers.
     is_relief: bool = field(default=False, repr=False)
-    # Left out of comparisons, so that only real changes are announced at once.
+    # It is left out of comparisons, so that only real changes are announced at once.
     jobs_done: int = field(default=0, repr=False, compare=False)
     protocol: int = field(default=PROTOCOL, repr=False)
     # Why it cannot start. Such a worker is listed only so that masters can name the cause.
@@ -48,26 +50,25 @@ def heartbeat(
 
     Returns whether some master's tiles find no free worker.
     """
-    pairs: list[str | bytes] = []
-    for worker_id in retired:
-        pairs += [worker_id, ""]
-    for worker in workers:
-        pairs += [worker.id, seal(connection.address.key, "roster", worker.id, worker)]
-    return bool(connection.run("worker_heartbeat", *pairs))
+    records = dict.fromkeys(retired, b"")
+    records |= {w.id: seal(connection.address.key, "roster", w.id, w) for w in workers}
+    return bool(connection.run("worker_heartbeat", *chain(*records.items())))
 
 
 def read(connection: RedisConnection) -> list[Worker]:
-    return [w for w in parse(connection.address.key, connection.run("workers")) if not w.is_relief]
+    """Returns the live workers, without relief workers and those that cannot start."""
+    everyone = parse(connection.address.key, connection.run("workers"))
+    return [worker for worker in everyone if not (worker.is_relief or worker.failure)]
 
 
-def parse(key: bytes, records: list[bytes], *, with_failed: bool = False) -> list[Worker]:
-    described = descriptions(Worker, key, "roster", records)
-    workers = (worker for worker in described if with_failed or not worker.failure)
+def parse(key: bytes, records: list[bytes]) -> list[Worker]:
+    """Returns the workers that signed records describe, in the order of their hosts and names."""
+    workers = descriptions(Worker, key, "roster", records)
     return sorted(workers, key=lambda worker: (worker.host, len(worker.name), worker.name))
 
 
 def descriptions(kind: type[_T], key: bytes, context: str, records: list[bytes]) -> list[_T]:
-    """Skips forgeries, and the fields that only another version knows."""
+    """Decodes signed records. It skips forged ones, and fields that only another version knows."""
     found = []
     for record in records:
         with contextlib.suppress(Malformed):

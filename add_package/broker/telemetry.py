@@ -1,6 +1,6 @@
-"""What a master tells the dashboards. It rides on the heartbeat, and only while one is open.
+"""Collects a master's reports for dashboards. They ride on its heartbeat, while one is open.
 
-The master adds its jobs' times up into ticks, so a bulletin is as small, and as cheap to show, at
+The master adds its jobs' times up into ticks, so a report is as small, and as cheap to show, at
 ten thousand jobs a second as at one.
 """
 
@@ -20,49 +20,56 @@ from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.signing import seal
 
-# Tick number n begins at n times this many seconds, on the server's clock.
+# Tick number n begins at n times this many seconds, on the server's clock. Shorter ticks would make
+# a finer timeline, and larger reports.
 TICK_SECONDS = 0.25
-# How far back a timeline reaches.
+# A timeline reaches back this many ticks, which make a minute.
 TICKS = 240
+# The least time between reports. A busy master thus sends one with every second heartbeat.
 _PAUSE_SECONDS = 0.4
+# An error is cut to a few lines of a dashboard. Whoever submitted the job gets all of it.
 _EXCERPT_CHARACTERS = 400
+
+# Seconds of work, by worker name and then by tick.
+Ticks = dict[str, dict[int, float]]
 
 
 @dataclass(frozen=True)
 class TelemetryReport:
-    """What has happened since this master's last one."""
+    """What a master's jobs have done since its last report."""
 
     master: str
     # The script, its process and its computer, in words.
     program: str
-    # Its jobs in Redis, on workers, and still held back.
+    # How many of its jobs are in Redis, on workers or in its backlog.
     unanswered: int
     # How many jobs of each kind have ended.
     done: dict[str, int]
-    # By worker name, then by tick: seconds of computing, and of fetching and sending.
-    computing: dict[str, dict[int, float]]
-    transferring: dict[str, dict[int, float]]
-    # By worker name: the bytes of its jobs and their results.
+    # The time spent on computing, and on fetching and sending.
+    computing: Ticks
+    transferring: Ticks
+    # The bytes of each worker's jobs and their results, by its name.
     traffic: dict[str, int]
     errors: Sequence[str]
-    # See `TileMap.picture`. None if it has not changed.
+    # What `TileMap.picture` returns, or None if that has not changed.
     tile_map: dict[str, Any] | None
-    # In seconds, on the server's clock.
+    # When it was made, in seconds on the server's clock.
     time: float
     # Whether probes have ended, or are all that is out.
     is_measuring: bool = False
 
 
 class TelemetryCollector:
-    """For the queue's thread. While nobody watches, a job costs it one look at `is_watched`."""
+    """Sums up finished jobs on the queue's thread, for as long as a dashboard is open."""
 
     def __init__(self, key: bytes, master: str) -> None:
         self._key, self._master = key, master
         self.is_watched = False
         self.tile_map: TileMap | None = None
+        # The tile map that was last reported, and how many of its tiles were done then.
         self._shown: tuple[TileMap, int] | None = None
-        # Of the server's clock over our `perf_counter`, in seconds.
-        self._lead = self._next_report = 0.0
+        # The offset is what to add to our `perf_counter` to get the server's time.
+        self._server_offset = self._next_report = 0.0
         self._done: Counter[str] = Counter()
         self._traffic: Counter[str] = Counter()
         # By worker name and id: each job's times, and when its result arrived.
@@ -70,11 +77,11 @@ class TelemetryCollector:
         self._errors: deque[str] = deque(maxlen=5)
 
     def note_watcher(self, server_ms: int) -> None:
-        """With the server's time while somebody watches, and otherwise with 0."""
+        """Takes a heartbeat's answer: the server's time if a dashboard is open, and else 0."""
         self.is_watched = server_ms > 0
-        self._lead = server_ms / 1000 - time.perf_counter()
+        self._server_offset = server_ms / 1000 - time.perf_counter()
         if not self.is_watched:
-            self._forget()
+            self._clear()
             self._shown = None
 
     def note(self, submission: Submission, outcome: Reply | Error) -> None:
@@ -92,7 +99,7 @@ class TelemetryCollector:
     def report(
         self, sent: Collection[Submission], held_back: int, *, is_last: bool = False
     ) -> bytes:
-        """Signed. Empty if none is due."""
+        """Returns a signed report, or no bytes if none is due. `sent` are the open jobs."""
         now = time.perf_counter()
         if not self.is_watched or (now < self._next_report and not is_last):
             return b""
@@ -104,54 +111,54 @@ class TelemetryCollector:
             excerpt(program),
             len(sent) + held_back,
             self._done,
-            *self._ticks(now + self._lead),
+            *self._ticks(now + self._server_offset),
             self._traffic,
             [excerpt(text) for text in self._errors],
-            self._changed_board(),
-            now + self._lead,
+            self._changed_tile_map(),
+            now + self._server_offset,
             "probe" in self._done or {submission.job.kind for submission in sent} == {"probe"},
         )
         record = seal(self._key, "telemetry", self._master, report)
-        self._forget()
+        self._clear()
         return record
 
-    def _forget(self) -> None:
+    def _clear(self) -> None:
         for collected in (self._done, self._traffic, self._times, self._errors):
             collected.clear()
 
-    def _changed_board(self) -> dict[str, Any] | None:
+    def _changed_tile_map(self) -> dict[str, Any] | None:
         if not self.tile_map or self._shown == (self.tile_map, len(self.tile_map.done)):
             return None
         self._shown = self.tile_map, len(self.tile_map.done)
         return self.tile_map.picture()
 
-    def _ticks(self, now: float) -> tuple[dict[str, dict[int, float]], dict[str, dict[int, float]]]:
-        computing: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        transferring: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    def _ticks(self, now: float) -> tuple[Ticks, Ticks]:
+        """Returns the time of computing and that of transferring, on the server's clock."""
+        computing: Ticks = defaultdict(lambda: defaultdict(float))
+        transferring: Ticks = defaultdict(lambda: defaultdict(float))
         oldest = now - TICKS * TICK_SECONDS
         for (name, _), results in self._times.items():
-            lead = self._lead + clock_offset(results)
-            own, link = computing[name], transferring[name]
+            offset = self._server_offset + clock_offset(results)
+            compute, transfer = computing[name], transferring[name]
             for (fetching, fetched, began, ended, sending, sent, claiming, commit), _ in results:
                 if commit:
-                    _spread(link, max(commit[0] + lead, oldest), commit[1] + lead)
+                    _add_span(transfer, commit[0] + offset, commit[1] + offset, oldest)
                 fetching = claiming or fetching
-                tick = int((fetching + lead) / TICK_SECONDS)
-                if sent + lead < (tick + 1) * TICK_SECONDS:  # As are most, when they are many.
-                    own[tick] += ended - began
-                    link[tick] += fetched - fetching + sent - sending
-                    continue
-                parts = (
-                    (link, fetching, fetched),
-                    (own, began, ended),
-                    (link, sending, sent),
-                )
-                for ticks, start, end in parts:
-                    _spread(ticks, max(start + lead, oldest), end + lead)
+                tick = int((fetching + offset) / TICK_SECONDS)
+                # When jobs are many, most lie within one tick, and this is the quicker way.
+                if sent + offset < (tick + 1) * TICK_SECONDS:
+                    compute[tick] += ended - began
+                    transfer[tick] += fetched - fetching + sent - sending
+                else:
+                    _add_span(transfer, fetching + offset, fetched + offset, oldest)
+                    _add_span(compute, began + offset, ended + offset, oldest)
+                    _add_span(transfer, sending + offset, sent + offset, oldest)
         return computing, transferring
 
 
-def _spread(ticks: dict[int, float], start: float, end: float) -> None:
+def _add_span(ticks: dict[int, float], start: float, end: float, oldest: float) -> None:
+    """Adds to each tick its part of a span of time. What lies before `oldest` is left out."""
+    start = max(start, oldest)
     while start < end:
         tick = int(start / TICK_SECONDS)
         stop = min(end, (tick + 1) * TICK_SECONDS)
@@ -160,7 +167,7 @@ def _spread(ticks: dict[int, float], start: float, end: float) -> None:
 
 
 def excerpt(text: str) -> str:
-    """Short, and valid UTF-8. A traceback's two ends say where and what."""
+    """Returns a short, valid UTF-8 text. It keeps both ends, as a traceback needs."""
     if len(text) > _EXCERPT_CHARACTERS:
         half = _EXCERPT_CHARACTERS // 2
         text = f"{text[:half]} [...] {text[-half:]}"

@@ -1,41 +1,42 @@
-"""Who did which tile of one step, for a dashboard's tile map."""
+"""Records which worker did which tile of one phase, for a dashboard's tile map."""
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-# A larger grid is shown by evenly spaced samples, so that a bulletin stays small.
+# A larger grid is shown by evenly spaced samples, so that a report has 1,600 cells at most.
 _MAX_SIDE = 40
 
 
 @dataclass(eq=False)
 class TileMap:
-    """The thread that takes the results fills it in, and the queue's thread reads it."""
+    """A grid of tiles. The thread that takes results fills it in, and the queue's reads it."""
 
     title: str
-    # Row by row.
+    # The tiles are listed row by row.
     tiles: Sequence[Hashable]
-    # None if the tiles are no parts of a picture.
+    # It is None if the tiles are not parts of an image. They are then shown in a wide block.
     columns: int | None
-    # The name of the worker that did each.
+    # The name of the worker that did each tile.
     done: dict[Hashable, str] = field(default_factory=dict)
 
     def picture(self) -> dict[str, Any]:
-        """Each of its `cells` is the name of a worker, or None for a tile that is not done."""
+        """Returns the grid as a report carries it. A cell has a worker's name once it is done."""
         count = len(self.tiles)
         width = self.columns or min(count, math.ceil(math.sqrt(2 * count)))
         rows, columns = _samples(math.ceil(count / width)), _samples(width)
-        places = (row * width + column for row in rows for column in columns)
+        indices = (row * width + column for row in rows for column in columns)
         return {
             "title": self.title,
             "tiles": count,
             "done": len(self.done),
             "columns": len(columns),
-            "cells": [self.done.get(self.tiles[place]) for place in places if place < count],
+            "cells": [self.done.get(self.tiles[index]) for index in indices if index < count],
         }
 
 
 def _samples(length: int) -> list[int]:
+    """Returns the rows or the columns to show, of this many."""
     count = min(length, _MAX_SIDE)
     return [index * length // count for index in range(count)]

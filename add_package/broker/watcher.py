@@ -1,4 +1,4 @@
-"""A dashboard's end of Redis: the whole cluster in one round trip."""
+"""Reads the whole state of a cluster in one round trip, for a dashboard."""
 
 from typing import NamedTuple
 
@@ -9,39 +9,39 @@ from add_package.broker.telemetry import TelemetryReport
 
 
 class ClusterSnapshot(NamedTuple):
-    # In seconds, on the server's clock.
+    """A cluster's hosts, workers and masters at one moment."""
+
+    # That moment in seconds, on the server's clock.
     time: float
     hosts: list[hosts.Host]
     workers: list[roster.Worker]
     # For each live master: the id of the worker that holds each of its claimed jobs.
     holders: dict[str, list[str]]
-    # Those since the last look, oldest first.
+    # The masters' reports since the last snapshot, oldest first.
     reports: list[TelemetryReport]
 
 
 class Watcher:
-    """For one thread at a time. All that it writes is a key that says that somebody watches."""
+    """Takes snapshots, for one thread at a time. It writes only the key that asks for reports."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self._connection = RedisConnection(address, timeout=4)
-        self._last_report = b"0"
+        self._last_report_id = b"0"
 
     def look(self) -> ClusterSnapshot:
-        key = self.address.key
-        now, host_records, workers, masters, entries = self._connection.run(
-            "watch", self._last_report
-        )
+        """Returns a snapshot, and has the masters send reports for the next `keys.WATCH_MS`."""
+        key, reply = self.address.key, self._connection.run("watch", self._last_report_id)
+        now, host_records, worker_records, masters, entries = reply
         if entries:
-            self._last_report = entries[-1][0]
+            self._last_report_id = entries[-1][0]
+        reports = [fields[-1] for _, fields in entries]
         return ClusterSnapshot(
             now / 1000,
             roster.descriptions(hosts.Host, key, "host", host_records),
-            roster.parse(key, workers),
+            [worker for worker in roster.parse(key, worker_records) if not worker.failure],
             {_text(master): list(map(_text, holders)) for master, holders in masters},
-            roster.descriptions(
-                TelemetryReport, key, "telemetry", [fields[-1] for _, fields in entries]
-            ),
+            roster.descriptions(TelemetryReport, key, "telemetry", reports),
         )
 
     def close(self) -> None:
@@ -49,4 +49,5 @@ class Watcher:
 
 
 def _text(unsigned: bytes) -> str:
+    """Decodes an id. It is not signed, and so may be any bytes."""
     return unsigned.decode(errors="replace")

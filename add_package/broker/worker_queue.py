@@ -122,7 +122,7 @@ class WorkerQueue:
 
     def wake(self) -> None:
         """Ends the `wait_for_work` of this worker's other thread."""
-        self.connection.run("ring", self._id)
+        self.connection.run("wake", self._id)
 
     def live_digests(self, master: str) -> set[bytes] | None:
         """Returns the digests that a master wants kept in caches, or None if it is gone."""
@@ -178,7 +178,7 @@ class WorkerQueue:
         inbox, as fast as the master reads that."""
         if payload.size <= INLINE_BYTES:
             return payload.chunk(0)
-        check = self.connection.script("wanted", claim.master, claim.job_id, claim.token)
+        check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
         items = [self._seal(claim, InParts(payload.ref))]
         for index in range(payload.ref.chunks):
             self._wait_for_room(claim)
@@ -209,7 +209,7 @@ class WorkerQueue:
 
     def is_wanted(self, claim: Claim) -> bool:
         """Asks Redis whether the master still waits for this claim."""
-        return self.connection.run("wanted", claim.master, claim.job_id, claim.token) >= 0
+        return self.connection.run("check_claim", claim.master, claim.job_id, claim.token) >= 0
 
     def release_all_but(self, claim: Claim) -> None:
         """Gives back every other job that this worker holds."""
@@ -224,7 +224,7 @@ class WorkerQueue:
 
     def _inbox_length(self, claim: Claim) -> int:
         """Raises `ClaimLost` if nobody waits for the claim any more."""
-        length = self.connection.run("wanted", claim.master, claim.job_id, claim.token)
+        length = self.connection.run("check_claim", claim.master, claim.job_id, claim.token)
         if length < 0:
             raise ClaimLost
         return length

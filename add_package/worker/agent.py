@@ -7,7 +7,6 @@ standard input.
 import contextlib
 import json
 import logging
-import os
 import platform
 import sys
 import time
@@ -20,10 +19,11 @@ import psutil
 from add_package import __version__, system
 from add_package.broker import hosts
 from add_package.broker.address import Address
-from add_package.broker.availability import other_version
+from add_package.broker.availability import version_mismatch
 from add_package.broker.connection import RedisConnection
+from add_package.broker.outage import seconds_from_environment
 from add_package.broker.telemetry import excerpt
-from add_package.errors import BadOption, RedisUnavailable
+from add_package.errors import RedisUnavailable
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
 from add_package.worker.supervisor import HEARTBEAT_SECONDS, Supervisor
 from add_package.worker.supervisor_loop import SupervisorLoop
@@ -37,11 +37,8 @@ _LONGEST_TICK_SECONDS = 20
 
 def configured_linger() -> float:
     """Returns the seconds for which a host waits for a cluster that is gone."""
-    text = os.environ.get("ADD_PACKAGE_LINGER") or "600"
-    with contextlib.suppress(ValueError):
-        if (seconds := float(text)) >= 0:
-            return seconds
-    raise BadOption(f"ADD_PACKAGE_LINGER is {text!r}. Set it to a number of seconds.")
+    # Ten minutes outlast a center's restart or nap, yet forgotten workers do not run for days.
+    return seconds_from_environment("ADD_PACKAGE_LINGER", 600.0)
 
 
 class _LogBuffer(logging.Handler):
@@ -103,7 +100,7 @@ class Agent:
             log.info("The name %s is taken, so this host is %s.", wanted, self.host.name)
         for other in hosts.read(self._connection):
             if other.link == "local" and other.protocol != self.host.protocol:
-                log.warning("%s", other_version(f"The center, {other.name},", other.protocol))
+                log.warning("%s", version_mismatch(f"The center, {other.name},", other.protocol))
 
     def start_workers(self, count: int | None, devices: Sequence[str]) -> None:
         """Starts `count` workers on `devices`. Without either, the hardware decides."""
@@ -168,7 +165,7 @@ class Agent:
         )
         self._announced, self._next_heartbeat = self.host, time.monotonic() + HEARTBEAT_SECONDS
         try:
-            news = hosts.heartbeat(self._connection, host, lines)
+            reply = hosts.heartbeat(self._connection, host, lines)
         except RedisUnavailable as error:
             if self._is_connected:
                 log.warning("%s Trying again.", error)
@@ -178,8 +175,8 @@ class Agent:
             self._log_buffer.lines.popleft()
         if not self._is_connected:
             log.info("Connected again.")
-        self._is_connected, self.must_stop = True, news.must_stop
-        if news.center_lives:
+        self._is_connected, self.must_stop = True, reply.must_stop
+        if reply.is_center_alive:
             self.seconds_without_center = 0
 
 

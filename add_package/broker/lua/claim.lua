@@ -1,26 +1,30 @@
--- Leases jobs of one list to a worker, and returns {master, jobs left, records}; or notes that it
--- waits. See worker/prefetch.py for `overserved` and `batches`.
+-- Leases jobs of one list to a worker, and returns {master, jobs left, records}. If there are none
+-- for it, it notes that the worker waits. The arguments are a `ClaimRequest` (worker_queue.py), and
+-- `turn` counts the worker's claims, so that masters and lanes come first in rotation.
 local worker, token, idle, turn = ARGV[2], ARGV[3], ARGV[4] == '1', tonumber(ARGV[5])
 local lanes, overserved, batches = words(ARGV[6]), words(ARGV[7]), {}
 for family, count in string.gmatch(ARGV[8], '(%x+)=(%d+)') do batches[family] = tonumber(count) end
 
+-- Returns a record's job id, and the size of a batch of its family if the worker takes that ahead.
 -- The id has a fixed place in a record (wire/signing.py), and begins with the job's family.
 local function identify(record)
   local job = string.match(string.sub(record, 1, 19), '^\148\1\176(%x+)$')
   if job and #job == 16 then return job, batches[string.sub(job, 1, 4)] end
 end
 
+-- Leases up to `most` jobs, or fewer if they fill a batch. A job that is not taken ahead goes only
+-- to an idle worker, and alone. The 100 more tries are for malformed records.
 local function take(master, list, most)
-  local records, leases, load = {}, {}, 0
+  local records, leases, filled = {}, {}, 0
   for _ = 1, most + 100 do
-    local record = #records < most and load < 0.999 and redis.call('LPOP', list)
+    local record = #records < most and filled < 0.999 and redis.call('LPOP', list)
     if not record then break end
     local job, batch = identify(record)
     if not job then
       set_aside(record)
-      ring(worker)
-    elseif batch or (idle and load == 0) then
-      load = load + 1 / (batch or 1)
+      wake(worker)
+    elseif batch or (idle and filled == 0) then
+      filled = filled + 1 / (batch or 1)
       table.insert(records, record)
       table.insert(leases, job)
       table.insert(leases, worker .. token)
@@ -37,12 +41,13 @@ local function take(master, list, most)
   return {master, redis.call('LLEN', list), records}
 end
 
+-- Returns the live masters in rotation, with those last that have had more than their share.
 local function masters_in_turn()
-  local live, order, owes = alive(masters_key()), {}, {}
-  for _, master in ipairs(overserved) do owes[master] = true end
+  local live, order, is_overserved = live_ids(masters_key()), {}, {}
+  for _, master in ipairs(overserved) do is_overserved[master] = true end
   for i = 1, #live do
     local master = live[(i + turn) % #live + 1]
-    if not owes[master] then table.insert(order, master) end
+    if not is_overserved[master] then table.insert(order, master) end
   end
   for _, master in ipairs(overserved) do
     if is_alive(masters_key(), master) then table.insert(order, master) end

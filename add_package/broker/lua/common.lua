@@ -1,12 +1,16 @@
+-- The helpers that every script begins with. lua_scripts.py adds the times and a function for each
+-- key, and ARGV[1] is the cluster's key prefix.
+
 -- Only the server's clock is ever read, so the hosts' clocks may differ.
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
+-- Makes keys last for another EXPIRY_MS.
 local function renew(...)
   for _, key in ipairs({...}) do redis.call('PEXPIRE', key, EXPIRY_MS) end
 end
 
--- For what workers write: it must not outlast its master. If that has expired, it goes at once.
+-- Makes a key that a worker writes expire with its master's keys, or at once if those have.
 local function expire_with(master, key)
   local lease_end = tonumber(redis.call('ZSCORE', masters_key(), master) or 0)
   redis.call('PEXPIRE', key, math.max(0, lease_end - LEASE_MS + EXPIRY_MS - now))
@@ -18,31 +22,32 @@ local function words(text)
   return found
 end
 
--- `set` is workers_key(), hosts_key() or masters_key().
+-- Says whether a lease holds. `set` is workers_key(), hosts_key() or masters_key().
 local function is_alive(set, id)
   return tonumber(redis.call('ZSCORE', set, id) or 0) > now
 end
 
-local function alive(set)
+local function live_ids(set)
   return redis.call('ZRANGEBYSCORE', set, '(' .. now, '+inf')
 end
 
--- A hash as a Lua table.
+-- Returns a hash as a Lua table.
 local function read_hash(key)
   local flat, hash = redis.call('HGETALL', key), {}
   for i = 1, #flat, 2 do hash[flat[i]] = flat[i + 1] end
   return hash
 end
 
-local function ring(worker)
+-- Ends the BLPOP of a worker that waits for work.
+local function wake(worker)
   if redis.call('LLEN', bell_key(worker)) == 0 then
     redis.call('RPUSH', bell_key(worker), 1)
     renew(bell_key(worker))
   end
 end
 
-local function ring_waiting()
-  for _, worker in ipairs(redis.call('HKEYS', waiting_key())) do ring(worker) end
+local function wake_waiting()
+  for _, worker in ipairs(redis.call('HKEYS', waiting_key())) do wake(worker) end
 end
 
 local function forget_worker(worker)
@@ -60,7 +65,7 @@ local function holds_lease(master, job, token)
   return lease_token(redis.call('HGET', leases_key(master), job) or '') == token
 end
 
--- Each master then sends those jobs again, and does not hold it against them.
+-- Revokes the chosen leases. Each master then sends those jobs again, and counts no crash for them.
 local function revoke_leases(is_chosen)
   for _, master in ipairs(redis.call('ZRANGE', masters_key(), 0, -1)) do
     for job, lease in pairs(read_hash(leases_key(master))) do
@@ -69,23 +74,24 @@ local function revoke_leases(is_chosen)
   end
 end
 
--- The signed descriptions of the live workers, or of the live hosts.
-local function describe_alive(set, roster)
+-- Returns the signed descriptions of the live workers, or of the live hosts.
+local function live_descriptions(set, roster)
   local listed = {}
-  for _, id in ipairs(alive(set)) do
+  for _, id in ipairs(live_ids(set)) do
     local description = redis.call('HGET', roster, id)
     if description then table.insert(listed, description) end
   end
   return listed
 end
 
--- With pcall, because no job may fail for the sake of a dashboard.
+-- Adds a master's report to the stream. It uses pcall: no job may fail for the sake of a dashboard.
 local function publish(report)
   if report == '' then return end
   redis.pcall('XADD', telemetry_key(), 'MAXLEN', 200, '*', 'record', report)
   renew(telemetry_key())
 end
 
+-- Keeps the head of a malformed record, for whoever looks into it.
 local function set_aside(record)
   redis.call('LPUSH', rejected_key(), string.sub(record, 1, 1024))
   redis.call('LTRIM', rejected_key(), 0, 99)

@@ -1,5 +1,5 @@
 -- Renews a host, or retires it if its description is empty, and appends to its log.
--- Returns its order to stop, if any, and whether the center lives.
+-- Returns the request for it to stop, if any, and whether the center is alive.
 local host, name, description, is_center = ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 
 for i = 6, #ARGV do redis.call('RPUSH', log_key(name), ARGV[i]) end

@@ -1,1 +1,2 @@
-return alive(hosts_key())
+-- Returns the ids of the live hosts.
+return live_ids(hosts_key())

@@ -3,7 +3,7 @@
 local host, description, seen = ARGV[2], ARGV[3], {}
 for i = 4, #ARGV do seen[ARGV[i]] = true end
 
-for _, other in ipairs(alive(hosts_key())) do
+for _, other in ipairs(live_ids(hosts_key())) do
   if not seen[other] then return 0 end
 end
 redis.call('HSET', host_roster_key(), host, description)

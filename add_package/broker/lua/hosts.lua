@@ -1,1 +1,2 @@
-return describe_alive(hosts_key(), host_roster_key())
+-- Returns the signed descriptions of the live hosts.
+return live_descriptions(hosts_key(), host_roster_key())

@@ -4,7 +4,7 @@ local last_report = ARGV[2]
 
 redis.call('SET', watched_key(), 1, 'PX', WATCH_MS)
 local masters = {}
-for _, master in ipairs(alive(masters_key())) do
+for _, master in ipairs(live_ids(masters_key())) do
   local holders = {}
   for _, lease in ipairs(redis.call('HVALS', leases_key(master))) do
     if lease ~= '' then table.insert(holders, lease_worker(lease)) end
@@ -12,6 +12,6 @@ for _, master in ipairs(alive(masters_key())) do
   table.insert(masters, {master, holders})
 end
 local reports = redis.pcall('XRANGE', telemetry_key(), '(' .. last_report, '+')
-local hosts = describe_alive(hosts_key(), host_roster_key())
-local workers = describe_alive(workers_key(), roster_key())
+local hosts = live_descriptions(hosts_key(), host_roster_key())
+local workers = live_descriptions(workers_key(), roster_key())
 return {now, hosts, workers, masters, reports.err and {} or reports}

@@ -1,1 +1,2 @@
-return describe_alive(workers_key(), roster_key())
+-- Returns the signed descriptions of the live workers.
+return live_descriptions(workers_key(), roster_key())

@@ -52,7 +52,7 @@ class CenterSupervisor:
     def offer_package(self) -> None:
         """Keeps this package in Redis from now on, for invited computers to fetch."""
         self._offers_package = True
-        hosts.offer_package(self._connection, package_archive.archive())
+        hosts.publish_package(self._connection, package_archive.archive())
 
     def write_pid_file(self) -> None:
         """Records this process and its Redis, if the file does not name them yet."""
@@ -80,7 +80,7 @@ class CenterSupervisor:
         """Tells the hosts to stop, gives them a moment to hear it, and erases the cluster."""
         self.agent.close()
         try:
-            hosts.order_stop(self._connection, [host.id for host in hosts.read(self._connection)])
+            hosts.request_stop(self._connection, [host.id for host in hosts.read(self._connection)])
             deadline = time.monotonic() + _LEAVING_SECONDS
             while hosts.read(self._connection) and time.monotonic() < deadline:
                 time.sleep(0.05)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from add_package.broker import hosts, roster
-from add_package.broker.availability import other_version
+from add_package.broker.availability import version_mismatch
 from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.master_queue import MasterQueue
@@ -66,7 +66,7 @@ def _check_software(host: hosts.Host, workers: list[roster.Worker]) -> list[Find
     if not host.warnings:
         findings.append(found("GPU", "ok", ", ".join(gpus) or "none, so it computes on the CPU"))
     if host.protocol != PROTOCOL:
-        findings.append(found("versions", "failed", other_version("It", host.protocol)))
+        findings.append(found("versions", "failed", version_mismatch("It", host.protocol)))
     elif center_torch() and host.torch.split(".")[:2] != center_torch().split(".")[:2]:
         text = f"The center has torch {center_torch()}. Both work, but may round differently."
         findings.append(found("versions", "warning", text))

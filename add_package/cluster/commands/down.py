@@ -46,10 +46,10 @@ def _stop_through_redis(state: ClusterState) -> tuple[list[str], set[str]]:
     redis = RedisConnection(state.address, timeout=3)
     with contextlib.suppress(RedisUnavailable), contextlib.closing(redis):
         told = {host.id: host.name for host in hosts.read(redis) if host.link != "local"}
-        hosts.order_stop(redis, told)
+        hosts.request_stop(redis, told)
         deadline = time.monotonic() + control.STOP_SECONDS
         while any(host.id in told for host in hosts.read(redis)) and time.monotonic() < deadline:
             time.sleep(0.1)
-        stopped = [name for host, name in told.items() if hosts.has_obeyed(redis, host)]
+        stopped = [name for host, name in told.items() if hosts.has_stopped(redis, host)]
         return stopped, set(told.values()) - set(stopped)
     return [], set()

@@ -8,7 +8,7 @@ from typing import Any
 from add_package import system
 from add_package.broker import hosts, roster
 from add_package.broker.address import Address
-from add_package.broker.availability import other_version
+from add_package.broker.availability import version_mismatch
 from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import PROTOCOL
 from add_package.cluster import state as states
@@ -33,7 +33,7 @@ def status_report(address: Address, members: dict[str, KnownHost]) -> dict[str, 
         workers = [worker for worker in roster.read(redis) if worker.ready]
     for index, host in enumerate(live):
         if host.protocol != PROTOCOL:
-            live[index] = replace(host, failure=other_version("It", host.protocol))
+            live[index] = replace(host, failure=version_mismatch("It", host.protocol))
     links = {host.name: host.link for host in live}
     return {
         "version": 1,

@@ -1,6 +1,6 @@
 -- Wakes the worker that is named, or else all that wait.
 if not ARGV[2] then
-  ring_waiting()
+  wake_waiting()
 elseif is_alive(workers_key(), ARGV[2]) then
-  ring(ARGV[2])
+  wake(ARGV[2])
 end
