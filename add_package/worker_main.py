@@ -1,6 +1,8 @@
-"""A worker process. Its supervisor sends the settings on standard input, and then holds that open.
+"""The entry point of a worker process.
 
-Standard output arrives as the file behind the `StatusPage`, which thus needs no name to clean up.
+Its supervisor sends the settings on standard input, and then holds that open for as long as it
+lives. Standard output arrives as the file behind the `StatusPage`, which thus needs no name that
+someone would have to clean up.
 """
 
 import gc
@@ -18,7 +20,7 @@ from typing import Any, NoReturn
 from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.connection import RedisConnection
-from add_package.broker.lanes import PYTHON, served
+from add_package.broker.lanes import PYTHON, lanes_served
 from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
 from add_package.tasks import context
@@ -26,30 +28,31 @@ from add_package.worker.device_assignment import assign, configured_memory
 from add_package.worker.status_page import StatusPage
 from add_package.worker.stdio import open_output
 
+# This is the oldest release that the tests run on, as in pyproject.toml.
 _OLDEST_TORCH = "2.9"
 
 
 def main() -> NoReturn:
+    """Runs the worker. An error at its start goes to the status page, a later one to the log."""
     status_page = StatusPage(os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     settings = json.loads(sys.stdin.readline())
     logging.basicConfig(format="%(message)s")
-    settings["leash"] = _free_standard_streams()
+    supervisor_pipe = _redirect_standard_streams()
     system.be_first_to_lose_memory()
     try:
-        _work(settings, status_page)
+        _run(settings, status_page, supervisor_pipe)
     except BaseException as error:
-        if status_page.greeting() is None:
-            status_page.greet(
-                error=(str(error) if isinstance(error, Error) else repr(error))[:1000]
-            )
-        else:
+        if status_page.start_report():
             traceback.print_exception(error)
+        else:
+            cause = str(error) if isinstance(error, Error) else repr(error)
+            status_page.report_start(error=cause[:1000])
         os._exit(1)
 
 
-def _free_standard_streams() -> int:
-    """A task reads no input, and its lines go to the log. Returns the supervisor's pipe."""
+def _redirect_standard_streams() -> int:
+    """Gives tasks an empty input, and sends their lines to the log. Returns the former input."""
     pipe = os.dup(sys.stdin.fileno())
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
@@ -57,8 +60,9 @@ def _free_standard_streams() -> int:
     return pipe
 
 
-def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
-    # Here, so that a missing or broken torch is reported to the supervisor.
+def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int) -> NoReturn:
+    """Opens the device, makes a handler for each kind of job, and runs the job loop."""
+    # The imports are here so that a missing or broken torch is reported to the supervisor.
     import torch
 
     from add_package.execution.tile_handler import TileHandler
@@ -70,44 +74,44 @@ def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
     from add_package.worker.job_loop import JobLoop
     from add_package.worker.probe_handler import ProbeHandler, check_convolution
 
-    # Only now: on Windows, a pending read of standard input blocks the loading of libraries.
-    threading.Thread(target=_end_with_supervisor, args=[settings], daemon=True).start()
+    name, worker_id, folder = settings["name"], settings["id"], Path(settings["host_cache"])
+    # This follows the imports: on Windows, a pending read of standard input blocks their loading.
+    threading.Thread(target=_exit_at_eof, args=[supervisor_pipe, folder], daemon=True).start()
     threading.Thread(target=_beat, args=[status_page], daemon=True).start()
 
     if torch.__version__ < _OLDEST_TORCH:
         raise Error(f"it has torch {torch.__version__}, and needs {_OLDEST_TORCH} or later.")
     hardware = find_hardware()
     assignments = assign(hardware, settings["workers"], settings["devices"])
-    mine = assignments[settings["index"] % len(assignments)]  # The supervisor ends a surplus one.
-    torch.set_num_threads(mine.threads)
-    device = open_device(mine.device)
+    # The supervisor may have guessed too many workers, and then ends the surplus ones.
+    assignment = assignments[settings["index"] % len(assignments)]
+    torch.set_num_threads(assignment.threads)
+    device = open_device(assignment.device)
     check_convolution(device)
 
-    sharers = sum(other.device == mine.device for other in assignments)
+    sharers = sum(other.device == assignment.device for other in assignments)
     memory = min(device.memory() // sharers, configured_memory())
-    name, worker_id, folder = settings["name"], settings["id"], Path(settings["host_cache"])
     host_cache = HostCache(folder, has_several_workers=len(assignments) > 1)
     tasks, context.workers_device = TaskHandler(name), device.torch
     # The center has the data anyway, and so keeps it no longer than its workers run.
     is_at_center = settings["is_at_center"]
-    disk_cache = DiskCache(
-        folder if is_at_center else system.worker_home(), is_temporary=is_at_center
-    )
+    data_folder = folder if is_at_center else system.worker_home()
+    disk_cache = DiskCache(data_folder, is_temporary=is_at_center)
     loading = folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
     shutil.rmtree(loading, ignore_errors=True)  # This worker's last process left that there.
     rounds = RoundHandler(worker_id, device.torch, disk_cache, tasks, loading, status_page.waiting)
     handlers = TileHandler(device, memory), tasks, rounds, ProbeHandler(device)
 
-    lanes = served(PYTHON, mine.device, settings["is_relief"])
+    lanes = lanes_served(PYTHON, assignment.device, settings["is_relief"])
     address = Address.of_cluster(settings["url"])
     inward, outward = (
         WorkerQueue(RedisConnection(address, timeout=30), name, worker_id, lanes) for _ in range(2)
     )
     loop = JobLoop(inward, outward, handlers, device, host_cache, status_page)
-    status_page.greet(
+    status_page.report_start(
         pid=os.getpid(),
-        device=mine.device,
-        threads=mine.threads,
+        device=assignment.device,
+        threads=assignment.threads,
         memory=memory,
         count=len(assignments),
         torch=str(torch.__version__),
@@ -118,15 +122,17 @@ def _work(settings: dict[str, Any], status_page: StatusPage) -> NoReturn:
     loop.run()
 
 
-def _end_with_supervisor(settings: dict[str, Any]) -> None:
-    while os.read(settings["leash"], 1):
+def _exit_at_eof(supervisor_pipe: int, host_cache: Path) -> None:
+    """Waits until the supervisor is gone, and then cleans up and ends with all descendants."""
+    while os.read(supervisor_pipe, 1):
         pass
-    shutil.rmtree(settings["host_cache"], ignore_errors=True)
+    shutil.rmtree(host_cache, ignore_errors=True)
     system.kill_group(os.getpid())
     os._exit(0)
 
 
 def _beat(status_page: StatusPage) -> None:
+    """Beats once a second, which stops while a task holds the GIL."""
     while True:
         status_page.beat()
         time.sleep(1)

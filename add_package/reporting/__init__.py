@@ -1,1 +1,7 @@
-"""Tells the user what a call did: `last_run`, traces and progress bars."""
+"""Tells the user what a call did.
+
+last_run   `fast.last_run`: the jobs, bytes and time of the latest call
+trace      what the master and each worker did when, as a Chrome trace
+notebook   shows `last_run` in a notebook
+progress   the progress bar of long work
+"""

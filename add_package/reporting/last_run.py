@@ -1,4 +1,4 @@
-"""`fast.last_run`."""
+"""Defines `fast.last_run`, the report of a distributed model's latest call."""
 
 import contextlib
 import json
@@ -17,6 +17,8 @@ from add_package.tiling.regions import Region
 
 
 class TileDone(NamedTuple):
+    """A tile of the forward pass and its worker, for the demo's picture."""
+
     worker: str
     # The part of an output, of this shape, that the worker delivered.
     region: Region
@@ -27,7 +29,7 @@ class TileDone(NamedTuple):
 class LastRun:
     """What the latest forward pass did, and its backward pass once that has run."""
 
-    # Jobs that ran again because a worker, or Redis, lost them; or that overtook a straggler.
+    # How many jobs ran again because a worker or Redis lost them, or overtook a straggler.
     retries: int = 0
     jobs_by_worker: dict[str, int] = field(default_factory=dict)
     bytes_sent: int = 0
@@ -35,9 +37,9 @@ class LastRun:
     # Each op that ran on the master, and why.
     on_master: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
-    # Forward convolution FLOPs, by whether workers did them.
+    # The forward convolution FLOPs, by whether workers did them.
     _flops: Counter[bool] = field(default_factory=Counter)
-    # The workers' seconds, all added up: of computing, and of fetching.
+    # The seconds that all workers together spent on computing, and on fetching.
     _computed: float = 0.0
     _transferred: float = 0.0
     _tiles: list[TileDone] = field(default_factory=list)
@@ -45,18 +47,20 @@ class LastRun:
 
     @property
     def jobs(self) -> int:
-        """One for each tile, in each stage, forward and backward."""
+        """Returns the number of jobs: one for each tile in each stage, forward and backward."""
         return sum(self.jobs_by_worker.values())
 
     @property
     def remote_fraction(self) -> float:
-        """The workers' share of the forward convolution FLOPs, halos not counted."""
+        """Returns the workers' share of the forward convolution FLOPs, halos not counted."""
         total = self._flops.total()
         return self._flops[True] / total if total else float(self.jobs > 0)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes what the master and each worker did when, all on the master's clock, as a Chrome
-        trace. It opens at ui.perfetto.dev."""
+        """Writes what the master and each worker did when, as a Chrome trace.
+
+        All times are on the master's clock. The file opens at ui.perfetto.dev.
+        """
         if not isinstance(path, str | os.PathLike):
             raise BadType(f"path is {path!r}. Give a file's name, such as 'trace.json'.")
         text = json.dumps(self._trace.for_chrome(summary=repr(self)))
@@ -70,7 +74,7 @@ class LastRun:
 
     @contextlib.contextmanager
     def _timing(self) -> Iterator[None]:
-        """Around the forward pass, and from then on around each part of a backward pass."""
+        """Times the forward pass on its first use, and a part of a backward pass on later ones."""
         name, started = "backward" if self._trace.spans else "forward", time.perf_counter()
         try:
             with self._trace.span(name):
@@ -87,6 +91,7 @@ class LastRun:
         return notebook.as_html(self._lines(), self.jobs_by_worker, self._trace.slices())
 
     def _lines(self) -> list[str]:
+        """Returns the summary that both the text and the notebook's form show."""
         ops_by_reason = defaultdict(list)
         for op, reason in self.on_master.items():
             ops_by_reason[reason].append(op)
@@ -102,6 +107,7 @@ class LastRun:
 
 
 def readable_size(count: int) -> str:
+    """Returns a number of bytes in kB, MB or GB."""
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -1,12 +1,13 @@
-"""What the master and each worker did when during one call, on the master's clock.
+"""Records what the master and each worker did when during one call, on the master's clock.
 
-The hosts' clocks need not agree. A worker began a job after the master had sent it, and ended it
-before the master had the result. So each job bounds that worker's clock from both sides:
+A worker's times are on a clock of its own. `broker.jobs.clock_offset`, which the dashboard uses
+too, finds the offset between the two from all of that worker's jobs, as NTP does. A job begins
+after the master has sent it, and ends before the master has its result:
 
     master   sent ------------------------------------------ arrived
     worker         fetching ... computing ... sending ... sent
 
-The middle of the narrowest bounds is taken, which errs by at most half of the quickest round trip.
+Clocks drift, so each job is then moved as far as it takes to keep it within its own bounds.
 """
 
 import contextlib
@@ -23,17 +24,18 @@ from add_package.broker.messages import Times
 
 MASTER = "master"
 FETCH, COMPUTE, SEND = "fetch", "compute", "send"
+# Saved traces carry this. Their format is released, so a change of it needs a new number.
 _FORMAT_VERSION = 1
 
 
 class Slice(NamedTuple):
-    """Those of one track are apart, or one is inside the other."""
+    """A bar in the timeline. Two slices of one track are apart, or one is inside the other."""
 
-    # The master, or a worker's name.
+    # It is `MASTER`, or a worker's name.
     process: str
     track: str
     name: str
-    # In seconds since the call began.
+    # Both are in seconds since the call began.
     start: float
     end: float
     details: dict[str, Any]
@@ -41,6 +43,8 @@ class Slice(NamedTuple):
 
 @dataclass
 class _Span:
+    """Something that the master did, timed by `perf_counter`."""
+
     name: str
     thread: int
     start: float
@@ -64,15 +68,18 @@ class _Trip(NamedTuple):
 
 @dataclass
 class Trace:
-    # The master's own, in the order of their starts.
+    """The master's spans and the workers' jobs in one call."""
+
+    # They are in the order of their starts.
     spans: list[_Span] = field(default_factory=list)
-    # By worker id, since a worker that starts again may have another clock.
+    # They are kept by worker id, since a worker that starts again may have another clock.
     _trips: dict[str, list[_Trip]] = field(default_factory=dict)
     # When a span last began or ended.
     _last_edge: float = 0.0
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
+        """Records the time within the `with` block as a span of the calling thread."""
         now = self._last_edge = time.perf_counter()
         self.spans.append(span := _Span(name, threading.get_ident(), now, now))
         try:
@@ -81,7 +88,7 @@ class Trace:
             span.end = self._last_edge = time.perf_counter()
 
     def name_gap(self, name: str) -> None:
-        """Makes a span of the time since one last began or ended."""
+        """Records the time since a span last began or ended as a span of its own."""
         if self.spans:
             start, self._last_edge = self._last_edge, time.perf_counter()
             self.spans.append(_Span(name, threading.get_ident(), start, self._last_edge))
@@ -96,19 +103,17 @@ class Trace:
         self._trips.setdefault(reply.worker_id, []).append(trip)
 
     def slices(self) -> list[Slice]:
-        """The master's first, and then each worker's."""
-        origin = self.spans[0].start if self.spans else 0.0
+        """Returns the timeline: the master's slices first, and then each worker's."""
+        zero = self.spans[0].start if self.spans else 0.0
         tracks: dict[int, str] = {}
         found = []
         for span in self.spans:
             # Autograd has threads of its own for the backward pass on a GPU.
             track = tracks.setdefault(span.thread, f"thread {len(tracks) + 1}")
-            found.append(
-                Slice(MASTER, track, span.name, span.start - origin, span.end - origin, {})
-            )
-        aligned = (part for trips in self._trips.values() for part in _aligned(trips, origin))
+            found.append(Slice(MASTER, track, span.name, span.start - zero, span.end - zero, {}))
+        parts = (part for trips in self._trips.values() for part in _worker_slices(trips, zero))
         ends: dict[tuple[str, str], float] = defaultdict(float)
-        for part in sorted(aligned, key=lambda part: (part.process, part.start)):
+        for part in sorted(parts, key=lambda part: (part.process, part.start)):
             # A worker's track does one thing at a time, whatever its clock's drift suggests.
             start = max(part.start, ends[part.process, part.track])
             end = ends[part.process, part.track] = max(part.end, start)
@@ -116,7 +121,7 @@ class Trace:
         return found
 
     def for_chrome(self, summary: str) -> dict[str, Any]:
-        """In the JSON form of the Trace Event Format."""
+        """Returns the timeline in the JSON form of Chrome's Trace Event Format."""
         events: list[dict[str, Any]] = []
         processes: dict[str, int] = {}
         tracks: dict[tuple[str, str], int] = {}
@@ -125,27 +130,18 @@ class Trace:
             events.append({"ph": "M", "name": f"{what}_name", **place, "args": {"name": name}})
 
         for process, track, name, start, end, details in self.slices():
-            # From one sequence, as on Linux, where no thread has another process's number.
+            # Processes and threads share one sequence of numbers, as they do on Linux.
             if process not in processes:
                 processes[process] = len(processes) + len(tracks) + 1
                 label("process", process, pid=processes[process], tid=0)
             if (process, track) not in tracks:
                 tracks[process, track] = len(processes) + len(tracks) + 1
                 label("thread", track, pid=processes[process], tid=tracks[process, track])
-            # Whole microseconds, so that no rounding of a sum can make two slices cross.
+            # Times are whole microseconds, so that no rounding of a sum can make two slices cross.
             first, last = round(start * 1e6), round(end * 1e6)
-            events.append(
-                {
-                    "ph": "X",
-                    "name": name,
-                    "cat": MASTER if process == MASTER else track,
-                    "pid": processes[process],
-                    "tid": tracks[process, track],
-                    "ts": first,
-                    "dur": last - first,
-                    "args": details,
-                }
-            )
+            what = {"ph": "X", "name": name, "cat": MASTER if process == MASTER else track}
+            where = {"pid": processes[process], "tid": tracks[process, track]}
+            events.append({**what, **where, "ts": first, "dur": last - first, "args": details})
         return {
             "traceEvents": events,
             "version": _FORMAT_VERSION,
@@ -154,33 +150,33 @@ class Trace:
 
 
 def _commit_ends(trips: list[_Trip]) -> dict[float, float]:
-    """By the `sent` of the last result before each."""
+    """Returns when each commit ended, by the `sent` time of the last result that it carried."""
     sendings = sorted(trip.times.sent for trip in trips)
     ends: dict[float, float] = {}
     for start, end in sorted(trip.times.last_commit for trip in trips if trip.times.last_commit):
-        if place := bisect_right(sendings, start):
-            ends.setdefault(sendings[place - 1], end)
+        if index := bisect_right(sendings, start):
+            ends.setdefault(sendings[index - 1], end)
     return ends
 
 
-def _aligned(trips: list[_Trip], origin: float) -> Iterator[Slice]:
+def _worker_slices(trips: list[_Trip], zero: float) -> Iterator[Slice]:
+    """Yields a fetch, a compute and a send slice for each of one worker's jobs."""
     offset = clock_offset([(t.times, t.arrived) for t in trips], [t.sent for t in trips])
     commit_ends = _commit_ends(trips)
     for trip in trips:
         # Over hours, clocks drift apart, and no one offset fits all jobs.
         low, high = trip.sent - trip.times.fetching, trip.arrived - trip.times.sent
-        shift = min(max(offset, low), high) - origin
+        shift = min(max(offset, low), high) - zero
         times = Times._make([*(moment + shift for moment in trip.times[:6]), None, None])
         claiming = trip.times.claiming or trip.times.fetching
         committed = commit_ends.get(trip.times.sent, trip.times.sent)
         # A claim may begin before the job is sent, and a commit end after the result has arrived.
-        fetching = min(max(claiming + shift, trip.sent - origin), times.fetching)
-        sent = max(min(committed + shift, trip.arrived - origin), times.sent)
+        fetching = min(max(claiming + shift, trip.sent - zero), times.fetching)
+        sent = max(min(committed + shift, trip.arrived - zero), times.sent)
         for track, start, end, details in (
             (FETCH, fetching, times.fetched, {"bytes": trip.bytes_sent}),
             (COMPUTE, times.computing, times.computed, {}),
             (SEND, times.sending, sent, {"bytes": trip.bytes_received}),
         ):
-            yield Slice(
-                trip.worker, track, f"{track} {trip.kind}", start, end, trip.details | details
-            )
+            name = f"{track} {trip.kind}"
+            yield Slice(trip.worker, track, name, start, end, trip.details | details)

@@ -1,1 +1,10 @@
-"""Values to bytes and back. Only `tensors` imports torch, and only `objects` unpickles."""
+"""Turns values into bytes and back. Only `tensors` imports torch, and only `pickling` unpickles.
+
+packing    MessagePack, checked against declared types
+signing    signs and checks records with the cluster key
+blob       payloads that are named by their hash, and travel in chunks
+tensors    plain data with tensors in it, without pickle, for tiles
+pickling   any Python object, for tasks and training
+reducers   how tensors, arrays and exceptions are pickled
+limits     the largest sizes that decoding accepts
+"""

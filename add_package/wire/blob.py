@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from add_package.wire.limits import check_payload
+from add_package.errors import Malformed
+from add_package.wire.limits import PAYLOAD_BYTES
 
 # Just under 1 MiB: with its own header, a full MiB would cost Redis's allocator 1.25.
 CHUNK_BYTES = (1 << 20) - 128
 
 
 class Ref(NamedTuple):
-    """How a record names a blob."""
+    """The name of a blob in a record: its SHA-256 and its size."""
 
     digest: bytes
     size: int
@@ -28,8 +29,9 @@ class Ref(NamedTuple):
 
 
 def allocate(size: int) -> memoryview:
-    """Room for a payload. A large one is aligned, and costs memory only as it is filled."""
-    check_payload(size)
+    """Returns room for a payload. A large one is aligned, and costs memory only as it is filled."""
+    if not 0 <= size <= PAYLOAD_BYTES:
+        raise Malformed(f"a payload of {size!r} bytes is beyond the limit of 64 GiB")
     if size < CHUNK_BYTES // 16:
         return memoryview(bytearray(size))
     import numpy  # Supervisors never get here, and start sooner without it.
@@ -57,7 +59,7 @@ class Blob:
         return self._ref
 
     def pieces(self, index: int) -> list[memoryview]:
-        """Of one chunk."""
+        """Returns the parts of the buffers that make up one chunk."""
         start, stop = index * CHUNK_BYTES, min((index + 1) * CHUNK_BYTES, self.size)
         first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
         return [
@@ -69,7 +71,7 @@ class Blob:
         return b"".join([prefix, *self.pieces(index)])
 
     def join(self) -> memoryview:
-        """A writable copy."""
+        """Returns a writable copy of the whole blob."""
         return memoryview(bytearray().join(self.buffers))
 
 

@@ -1,15 +1,12 @@
-"""The most that a decoder accepts. Each is far above real use, and is checked before any work."""
+"""The largest sizes that decoding accepts, which docs/guarantees.md lists.
 
-from add_package.errors import Malformed
+Each is far above real use. They are checked before any work, so that a damaged or hostile message
+cannot make its reader set aside memory without bound.
+"""
 
-# A job's or a result's record, without its payloads.
+# The size of a job's or a result's record, without its payloads.
 RECORD_BYTES = 16 << 20
-# One task's arguments or result, one `put` value, or one tile.
+# The size of one task's arguments or result, one `put` value, or one tile.
 PAYLOAD_BYTES = 64 << 30
-# A URL, as in an invitation.
+# The length of a URL, as in an invitation.
 URL_CHARACTERS = 4096
-
-
-def check_payload(size: object) -> None:
-    if not (isinstance(size, int) and 0 <= size <= PAYLOAD_BYTES):
-        raise Malformed(f"a payload of {size!r} bytes is beyond the limit of 64 GiB")

@@ -1,4 +1,4 @@
-"""How tensors, arrays and exceptions are pickled, where their own way would not do."""
+"""Pickles tensors, arrays, exceptions and cached functions, where their own way would not do."""
 
 import functools
 import pickle
@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
-# Less than this is copied into the pickle: it then owns its memory, and keeps no payload alive.
+# A buffer below this size is copied into the pickle. Its array then owns its memory, and keeps no
+# large payload alive. Above it, the copy would begin to cost time.
 SMALL_BYTES = 64 << 10
-_CACHED = type(functools.cache(abs))
+_LRU_CACHE = type(functools.cache(abs))
 
 
 def reduce(item: Any) -> Any:
-    """As `__reduce__` would, or NotImplemented. Neither library is imported just to ask."""
+    """Answers as `__reduce__` would, or with NotImplemented. It never imports NumPy or torch."""
     if isinstance(item, BaseException):
         return _reduce_exception(item)
     if type(item) is getattr(sys.modules.get("numpy"), "ndarray", None):
         return _reduce_array(item)
     if issubclass(type(item), getattr(sys.modules.get("torch"), "Tensor", ())):
         return _reduce_tensor(item)
-    if type(item) is _CACHED and (item.__module__ == "__main__" or "<" in item.__qualname__):
+    if type(item) is _LRU_CACHE and (item.__module__ == "__main__" or "<" in item.__qualname__):
         return _cached, (item.__wrapped__, item.cache_parameters())
     if type(item) is functools.cached_property:  # On Python 3.11 it holds a lock.
         return type(item), (item.func,), {"attrname": item.attrname}
@@ -34,7 +35,10 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_array(array: Any) -> Any:
-    """NumPy would keep a read-only array read-only, and copy one with gaps three times."""
+    """Copies an array that is read-only or has gaps, once.
+
+    NumPy would keep the first read-only, and copy the second three times.
+    """
     is_dense = array.flags.c_contiguous or array.flags.f_contiguous
     if array.dtype.hasobject or (is_dense and array.flags.writeable):
         return NotImplemented
@@ -42,19 +46,16 @@ def _reduce_array(array: Any) -> Any:
 
 
 def _reduce_tensor(tensor: "torch.Tensor") -> Any:
-    """PyTorch would copy the whole storage of a view, through torch.save."""
+    """Sends only a tensor's own elements. PyTorch would copy the whole storage of a view."""
     import torch
 
     from add_package.torch_compat import without_subclasses
     from add_package.wire.tensors import can_travel, flat_bytes, memory_order
 
     kind = type(tensor)
-    has_own_way = kind.__reduce_ex__ not in (
-        torch.Tensor.__reduce_ex__,
-        torch.nn.Parameter.__reduce_ex__,
-    )
+    usual_ways = torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__
     is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if has_own_way or is_wrapper or not can_travel(tensor):
+    if kind.__reduce_ex__ not in usual_ways or is_wrapper or not can_travel(tensor):
         return NotImplemented
     with without_subclasses():
         memory = pickle.PickleBuffer(flat_bytes(tensor).cpu().numpy().data)
@@ -72,7 +73,7 @@ def _rebuild_tensor(
     device: str,
     requires_grad: bool,
 ) -> "torch.Tensor":
-    """On this computer's device of the same type, or else on its CPU."""
+    """Rebuilds a tensor on this computer's device of the same type, or else on its CPU."""
     import torch
 
     from add_package.torch_compat import leaf_of_class
@@ -92,11 +93,15 @@ def _rebuild_tensor(
 
 
 def set_attributes(item: object, attributes: dict[str, Any]) -> None:
+    """Restores an object's attributes without calling its `__setstate__` or `__setattr__`."""
     vars(item).update(attributes)
 
 
 def _reduce_exception(error: BaseException) -> Any:
-    """Python would call the class with the message, which few `__init__` methods expect."""
+    """Pickles an exception that has its own `__init__` or `__new__`, so that neither runs again.
+
+    Python would call the class with the message, which few of those methods expect.
+    """
     kind = type(error)
     if isinstance(kind.__reduce__, types.FunctionType) or not any(
         isinstance(method, types.FunctionType) for method in (kind.__init__, kind.__new__)
@@ -104,17 +109,15 @@ def _reduce_exception(error: BaseException) -> Any:
         return NotImplemented
     arguments = error.__reduce__()[1]
     attributes = dict(vars(error))
-    for base in kind.__mro__:
-        slots = (
-            n for n, slot in vars(base).items() if isinstance(slot, types.MemberDescriptorType)
-        )
-        if "__slots__" in vars(base):
-            attributes |= {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    for members in map(vars, kind.__mro__):
+        for name, member in members.items() if "__slots__" in members else ():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(error, name):
+                attributes[name] = getattr(error, name)
     return rebuild_exception, (kind, arguments), attributes, None, None, _force_attributes
 
 
 def rebuild_exception(kind: type[BaseException], arguments: Any) -> BaseException:
-    """Without running any `__init__` but Python's own."""
+    """Makes an exception without running any `__init__` but Python's own."""
     base: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)

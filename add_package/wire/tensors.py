@@ -1,4 +1,4 @@
-"""Plain data with tensors in it, to a blob and back. No pickle, so no code.
+"""Encodes plain data with tensors in it as a blob. It uses no pickle, so decoding runs no code.
 
     | header size | msgpack header | tensor | tensor | ...
 
@@ -20,8 +20,10 @@ from add_package.errors import Error, Malformed
 from add_package.wire.blob import Blob
 from add_package.wire.packing import pack, unpack
 
+# These are the codes of our MessagePack extension types.
 _TENSOR, _DTYPE = 1, 2
 _HEADER_SIZE = struct.Struct("<I")
+# Each tensor starts on a cache line, as PyTorch's own do.
 _ALIGNMENT = 64
 _DTYPE_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -32,19 +34,20 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def can_travel(tensor: torch.Tensor) -> bool:
+    """Says whether `encode` takes the tensor: it is dense, has data, and has a usual dtype."""
     plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
     return plain and tensor.dtype in _NAMES
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The dimensions from outermost to innermost."""
+    """Returns the dimensions as they lie in memory, from outermost to innermost."""
     if tensor.is_contiguous():
         return list(range(tensor.dim()))
     return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in memory order, as uint8. A view, unless the tensor has gaps or overlaps."""
+    """Returns the elements in memory order, as uint8. Only gaps or overlaps force a copy."""
     plain = tensor.detach().resolve_conj().resolve_neg()
     dense = plain.permute(memory_order(tensor)).contiguous()
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
@@ -57,7 +60,7 @@ def in_memory_order(flat: torch.Tensor, shape: Sequence[int], order: Sequence[in
 
 
 def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """An activation or its gradient, in the precision that the user chose for the wire."""
+    """Returns an activation or its gradient in the precision that the user chose for the wire."""
     if dtype is None or not tensor.is_floating_point() or tensor.dtype.itemsize <= dtype.itemsize:
         return tensor
     narrow = tensor.to(dtype)
@@ -70,11 +73,11 @@ def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 
 
 def encode(value: object) -> Blob:
-    """The blob shares memory with dense CPU tensors: they must not change while it is in use."""
+    """Encodes a value. The blob shares the memory of dense CPU tensors, which must not change."""
     buffers: list[bytes | memoryview] = []
     offset = 0
 
-    def describe(item: Any) -> object:
+    def to_extension(item: Any) -> object:
         nonlocal offset
         if isinstance(item, torch.dtype):
             return Ext(_DTYPE, pack(_NAMES[item]))
@@ -90,19 +93,19 @@ def encode(value: object) -> Blob:
         offset += len(data) + len(gap)
         return Ext(_TENSOR, pack(fields))
 
-    header = pack(value, describe)
+    header = pack(value, to_extension)
     head = _HEADER_SIZE.pack(len(header)) + header
     return Blob([head + bytes(-len(head) % _ALIGNMENT), *buffers])
 
 
 def decode(data: memoryview) -> Any:
-    """The tensors are writable views of `data`, except those of booleans."""
+    """Undoes `encode`, or raises `Malformed`. All but bool tensors are writable views of `data`."""
     if len(data) < _HEADER_SIZE.size:
         raise Malformed("a payload is too short to have a header")
     header_end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
     start = header_end + -header_end % _ALIGNMENT
 
-    def rebuild(code: int, fields: memoryview) -> object:
+    def from_extension(code: int, fields: memoryview) -> object:
         match code, unpack(fields):
             case 2, str(name) if name in _DTYPES:
                 return _DTYPES[name]
@@ -111,7 +114,7 @@ def decode(data: memoryview) -> Any:
         raise Malformed("a payload holds something that is not a tensor")
 
     try:
-        return _with_tuples(unpack(data[_HEADER_SIZE.size : header_end], extend=rebuild))
+        return _with_tuples(unpack(data[_HEADER_SIZE.size : header_end], extend=from_extension))
     except RecursionError:
         raise Malformed("a payload is nested too deeply") from None
 
@@ -131,8 +134,9 @@ def _view(
     order: tuple[int, ...],
     offset: int,
 ) -> torch.Tensor:
-    numbers = all(type(number) is int and number >= 0 for number in (*shape, *order, offset))
-    if not numbers or len(shape) > 64 or sorted(order) != list(range(len(shape))):
+    """Returns the tensor that a header describes, after checking that the payload holds it."""
+    are_valid = all(type(number) is int and number >= 0 for number in (*shape, *order, offset))
+    if not are_valid or len(shape) > 64 or sorted(order) != list(range(len(shape))):
         raise Malformed("a tensor's shape or layout makes no sense")
     count = math.prod(shape)
     size = -(-count // 8) if dtype == torch.bool else count * dtype.itemsize

@@ -177,21 +177,22 @@ class JobLoop:
 
     def _has_room(self) -> bool:
         last = self._ready[-1].claim if self._ready else self._running
-        return not last or (len(self._ready) <= self._low_water and self._prefetch.batch(last) > 0)
+        is_low = len(self._ready) <= self._low_water
+        return not last or (is_low and self._prefetch.batch_size(last) > 0)
 
     def _wait_for_room(self) -> None:
         """Waits until more may be claimed. It gives back what waits behind a task that is late."""
         with self._may_fetch:
             while True:
                 current = self._running or (self._ready[0].claim if self._ready else None)
-                patience = current and self._prefetch.patience(current)
-                if self._running and patience and time.perf_counter() - self._started > patience:
+                limit = current and self._prefetch.late_after(current)
+                if self._running and limit and time.perf_counter() - self._started > limit:
                     self._give_back()
                     self._may_fetch.wait()
                 elif self._has_room():
                     return
                 else:
-                    self._may_fetch.wait(patience or _SWEEP_SECONDS)
+                    self._may_fetch.wait(limit or _SWEEP_SECONDS)
 
     def _give_back(self) -> None:
         self._low_water = -1
@@ -209,7 +210,7 @@ class JobLoop:
         """A task may hold the GIL, so results leave first unless it is known to be harmless."""
         if not self._ready:
             return False
-        return len(self._outgoing) <= 2 * self._prefetch.batch(self._ready[0].claim)
+        return len(self._outgoing) <= 2 * self._prefetch.batch_size(self._ready[0].claim)
 
     def _compute_one(self) -> None:
         """Computes the next job that is ready, and hands its outcome to the sending thread."""
@@ -232,7 +233,7 @@ class JobLoop:
         self._status_page.set_claim("running", None)
         self._status_page.count_job()
         seconds = time.perf_counter() - self._started
-        was_late = seconds > (self._prefetch.patience(claim) or seconds)
+        was_late = seconds > (self._prefetch.late_after(claim) or seconds)
         self._prefetch.note(claim, seconds, trip + fetched - fetching + self._send_seconds)
         with self._may_send:
             self._running = None

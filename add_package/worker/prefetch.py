@@ -1,8 +1,8 @@
-"""What a worker asks for next, given how its jobs have gone.
+"""Decides what a worker claims next, given how its jobs have gone.
 
-Fetching ahead hides the link, and batches hide the cost of a round trip. But a task that is held
-here can be neither cancelled nor run by a worker that is free. So tasks are fetched ahead only
-where their family has shown that it pays, and go back when one of them breaks that promise.
+Prefetching hides the link, and batches hide the cost of a round trip. But a task that a worker
+holds can be neither cancelled nor run by another that is free. So tasks are prefetched only once
+their family has shown that it pays, and are given back when one of them takes unusually long.
 """
 
 import threading
@@ -11,64 +11,75 @@ from typing import NamedTuple
 from add_package.broker.jobs import TILE_FAMILY
 from add_package.broker.worker_queue import Claim, ClaimRequest
 
+# A batch holds this much work, and this many tasks at most. Larger ones would save more round
+# trips, but would spread less evenly over the workers, and keep Redis longer in one script.
 _BATCH_SECONDS, _MAX_BATCH = 0.02, 128
+# A task that is quicker than this is always prefetched: nobody notices a wait behind it.
 _QUICK_SECONDS = 0.05
-# A slower task is fetched ahead if its transfers take this share of its time.
+# A slower one is prefetched if its transfers take this share of its time. Less is not worth having.
 _TRANSFER_SHARE = 0.05
-_FAMILIES = 16
+# How many families are remembered. Every claim names them, so more would lengthen each.
+_MAX_FAMILIES = 16
 
 
-class _Family(NamedTuple):
+class _FamilyStats(NamedTuple):
+    # A moving average of its tasks' time.
     seconds: float
-    # 0 if it is not worth fetching ahead.
-    batch: int
+    # It is 0 if they are not worth prefetching.
+    batch_size: int
 
 
 class PrefetchPolicy:
+    """Learns how long each family of tasks takes, and how much time each master has had."""
+
     def __init__(self) -> None:
-        self._families: dict[str, _Family] = {}
-        # The seconds by which each master is ahead of the others.
-        self._debts: dict[str, float] = {}
+        # The family that ran least recently is first.
+        self._families: dict[str, _FamilyStats] = {}
+        # The seconds of this worker's time by which each master is ahead of the others.
+        self._leads: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def request(self, *, idle: bool) -> ClaimRequest:
+        """Returns what the next claim asks for."""
         with self._lock:
-            batches = {
-                name: family.batch for name, family in self._families.items() if family.batch
-            }
-            overserved = sorted(self._debts, key=self._debts.__getitem__)
-        return ClaimRequest(idle, overserved, {TILE_FAMILY: 1, **batches})
+            sizes = {name: s.batch_size for name, s in self._families.items() if s.batch_size}
+            overserved = sorted(self._leads, key=self._leads.__getitem__)
+        return ClaimRequest(idle, overserved, {TILE_FAMILY: 1, **sizes})
 
-    def batch(self, claim: Claim) -> int:
-        """How many such jobs are claimed at once. 0 if no transfer should overlap this one."""
-        family = self._families.get(claim.family)
-        return family.batch if family else int(not claim.is_task)
+    def batch_size(self, claim: Claim) -> int:
+        """Returns how many such jobs are claimed at once, or 0 if nothing may overlap this one."""
+        stats = self._families.get(claim.family)
+        return stats.batch_size if stats else int(not claim.is_task)
 
-    def patience(self, claim: Claim) -> float | None:
-        """The seconds after which the jobs behind this task should go to other workers."""
+    def late_after(self, claim: Claim) -> float | None:
+        """Returns the seconds after which the jobs behind this task should go to other workers."""
         if not claim.is_task:
             return None  # A tile that is late is raced by its master.
-        family = self._families.get(claim.family)
-        return _QUICK_SECONDS + (3 * family.seconds if family else 0)
+        stats = self._families.get(claim.family)
+        return _QUICK_SECONDS + (3 * stats.seconds if stats else 0)
 
     def note(self, claim: Claim, seconds: float, transfer_seconds: float) -> None:
+        """Learns from a job that has run. A batch grows by one task at a time."""
         with self._lock:
             self._charge(claim.master, seconds)
             if not claim.is_task:
                 return
-            before = self._families.pop(claim.family, _Family(seconds, 0))
-            # Quick to believe bad news, and slow to believe good news.
+            before = self._families.pop(claim.family, _FamilyStats(seconds, 0))
+            # The average jumps up at once after a slow task, and comes down gradually.
             mean = max(seconds, 0.8 * before.seconds + 0.2 * seconds)
             fitting = int(_BATCH_SECONDS / max(mean, transfer_seconds, 1e-6))
             pays = mean < max(_QUICK_SECONDS, transfer_seconds / _TRANSFER_SHARE)
-            batch = max(min(fitting, before.batch + 1, _MAX_BATCH), 1) if pays else 0
-            self._families[claim.family] = _Family(mean, batch)
-            if len(self._families) > _FAMILIES:
+            size = max(min(fitting, before.batch_size + 1, _MAX_BATCH), 1) if pays else 0
+            self._families[claim.family] = _FamilyStats(mean, size)
+            if len(self._families) > _MAX_FAMILIES:
                 del self._families[next(iter(self._families))]
 
     def _charge(self, master: str, seconds: float) -> None:
-        """Masters get equal time, not equal turns. Only the last jobs or second are held
-        against one, so a newcomer does not shut out a master that had the cluster to itself."""
-        own = min(self._debts.get(master, 0) + seconds, max(2 * seconds, 1.0))
-        self._debts = {m: debt - seconds for m, debt in self._debts.items() if debt > seconds}
-        self._debts[master] = own
+        """Adds a job's time to its master's lead, so that masters get equal time, not equal turns.
+
+        A lead is at most two jobs or one second, so that a newcomer does not shut out a master
+        that has had the cluster to itself.
+        """
+        own = min(self._leads.get(master, 0) + seconds, max(2 * seconds, 1.0))
+        self._leads = {m: lead - seconds for m, lead in self._leads.items() if lead > seconds}
+        self._leads[master] = own

@@ -1,4 +1,4 @@
-"""One real convolution, at a worker's start and whenever `doctor` asks."""
+"""Checks and times a real convolution, at a worker's start and whenever a probe asks."""
 
 import time
 
@@ -15,7 +15,7 @@ _SECONDS = 0.2
 
 
 def _operands(device: Device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Small integers, so that every device must be exact."""
+    """Returns an input and a filter of small integers, on which every device must be exact."""
     generator = torch.Generator().manual_seed(0)
     x, weight = (
         torch.randint(-2, 3, shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -33,7 +33,7 @@ def check_convolution(device: Device) -> None:
 
 
 def measure_speed(device: Device) -> float:
-    """In GFLOP/s."""
+    """Returns the device's speed at a convolution, in GFLOP/s."""
     x, weight = _operands(device, size=64 if device.torch.type == "cpu" else 256)
     flops = 2 * F.conv2d(x, weight).numel() * weight[0].numel()
     started, count = time.perf_counter(), 0

@@ -124,7 +124,7 @@ class ProcessHandle:
         `elapsed` is the seconds since the last check, without those that the host slept.
         """
         code = self._process.poll()
-        self.facts = self.facts or self._status_page.greeting() or {}
+        self.facts = self.facts or self._status_page.start_report()
         if code is not None:
             cause = system.describe_exit(code) if self.is_ready else self._why_not_started(code)
             is_large = self._memory > 1e9

@@ -15,13 +15,18 @@ from msgspec import Raw
 from add_package.broker.messages import JobRecord
 from add_package.broker.worker_queue import Claim
 
+# This leaves room for the start-up report, whose error is cut to 1,000 characters.
 PAGE_BYTES = 8192
+_Activity = Literal["running", "fetching"]
 _CLAIM = struct.Struct("16s16s16sd")  # master, job, token, time limit
-_BEATS, _JOBS_DONE, _HAS_GREETING, _GREETING = 0, 8, 16, 256
-_PLACES = {"running": 64, "fetching": 128}
+# These are offsets in the page: of three counters, of the report, and of two claims.
+_BEATS, _JOBS_DONE, _HAS_REPORT, _REPORT = 0, 8, 16, 256
+_CLAIMS = {"running": 64, "fetching": 128}
 
 
 class StatusPage:
+    """A mapping of the page's file. The worker writes it, and the supervisor reads it."""
+
     def __init__(self, fileno: int) -> None:
         self._page = mmap.mmap(fileno, PAGE_BYTES)
 
@@ -29,6 +34,7 @@ class StatusPage:
         self._page.close()
 
     def beat(self) -> None:
+        """Shows that the worker's threads still get the GIL."""
         self._count(_BEATS)
 
     def count_job(self) -> None:
@@ -42,20 +48,24 @@ class StatusPage:
     def jobs_done(self) -> int:
         return self._read(_JOBS_DONE)
 
-    def set_claim(self, place: Literal["running", "fetching"], claim: Claim | None) -> None:
+    def set_claim(self, activity: _Activity, claim: Claim | None) -> None:
+        """Shows the job that is being run or fetched, which a crash would be blamed on."""
         claim = claim or Claim("", "", "")
-        _CLAIM.pack_into(self._page, _PLACES[place], *map(str.encode, claim[:3]), claim.time_limit)
+        ids = map(str.encode, claim[:3])
+        _CLAIM.pack_into(self._page, _CLAIMS[activity], *ids, claim.time_limit)
 
-    def claim(self, place: Literal["running", "fetching"]) -> Claim | None:
-        """Returns the claim that is in this place. Of its record, only the time limit is known."""
-        *fields, limit = _CLAIM.unpack_from(self._page, _PLACES[place])
+    def claim(self, activity: _Activity) -> Claim | None:
+        """Returns what `set_claim` has shown. Of its record, only the time limit is known."""
+        *fields, limit = _CLAIM.unpack_from(self._page, _CLAIMS[activity])
         master, job_id, token = (field.rstrip(b"\0").decode() for field in fields)
         return Claim(master, job_id, token, JobRecord(Raw(), time_limit=limit)) if master else None
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Shows the worker as idle while its job waits for a process that it watches itself. The
-        supervisor would take a job that uses no CPU for one that hangs."""
+        """Shows the worker as idle while its job waits for a process that it watches itself.
+
+        The supervisor would take a job that uses no CPU for one that hangs.
+        """
         claim = self.claim("running")
         self.set_claim("running", None)
         try:
@@ -63,16 +73,15 @@ class StatusPage:
         finally:
             self.set_claim("running", claim)
 
-    def greet(self, **facts: Any) -> None:
-        """Once, when the worker is ready or knows that it cannot be."""
+    def report_start(self, **facts: Any) -> None:
+        """Says once that the worker is ready and what it has found, or why it cannot start."""
         data = json.dumps(facts).encode()
-        self._page[_GREETING : _GREETING + len(data)] = data
-        self._count(_HAS_GREETING)
+        self._page[_REPORT : _REPORT + len(data)] = data
+        self._count(_HAS_REPORT)
 
-    def greeting(self) -> dict[str, Any] | None:
-        if not self._read(_HAS_GREETING):
-            return None
-        return json.loads(self._page[_GREETING:].rstrip(b"\0"))
+    def start_report(self) -> dict[str, Any]:
+        """Returns the facts of `report_start`, which are empty until then."""
+        return json.loads(self._page[_REPORT:].rstrip(b"\0")) if self._read(_HAS_REPORT) else {}
 
     def _read(self, offset: int) -> int:
         return struct.unpack_from("Q", self._page, offset)[0]
