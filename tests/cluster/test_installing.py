@@ -84,7 +84,7 @@ def test_an_invitation_joins_a_bare_python_in_the_middle_of_a_run(
         joined = []
 
         def join():
-            wait_until(lambda: cluster._queue._open)
+            wait_until(lambda: cluster._queue._jobs.by_id)
             joined.append(
                 center.start("-c", f"{line} --workers 1 --name guest", command=shell, env=guest)
             )

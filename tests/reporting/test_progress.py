@@ -10,7 +10,7 @@ from support import python
 
 CODE = """
 import time, torch, add_package as ap
-from add_package.cluster import progress
+from add_package.reporting import progress
 with ap.connect() as cluster:
     def slow(number):
         time.sleep(0.15)

@@ -1,3 +1,5 @@
+"""What `last_run` shows: its trace, its text, and its form in a notebook."""
+
 import json
 import os
 import time
@@ -9,9 +11,12 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import add_package as ap
-from add_package.broker.jobs import Job, Result
+from add_package.broker.jobs import Reply, Submission
+from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
 from add_package.reporting.last_run import LastRun
+from add_package.wire.blob import Ref
+from add_package.worker.probe import ProbeJob
 from support import conv, randn, small_cnn
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -65,13 +70,20 @@ def tiles_by_worker(tracks):
     )
 
 
+def note_job(run, sent, times, arrived):
+    """Adds a job with these times to the run's trace, as the dispatcher would."""
+    submission = Submission(ProbeJob(Ref(b"", 0), computes=False))
+    submission.sent_at = sent
+    run._trace.note(submission, Reply("w", "w", None, None, times, 0, arrived))
+
+
 def train(cluster, model, **options):
     fast = ap.distribute(model, cluster, **options)
     fast(randn(4, 3, 16, 16)).sum().backward()
     return fast.last_run
 
 
-def test_a_trace_has_every_job_of_both_passes(cluster, tmp_path):
+def test_a_trace_has_every_job_of_both_passes(cluster, pinned, tmp_path):
     run = train(cluster, small_cnn(norm=True), split="space", tile=8)
     tracks = saved(run, tmp_path)
     assert tiles_by_worker(tracks) == run.jobs_by_worker
@@ -91,7 +103,7 @@ def test_a_trace_has_every_job_of_both_passes(cluster, tmp_path):
     assert_tiles_lie_within_their_steps(tracks)
 
 
-def test_clocks_that_are_hours_wrong_are_aligned(monkeypatch, tmp_path):
+def test_clocks_that_are_hours_wrong_are_aligned(pinned, monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SKEW)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with ap.local(2, device="cpu") as skewed:
@@ -107,10 +119,8 @@ def test_a_clock_that_drifts_leaves_each_job_between_its_sending_and_its_result(
     with run._timing():
         origin = run._trace.spans[0].start
     for second in range(0, 1000, 100):
-        job = Job("tile", {}, print)
-        job.sent_at = origin + second
-        times = [-5000 + second * 1.01 + part / 10 for part in range(1, 7)]
-        run._trace.note(job, Result("w", "w", {"times": times}, None, 0), job.sent_at + 1)
+        times = Times(*(-5000 + second * 1.01 + part / 10 for part in range(1, 7)))
+        note_job(run, origin + second, times, origin + second + 1)
     computed = saved(run, tmp_path)["w", "compute"]
     assert [(e["ts"] // 10**6, e["end"] // 10**6) for e in computed] == [
         (second, second) for second in range(0, 1000, 100)
@@ -119,21 +129,27 @@ def test_a_clock_that_drifts_leaves_each_job_between_its_sending_and_its_result(
 
 def test_workers_tell_their_claims_and_commits(cluster):
     run = train(cluster, small_cnn(), split="space", tile=4)
-    trips = [trip for trips in run._trace._trips.values() for trip in trips]
-    assert any(trip.claiming for trip in trips) and any(trip.last_commit for trip in trips)
+    times = [trip.times for trips in run._trace._trips.values() for trip in trips]
+    assert any(t.claiming for t in times) and any(t.last_commit for t in times)
 
 
 def test_claims_and_commits_are_fetching_and_sending_while_the_job_is_out():
     run = LastRun()
-    for sent, body in (
-        (0, {"times": [2, 2, 2, 3, 3, 3], "claiming": -1}),
-        (10, {"times": [12, 12, 12, 13, 13, 13], "claiming": 11, "last_commit": [3, 4]}),
-    ):
-        job = Job("tile", {}, print)
-        job.sent_at = sent
-        run._trace.note(job, Result("w", "w", body, None, 0), sent + 5)
+    note_job(run, 0, Times(2, 2, 2, 3, 3, 3, claiming=-1), 5)
+    note_job(run, 10, Times(12, 12, 12, 13, 13, 13, claiming=11, last_commit=(3, 4)), 15)
     transfers = [(part.start, part.end) for part in run._trace.slices() if part.track != "compute"]
     assert transfers == [(0, 2), (3, 4), (11, 12), (13, 13)]
+
+
+def test_a_tiles_slices_have_the_released_fields(cluster, pinned, tmp_path):
+    tracks = saved(train(cluster, conv(), split="batch", tile=1), tmp_path)
+    events = [e for events in tracks.values() for e in events if e["name"].endswith(" tile")]
+    assert {(e["name"], e["cat"], *e["args"]) for e in events} == {
+        ("fetch tile", "fetch", "tile", "step", "bytes"),
+        ("compute tile", "compute", "tile", "step"),
+        ("send tile", "send", "tile", "step", "bytes"),
+    }
+    assert len({str(event["args"]["tile"]) for event in events}) == 4
 
 
 def test_what_precedes_planning_has_a_slice(cluster, tmp_path):
@@ -152,7 +168,7 @@ def test_a_report_gives_each_reason_once():
     ]
 
 
-def test_a_foreign_executor_has_a_process_for_each_of_its_workers(tmp_path):
+def test_another_executor_has_a_process_for_each_of_its_workers(pinned, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         run = train(pool, small_cnn(), split="batch", tile=1)
     tracks = saved(run, tmp_path)
@@ -160,7 +176,7 @@ def test_a_foreign_executor_has_a_process_for_each_of_its_workers(tmp_path):
     assert_tiles_lie_within_their_steps(tracks)
 
 
-def test_a_run_that_stayed_at_home_has_only_the_master(cluster, tmp_path):
+def test_a_run_that_stayed_on_the_master_has_no_workers(cluster, tmp_path):
     assert not saved(ap.distribute(conv(), cluster).last_run, tmp_path)
     tracks = saved(train(cluster, conv(), split="none"), tmp_path)
     assert [[event["name"] for event in events] for events in tracks.values()] == [["forward"]]

@@ -9,19 +9,30 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from msgspec import Raw, structs
 
 import add_package as ap
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.connection import RedisConnection
-from add_package.broker.jobs import PART, PART_HEADER
 from add_package.broker.keys import PROTOCOL, chunk_field
+from add_package.broker.messages import (
+    PART,
+    PART_HEADER,
+    Done,
+    JobRecord,
+    Times,
+    WorkerMessage,
+    to_master,
+    to_worker,
+)
 from add_package.cluster import host_list
 from add_package.errors import BadOption, Malformed
+from add_package.tasks.messages import TaskJob, TaskResult
 from add_package.tiling.program import Program
 from add_package.wire import pickling
 from add_package.wire.limits import RECORD_BYTES
-from add_package.wire.packing import pack
+from add_package.wire.packing import pack, unpack
 from add_package.wire.signing import new_id, seal, unseal
 from add_package.wire.tensors import decode, encode
 from support import client, master_key, wait_until
@@ -43,30 +54,32 @@ def test_forged_jobs_results_and_payloads_run_nothing(cluster, master, tmp_path)
     held = [master.submit(unheard_of(hold), tmp_path, name) for name in "ab"]
     wait_until(lambda: runs(tmp_path, "a") and runs(tmp_path, "b"))
     queued = master.submit(len, bytes(50_000))
-    lane, job = master_key(master, queued._job.lane), queued._job
+    wait_until(lambda: len(queue._jobs.sent) == 3)
+    running, _, waiting = queue._jobs.by_id.values()
+    lane, key = master_key(master, waiting.lane), master._address.key
     (record,) = wait_until(lambda: server.lrange(lane, 0, -1))
 
-    size = job.inputs[0].ref.size
     trap = pickling.dumps(((Trap(tmp_path),), {})).snapshot()
-    server.hset(
-        master_key(master, "blobs"),
-        chunk_field(job.inputs[0].ref.digest, 0),
-        trap.chunk(0).ljust(size),
-    )
-    fields = unseal(master._address.key, f"job:{queue.id}", record)[1]
-    fields["body"] |= {"arguments": trap.ref, "own": [trap.ref, fields["body"]["function"]]}
-    fields["inline"][trap.ref.digest] = trap.chunk(0)
-    signature = record[21:53]
+    digest, size = waiting.inputs[0].ref
+    # Zero means that the chunk was there, and has been replaced.
+    chunk = trap.chunk(0).ljust(size)
+    assert server.hset(master_key(master, "blobs"), chunk_field(digest, 0), chunk) == 0
+    real = unseal(key, to_worker(queue.id), record, JobRecord)[1]
+    job = unpack(real.job, TaskJob)
+    job = structs.replace(job, arguments=trap.ref, own=[trap.ref, job.function])
+    forged = JobRecord(Raw(pack(job)), real.inline | {trap.ref.digest: trap.chunk(0)})
+    _, _, signature, _ = unpack(record)
     forgeries = [
-        seal(b"a guess", f"job:{queue.id}", new_id(), fields),
-        pack([1, job.id, signature, pack(fields)]),
-        seal(master._address.key, f"job:{cluster._queue.id}", new_id(), fields),
+        seal(b"a guess", to_worker(queue.id), new_id(), forged),
+        pack([1, waiting.id, signature, pack(forged)]),
+        seal(key, to_worker(cluster._queue.id), new_id(), forged),
     ]
     server.lpush(lane, *forgeries)
-    answer = {"type": "done", "body": {}, "inline": trap.chunk(0), "worker": ("x", "x")}
+    done = Done(Raw(pack(TaskResult(None, None))), Times(*[0.0] * 6), trap.chunk(0))
+    answer = WorkerMessage(new_id(), "x", new_id(), done)
     server.rpush(
         master_key(master, "inbox"),
-        seal(b"a guess", f"inbox:{queue.id}", held[0]._job.id, answer),
+        seal(b"a guess", to_master(queue.id), running.id, answer),
         record,
         PART_HEADER.pack(PART, new_id().encode(), 0) + trap.chunk(0),
     )
@@ -82,8 +95,8 @@ def test_a_wrong_key_and_another_protocol_are_named(own_redis, monkeypatch):
     with pytest.raises(ap.Error, match="is not the key of the cluster"):
         ap.connect(address.url().replace(address.key.hex(), bytes(24).hex()))
     stranger = roster.Worker("old-0", "old", 1, "cpu", new_id(), ready=True, protocol=PROTOCOL - 1)
-    with contextlib.closing(RedisConnection(address)) as link:
-        roster.heartbeat(link, [stranger])
+    with contextlib.closing(RedisConnection(address)) as connection:
+        roster.heartbeat(connection, [stranger])
     monkeypatch.setenv("ADD_PACKAGE_WAIT", "0")
     with ap.connect(address.url()) as cluster, pytest.raises(ap.NoWorkers, match="old-0 speaks"):
         cluster.submit(int).result()

@@ -1,3 +1,5 @@
+"""Tensors, blobs and signed records, to bytes and back."""
+
 import contextlib
 
 import pytest
