@@ -1,12 +1,10 @@
-"""The ways to get a `Cluster`: `local`, `connect`, and the default for calls that name none."""
+"""Provides the ways to get a `Cluster`: `local`, `connect`, and the default one."""
 
 import contextlib
 import os
 import subprocess
 import threading
 import time
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from add_package import system
@@ -15,7 +13,7 @@ from add_package.broker.connection import RedisConnection
 from add_package.broker.outage import configured_wait
 from add_package.broker.server import find_program
 from add_package.cluster import json_lines, state
-from add_package.cluster.client import Cluster, open_clusters
+from add_package.cluster.client import Cluster, open_clusters, stop_daemon
 from add_package.errors import BadOption, BadType, Error, NotRunning, RedisUnavailable
 from add_package.tasks.context import refuse_in_task
 from add_package.worker.device_assignment import check_devices
@@ -65,19 +63,10 @@ def local(
             ending = system.describe_exit(daemon.wait())
             raise Error(f"The process that starts local workers {ending}. Its messages are above.")
         json_lines.raise_if_error(answer)
-        spool = answer["spool"] and Path(answer["spool"])
-        address = Address.of_cluster(answer["url"])
-        return Cluster(address, partial(_stop, daemon), spool, lambda: daemon.poll() is not None)
+        return Cluster(Address.of_cluster(answer["url"]), daemon, is_private=redis_url is None)
     except BaseException:
-        _stop(daemon)
+        stop_daemon(daemon)
         raise
-
-
-def _stop(daemon: subprocess.Popen[bytes]) -> None:
-    """Asks the local daemon to end, and kills whatever is left of it."""
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        daemon.communicate(b"\n", timeout=15)
-    system.kill_tree(daemon)
 
 
 def connect(url: str | None = None) -> Cluster:
@@ -88,22 +77,13 @@ def connect(url: str | None = None) -> Cluster:
     """
     refuse_in_task()
     address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS
-    is_here = _runs_here(address) is True
     while True:
         try:
-            return Cluster(address, has_ended=lambda: is_here and _runs_here(address) is False)
+            return Cluster(address)
         except RedisUnavailable:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
-
-
-def _runs_here(address: Address) -> bool | None:
-    """Says whether this is the cluster that `up` started here, or None if its state is damaged."""
-    try:
-        return state.running_key() == address.key
-    except Error:
-        return None
 
 
 def running_or_local() -> Cluster:
@@ -149,6 +129,6 @@ def _was_replaced(cluster: Cluster) -> bool:
 
     Of a cluster on another computer, that is the only sign that it has ended.
     """
-    if cluster._is_local or cluster._queue.is_connected or not _configured():
+    if cluster._daemon or cluster._queue.is_connected or not _configured():
         return False
     return state.find_address().key != cluster._address.key

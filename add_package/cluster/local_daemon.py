@@ -24,6 +24,7 @@ from add_package.worker.supervisor_loop import SupervisorLoop
 
 
 def main() -> None:
+    """Serves the owner, and answers it with the error if the start fails."""
     logging.basicConfig(format="add_package: %(message)s")
     settings, loop = json.loads(sys.stdin.readline()), SupervisorLoop()
     threading.Thread(target=_stop_on_input, args=[loop], daemon=True).start()
@@ -35,15 +36,14 @@ def main() -> None:
 
 
 def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.ExitStack) -> None:
+    """Starts Redis and the workers, answers once they are ready, and keeps them running."""
     # A forked child of the owner would hold standard input open, so the owner is watched as well.
     owner = psutil.Process(settings["owner"])
-    server = spool = None
+    server = None
     if settings["url"]:
         address = Address.of_cluster(settings["url"])
     else:
-        # A private server has only local workers, so values can reach them through a folder.
-        spool = cleanup.enter_context(system.temporary_folder())
-        address, server = _start_redis(Path(spool))
+        address, server = _start_redis(Path(cleanup.enter_context(system.temporary_folder())))
         cleanup.callback(server.stop)
     supervisor = Supervisor(
         address,
@@ -64,7 +64,7 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
         if not has_answered and supervisor.failure:
             raise Error(supervisor.failure)
         if not has_answered and supervisor.is_ready:
-            json_lines.send(sys.stdout.buffer, url=address.url(), spool=spool)
+            json_lines.send(sys.stdout.buffer, url=address.url())
             has_answered = True
 
 

@@ -18,8 +18,8 @@ class Assignments(NamedTuple):
 
     # Every attribute and global that they mention.
     names: set[str]
-    # For each function, the attributes that it assigns, each with its first value.
-    by_function: list[dict[str, Any]]
+    # The attributes that they assign, each with its first value. A caller's wins over a callee's.
+    assigned: dict[str, Any]
     # The attributes that they put an item into, as in `self.files[path] = file`.
     filled: set[str]
     # The attributes that a condition reads, as in `if not self.is_open`.
@@ -27,21 +27,22 @@ class Assignments(NamedTuple):
 
 
 def assignments_of(kind: type, methods: Iterable[str]) -> Assignments:
-    found, seen = Assignments(set(), [], set(), set()), set()
+    """Returns what the named methods of `kind` do. It follows their calls breadth first."""
+    found, seen = Assignments(set(), {}, set(), set()), set()
     pending = deque(member for name in methods for member in _definitions(kind, name))
     while pending:
         if (member := pending.popleft()) in seen:
             continue
         seen.add(member)
         if isinstance(member, functools.cached_property):
-            found.by_function.append({str(member.attrname): UNKNOWN})
+            found.assigned.setdefault(str(member.attrname), UNKNOWN)
             member = member.func
         function: Any = member.fget if isinstance(member, property) else member
         if not isinstance(function := inspect.unwrap(function), types.FunctionType):
             continue
         instructions = list(dis.get_instructions(function))
         found.names.update(function.__code__.co_names)
-        found.by_function.append(_assigned(instructions))
+        _add_assigned(instructions, found.assigned)
         found.filled.update(_filled(instructions))
         found.tested.update(_tested(instructions))
         for name in function.__code__.co_names:
@@ -53,18 +54,21 @@ def assignments_of(kind: type, methods: Iterable[str]) -> Assignments:
 
 
 def _definitions(kind: type, name: str) -> Iterator[Any]:
-    """Those of the base classes count too, because of `super()`."""
+    """Yields a method's definitions, also those of base classes, because of `super()`."""
     for base in kind.__mro__:
         member = vars(base).get(name)
         if isinstance(member, types.FunctionType | property | functools.cached_property):
             yield member
 
 
-def _assigned(instructions: list[dis.Instruction]) -> dict[str, Any]:
-    """Follows constants through `self.a = self.b = None` and `self.a, self.b = None, -1`."""
-    assigned, stack = dict[str, Any](), list[Any]()
-    for step in instructions:
-        name, value = step.opname, step.argval
+def _add_assigned(instructions: list[dis.Instruction], assigned: dict[str, Any]) -> None:
+    """Notes the attributes that a function assigns, unless they are known already.
+
+    It follows constants through `self.a = self.b = None` and `self.a, self.b = None, -1`.
+    """
+    stack: list[Any] = []
+    for op in instructions:
+        name, value = op.opname, op.argval
         if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(value)
         elif name.startswith(("LOAD_FAST", "LOAD_DEREF")):
@@ -81,35 +85,37 @@ def _assigned(instructions: list[dis.Instruction]) -> dict[str, Any]:
             del stack[-2:]
         elif name != "EXTENDED_ARG":
             stack.clear()
-    return assigned
 
 
 def _filled(instructions: list[dis.Instruction]) -> set[str]:
-    """`self.files` begins at the same place in the source as `self.files[path]`."""
+    """Returns the attributes that a function stores an item in.
 
-    def start(step: dis.Instruction) -> object:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
+    It finds them by position: `self.files` begins where `self.files[path]` does in the source.
+    """
+
+    def start(op: dis.Instruction) -> object:
+        return op.positions and (op.positions.lineno, op.positions.col_offset)
 
     stores = {
-        start(s) for s in instructions if s.opname == "STORE_SUBSCR" or s.argval == "setdefault"
+        start(op) for op in instructions if op.opname == "STORE_SUBSCR" or op.argval == "setdefault"
     }
     # It may also be filled under another name, after `files = self.files`.
     return {
-        step.argval
-        for step, following in pairwise(instructions)
-        if step.opname == "LOAD_ATTR"
-        and (start(step) in stores or (stores and following.opname.startswith("STORE_FAST")))
+        op.argval
+        for op, following in pairwise(instructions)
+        if op.opname == "LOAD_ATTR"
+        and (start(op) in stores or (stores and following.opname.startswith("STORE_FAST")))
     }
 
 
 def _tested(instructions: list[dis.Instruction]) -> set[str]:
-    """Strings count too, because of `hasattr(self, "file")`."""
+    """Returns the attributes that a condition reads, also by name: `hasattr(self, "file")`."""
     tested, read = set[str](), set[str]()
-    for step in instructions:
-        if step.opname in ("LOAD_ATTR", "LOAD_CONST") and isinstance(step.argval, str):
-            read.add(step.argval)
-        elif "JUMP" in step.opname and "_IF_" in step.opname:
+    for op in instructions:
+        if op.opname in ("LOAD_ATTR", "LOAD_CONST") and isinstance(op.argval, str):
+            read.add(op.argval)
+        elif "JUMP" in op.opname and "_IF_" in op.opname:
             tested |= read
-        if step.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_ITER")):
+        if op.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_ITER")):
             read.clear()
     return tested

@@ -1,10 +1,10 @@
-"""What a worker and its loader process tell each other, as pickles on two private pipes.
+"""Defines what a worker and its loader process tell each other, as pickles on two pipes.
 
-The process answers each `Start` and `Load` once, in order. In between, it may send `ALIVE`.
+The process answers each `StartEpoch` and `LoadBatch` once, in order. In between, it may send
+`ALIVE`.
 """
 
 import pickle
-import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,23 +15,25 @@ from add_package.data.source import Source
 # Makes the user's modules importable for as long as its block lasts. It must be picklable.
 Setup = Callable[[], AbstractContextManager[Any]]
 
-_LENGTH = struct.Struct("<Q")
 
-
-class Start(NamedTuple):
+class StartEpoch(NamedTuple):
     """Begins an epoch, as a new process of a DataLoader would."""
 
     source: Source
     setup: Setup
+    # The process's id within its loader, as `get_worker_info` gives it.
     id: int
-    # What `tables.attach` takes, and the blocks that have arrived.
+    # The path that `tables.attach` takes.
     tables: str | None
+    # The blocks that have arrived, with one bit for each.
     arrived: int
-    # Where large batches go.
+    # The folder through which large batches return.
     folder: Path
 
 
-class Load(NamedTuple):
+class LoadBatch(NamedTuple):
+    """Asks for the batch with these indices."""
+
     # They are unpickled only once the user's modules are there.
     pickled_indices: bytes
     arrived: int
@@ -43,35 +45,32 @@ class Hello(NamedTuple):
     pid: int
 
 
-class Done(NamedTuple):
-    """Holds a pickled batch, or the file that does. None answers a `Start`."""
+class Loaded(NamedTuple):
+    """Holds a pickled batch, or the file that does. None answers a `StartEpoch`."""
 
     batch: bytearray | memoryview | Path | None
 
 
-class Failed(NamedTuple):
+class LoadError(NamedTuple):
+    """Answers with the exception that the user's code raised."""
+
     text: str
     lacks_file: bool
 
 
-# A sample was loaded; a batch needs rows that have not arrived.
+# The first says that a sample was loaded; the second, that a batch needs rows that are missing.
 ALIVE, NOT_ARRIVED = "alive", "not arrived"
 
 
 def send(pipe: IO[bytes], message: object) -> None:
-    data = pickle.dumps(message, 5)
-    pipe.write(_LENGTH.pack(len(data)))
-    pipe.write(data)
+    """Writes one message, and flushes it."""
+    pickle.dump(message, pipe, protocol=5)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> Any:
-    """Raises EOFError once the other process has ended."""
-    (size,) = _LENGTH.unpack(_read(pipe, _LENGTH.size))
-    return pickle.loads(_read(pipe, size))
-
-
-def _read(pipe: IO[bytes], size: int) -> bytes:
-    if len(data := pipe.read(size)) < size:
-        raise EOFError
-    return data
+    """Returns the next message, or raises EOFError once the other process has ended."""
+    try:
+        return pickle.load(pipe)
+    except pickle.UnpicklingError as error:  # It ended in the middle of a message.
+        raise EOFError from error

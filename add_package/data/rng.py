@@ -20,6 +20,8 @@ from numpy.random import BitGenerator, Generator, RandomState
 
 
 class _Unpickling(NamedTuple):
+    """The seed of the open `seeded` block, and the generators that it has made."""
+
     seed: int
     made: list[Any]
 
@@ -52,12 +54,14 @@ def seeded(seed: int) -> Iterator[list[Any]]:
 
 
 def get_state(generator: Any) -> Any:
+    """Returns the state of a generator of Python, NumPy or PyTorch."""
     if isinstance(generator, BitGenerator):
         return generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Restores what `get_state` returned."""
     if isinstance(generator, BitGenerator):
         generator.state = state
     elif isinstance(generator, random.Random):
@@ -85,13 +89,13 @@ class RngStreams:
         return any(number < self._first for _, number in self._generators)
 
     def reduce(self, item: Any) -> Any:
-        """Answers as `__reduce__` would, or with NotImplemented."""
+        """Returns what `__reduce__` would for a generator, else NotImplemented."""
         kind = type(item)
         if not issubclass(kind, _KINDS):
             return NotImplemented
-        for place, generator in enumerate(_globals()):
+        for index, generator in enumerate(_globals()):
             if item is generator:
-                return _global, (place,)
+                return _global, (index,)
         attributes = getattr(item, "__dict__", {})
         if isinstance(item, random.SystemRandom):
             return kind.__new__, (kind,), attributes, None, None, _fill
@@ -105,6 +109,7 @@ class RngStreams:
         return _torch, (kind, item.device.type, number), attributes, None, None, _fill
 
     def _number(self, generator: Any) -> int:
+        """Returns the number of a generator's stream."""
         # One generator in both pickles becomes two, which must not repeat each other's numbers.
         key: object = id(generator) if id(generator) in self._earlier else _state_key(generator)
         if key not in self._numbers:
@@ -117,6 +122,7 @@ _KINDS = (random.Random, RandomState, Generator, BitGenerator, torch.Generator)
 
 
 def _state_key(generator: Any) -> object:
+    """Returns a key that is equal for generators which would draw the same numbers."""
     state = get_state(generator)
     if isinstance(state, torch.Tensor):
         state = state.numpy().tobytes()
@@ -126,13 +132,14 @@ def _state_key(generator: Any) -> object:
 
 
 def _globals() -> tuple[Any, ...]:
+    """Returns this process's global generators, in an order that every process shares."""
     numpys = numpy.random.rand.__self__  # type: ignore[attr-defined]
     pythons = random.random.__self__  # type: ignore[attr-defined]
     return pythons, numpys, _bit_generator(numpys), torch.default_generator
 
 
-def _global(place: int) -> Any:
-    return _globals()[place]
+def _global(index: int) -> Any:
+    return _globals()[index]
 
 
 def _bit_generator(wrapper: Any) -> BitGenerator:
@@ -161,6 +168,7 @@ def _seed_for(generator: Any, number: int) -> int:
 
 
 def _wrapper(kind: Any, bits: BitGenerator) -> Any:
+    """Rebuilds a NumPy `Generator` or `RandomState` around its bit generator."""
     made = kind.__new__(kind)
     _native_base(kind).__init__(made, bits)
     return made
@@ -183,6 +191,6 @@ def _fill(generator: Any, attributes: dict[str, Any]) -> None:
 
 
 def _fill_python(generator: random.Random, state: tuple[dict[str, Any], int]) -> None:
-    """A subclass with an algorithm of its own has its own `seed`, which may read attributes."""
+    """Restores the attributes before it seeds, because a subclass's own `seed` may read them."""
     _fill(generator, state[0])
     generator.seed(_seed_for(generator, state[1]))

@@ -1,4 +1,4 @@
-"""One epoch's data set as it reaches a loader, and the copy that the loader makes of it."""
+"""Describes one epoch's data set as it reaches a loader, and makes the loader's copy of it."""
 
 import gc
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Options(NamedTuple):
     """The options of a DataLoader that say how its batches are loaded."""
 
-    # False for a loader without automatic batching.
+    # It is False for a loader without automatic batching.
     is_batched: bool
     num_workers: int
     prefetch_factor: int
@@ -27,6 +27,7 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Options":
+        """Returns the options of `loader`."""
         return cls(
             is_batched=loader.batch_sampler is not None,
             num_workers=loader.num_workers,
@@ -38,6 +39,8 @@ class Options(NamedTuple):
 
 
 class Source(NamedTuple):
+    """All that a loader needs to make its copy of a data set, apart from the tables' memory."""
+
     # The data set, `collate_fn` and `worker_init_fn`. Each table is left out, by its number.
     pickled: bytes
     layout: Layout
@@ -59,31 +62,34 @@ class DatasetCopy:
         memory: Callable[[bool], Bytes],
         initialize: Callable[[Any, Any], None] | None = None,
     ) -> None:
-        """`memory` gives that of the tables, and is told whether they are complete. `initialize`
-        gets each new copy of the data set, and the `worker_init_fn`."""
+        """Unpickles nothing yet.
+
+        `memory` returns the tables' memory, and is told whether they are complete. `initialize`
+        gets each new copy of the data set, and the `worker_init_fn`.
+        """
         self.source, self._memory, self._initialize = source, memory, initialize
         self._parts: tuple[Any, Any] | None = None
-        self._stand_ins: list[PartialTable] = []
+        self._partial_tables: list[PartialTable] = []
         self._copies = 0
 
     def open(self, arrived: int) -> tuple[Any, Any]:
         """Returns the data set and `collate_fn`, for the blocks that have arrived by now."""
         is_complete = self.source.layout.is_complete(arrived)
-        if self._stand_ins and is_complete:
+        if self._partial_tables and is_complete:
             self.close()  # From now on, it gets the tables themselves.
-        for stand_in in self._stand_ins:
-            stand_in.note(arrived)
+        for table in self._partial_tables:
+            table.set_arrived(arrived)
         self._parts = self._parts or self._make(arrived, is_complete)
         return self._parts
 
     def close(self) -> None:
         """Frees the copy, and so its files. LMDB refuses to open a file twice in one process."""
-        was_open, self._parts, self._stand_ins = bool(self._parts), None, []
+        was_open, self._parts, self._partial_tables = bool(self._parts), None, []
         if was_open:
             gc.collect()
 
     def load(self, indices: Any, arrived: int, on_sample: Callable[[], None] = lambda: None) -> Any:
-        """Raises NotArrived if the batch needs more than the blocks in `arrived`."""
+        """Returns a collated batch, or raises NotArrived if it needs blocks beyond `arrived`."""
         try:
             return self._load(indices, arrived, on_sample)
         except NotArrived:
@@ -91,7 +97,7 @@ class DatasetCopy:
         except Exception as error:
             if self.source.layout.is_complete(arrived) or isinstance(error, FileNotFoundError):
                 raise
-            # If a stand-in was not its cause, it is raised when the batch is loaded again.
+            # Unless a `PartialTable` caused it, it is raised when the batch is loaded again.
             log.warning("The data set waits for all its arrays, after %r.", error)
         self.close()  # A half-loaded sample may have left its generators out of step.
         raise NotArrived
@@ -100,8 +106,8 @@ class DatasetCopy:
         dataset, collate = self.open(arrived)
         if not self.source.options.is_batched:
             return collate(dataset[indices])
-        if many := getattr(dataset, "__getitems__", None):
-            return collate(many(indices))
+        if get_items := getattr(dataset, "__getitems__", None):
+            return collate(get_items(indices))
         samples = []
         for index in indices:
             samples.append(dataset[index])
@@ -109,6 +115,7 @@ class DatasetCopy:
         return collate(samples)
 
     def _make(self, arrived: int, is_complete: bool) -> tuple[Any, Any]:
+        """Unpickles and seeds a copy of the data set, and returns it with its `collate_fn`."""
         source = self.source
         tables = source.layout.arrays(self._memory(is_complete))
         if not is_complete:
@@ -116,9 +123,8 @@ class DatasetCopy:
         # A second copy in one epoch must not repeat the numbers of the first.
         seed = rng.derive_seed(source.seed, self._copies) if self._copies else source.seed
         with rng.seeded(seed):
-            dataset, collate, init_fn = pickling.loads(
-                bytearray(source.pickled), tables.__getitem__
-            )
+            parts = pickling.loads(bytearray(source.pickled), tables.__getitem__)
+        dataset, collate, init_fn = parts
         if init_fn and not is_complete:
             raise NotArrived  # It runs once in an epoch, on the copy that stays.
         self._copies += 1
@@ -126,5 +132,5 @@ class DatasetCopy:
         rng.seed_globals(seed)
         if self._initialize:
             self._initialize(dataset, init_fn)
-        self._stand_ins = [] if is_complete else tables
+        self._partial_tables = [] if is_complete else tables
         return dataset, collate

@@ -29,13 +29,14 @@ if sys.platform == "win32":
     _EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x0101
 
     def _checked(result: Any) -> Any:
+        """Returns the result of a call to Windows, or raises the error that it stands for."""
         if not result:
             raise ctypes.WinError(ctypes.get_last_error())
         return result
 
     @functools.cache
     def _job() -> wintypes.HANDLE:
-        """Windows closes the handle when this process ends, and that kills the job's processes."""
+        """Returns a job object whose processes Windows kills when this process ends."""
         job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
         # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION of 64-bit Windows, with only its LimitFlags set.
         limits = struct.pack("<16xI124x", _KILL_ON_JOB_CLOSE)
@@ -43,6 +44,7 @@ if sys.platform == "win32":
         return job
 
     def _join_job(pid: int) -> None:
+        """Puts a process into that job object."""
         handle = wintypes.HANDLE(
             _checked(_kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
         )

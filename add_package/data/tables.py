@@ -1,4 +1,4 @@
-"""A data set's large arrays. They arrive in blocks, and can be read before all have arrived.
+"""Holds a data set's large arrays, which arrive in blocks and can be read meanwhile.
 
 All tables of a data set lie in one piece of memory. Loader processes map it, and do not copy it.
 """
@@ -11,7 +11,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,15 +23,21 @@ from add_package.storage import files
 
 Bytes = numpy.ndarray[Any, Any]
 
-_ALIGNMENT, _ZEROS_BYTES = 64, 1 << 20
+# Each table starts on a cache line, as PyTorch's own tensors do.
+_ALIGNMENT = 64
+# A file is filled with zeros in writes of this size, which are few and take little memory.
+_ZEROS_BYTES = 1 << 20
 
 
 class Table(NamedTuple):
-    """A large array of a data set. Row `i` travels in block `i % blocks`, so that any block is a
-    fair sample, even of data that is sorted by class."""
+    """The shape and dtype of one large array of a data set.
+
+    Row `i` travels in block `i % blocks`, so that any block is a fair sample, even of data that is
+    sorted by class.
+    """
 
     shape: tuple[int, ...]
-    # NumPy's or PyTorch's.
+    # It is a dtype of NumPy or of PyTorch.
     dtype: Any
 
     @property
@@ -57,13 +63,14 @@ class Layout(NamedTuple):
         return [0, *accumulate(t.nbytes + -t.nbytes % _ALIGNMENT for t in self.tables)]
 
     def is_complete(self, arrived: int) -> bool:
+        """Says whether `arrived` holds every block."""
         return arrived.bit_count() == self.blocks
 
     def rows(self, memory: Bytes) -> list[Bytes]:
         """Returns each table as rows of bytes."""
         return [
             memory[start : start + table.nbytes].reshape(table.shape[0], -1)
-            for table, (start, _) in zip(self.tables, pairwise(self._starts()), strict=True)
+            for table, start in zip(self.tables, self._starts(), strict=False)
         ]
 
     def arrays(self, memory: Bytes) -> list[Any]:
@@ -87,7 +94,7 @@ class Tables:
         self.layout, self.arrived = layout, 0
         self.path: str | None = None
         if shared_in and layout.nbytes:
-            self.path, self._keeper = _create(layout.nbytes, shared_in)
+            self.path = _create(layout.nbytes, shared_in, owner=self)
             self.memory = attach(self.path, layout, is_private=False)
         else:
             self.memory = numpy.empty(layout.nbytes, numpy.uint8)
@@ -99,6 +106,7 @@ class Tables:
         return self.layout.is_complete(self.arrived)
 
     def fill(self, number: int, block: bytes) -> None:
+        """Copies a block's rows to their places."""
         data = numpy.frombuffer(block, numpy.uint8)
         for rows in self._rows:
             part = rows[number :: self.layout.blocks]
@@ -108,7 +116,7 @@ class Tables:
             self._checksum = zlib.crc32(self.memory.data)
 
     def were_changed(self) -> bool:
-        """Whether a data set in this process has written to them, as it may once they are whole."""
+        """Says whether a data set in this process has written to the complete tables."""
         return self._checksum is not None and self._checksum != zlib.crc32(self.memory.data)
 
     def shared(self, folder: Path) -> "Tables":
@@ -121,27 +129,25 @@ class Tables:
         return shared
 
 
-def _create(size: int, folder: Path) -> tuple[str, object]:
-    """Returns the name of some shared memory, and an object that it lasts as long as.
+def _create(size: int, folder: Path, owner: object) -> str:
+    """Creates shared memory whose name lasts as long as `owner`, and returns that name.
 
     Writing to it can never meet a full disk or /dev/shm, which would kill the process with SIGBUS.
     """
     if sys.platform == "win32":
         name = f"add-package-{secrets.token_hex(16)}"
-        return name, mmap.mmap(-1, size, name)
+        weakref.finalize(owner, mmap.mmap(-1, size, name).close)
+        return name
     if sys.platform == "linux":
         handle = os.memfd_create("add-package-tables")
-        weakref.finalize(keeper := _Keeper(), os.close, handle)
+        weakref.finalize(owner, os.close, handle)
         os.ftruncate(handle, size)
-        return f"/proc/{os.getpid()}/fd/{handle}", keeper
-    return _create_file(size, folder)
+        return f"/proc/{os.getpid()}/fd/{handle}"
+    return _create_file(size, folder, owner)
 
 
-class _Keeper:
-    pass
-
-
-def _create_file(size: int, folder: Path) -> tuple[str, object]:
+def _create_file(size: int, folder: Path, owner: object) -> str:
+    """Creates the memory as a file whose every block is allocated. macOS has no better way."""
     path = folder / f"{secrets.token_hex(16)}.tables"
     zeros = (bytes(min(size - start, _ZEROS_BYTES)) for start in range(0, size, _ZEROS_BYTES))
     if not files.write(path, zeros):
@@ -149,8 +155,8 @@ def _create_file(size: int, folder: Path) -> tuple[str, object]:
             f"{folder} has no room for the data set's {size / 1e9:.1f} GB. "
             "Free some of that disk, or use num_workers=0"
         )
-    weakref.finalize(keeper := _Keeper(), files.remove, path)
-    return str(path), keeper
+    weakref.finalize(owner, files.remove, path)
+    return str(path)
 
 
 def attach(path: str | None, layout: Layout, is_private: bool) -> Bytes:
@@ -176,7 +182,8 @@ class PartialTable:
     def __init__(self, array: Any, blocks: int, arrived: int) -> None:
         self._array, self._blocks, self._arrived = array, blocks, arrived
 
-    def note(self, arrived: int) -> None:
+    def set_arrived(self, arrived: int) -> None:
+        """Lets the rows of these blocks be read."""
         self._arrived = arrived
 
     def __getitem__(self, key: Any) -> Any:
@@ -196,7 +203,7 @@ class PartialTable:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """`isinstance` would otherwise take the branch for some other type."""
+        """Raises, because `isinstance` would otherwise take the branch for some other type."""
         raise NotArrived
 
     def __eq__(self, other: object) -> NoReturn:

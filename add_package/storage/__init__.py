@@ -1,1 +1,23 @@
-"""Files and caches for large values."""
+"""Files and caches for large values, and a map of every way that one travels or is kept.
+
+A value becomes a `Blob`, which messages name by its `Ref` (`wire/blob.py`). It travels by one of:
+
+    Way          For                                          Code
+    in a record  inputs and results up to 16 KiB              broker/messages.py
+    in Redis     larger inputs, weights and stored values     broker/blob_store.py
+    on request   what Redis lacks or has no room for          broker/blob_store.py
+    in parts     larger results, through the master's inbox   broker/inbox.py
+    in a file    256 KiB or more, within one host             host_cache.py
+
+Results and a task's arguments have one reader, and get a file each (`HostCache.save`). So does a
+loader process's batch. Blocks of a data set ride inside a round's input. A host then keeps:
+
+    Cache        Holds                           Until                  Code
+    memory       weights, tiles' state           no master wants it     memory_cache.py
+    host         weights, stored values          no master wants it     host_cache.py
+    disk         data sets, frozen weights       it is old or in the    disk_cache.py
+                                                 way, over many runs
+
+files        reading and writing the files of both file caches
+fetch_lock   the lock that lets only one worker of a host fetch a blob
+"""

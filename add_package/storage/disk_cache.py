@@ -1,7 +1,12 @@
-"""Files that a host keeps from one run to the next, named by what they hold.
+"""Keeps data sets and frozen weights on a host from one run to the next, named by their content.
 
 A piece of a pickle is checked against its digest, and a block of data by zlib. It is only a cache:
 a file that is missing or damaged is fetched again.
+
+The `diskcache` library (5.6) does not fit. It cannot spare the entries that are in use, and evicts
+ten at a time, so a small cache loses the running epoch's data. A damaged index disables it, and its
+SQLite transactions make a block of 128 KiB four times slower to write and to read. The checks, the
+lock and an import of `data-1` would stay ours, so the code would be no shorter.
 """
 
 import contextlib
@@ -14,7 +19,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from add_package.storage import files
-from add_package.storage.host_cache import Fetch, turn, write_whole
+from add_package.storage.fetch_lock import fetch_lock
+from add_package.storage.host_cache import Fetch
 from add_package.wire.blob import Ref
 
 _T = TypeVar("_T")
@@ -23,20 +29,25 @@ Pieces = list[bytes | Ref]
 
 # The folder's name holds the version of the format.
 _FOLDER = "data-1"
-_MAX_BYTES, _SPARED_BYTES = 16 << 30, 1 << 30
-_KEPT_SECONDS = 30 * 24 * 3600
+# The disk is someone's laptop. These trade sending a data set again against taking that person's
+# room: the most that is kept, what is always left free, and how long an unused file stays.
+_MAX_BYTES, _MIN_FREE_BYTES = 16 << 30, 1 << 30
+_MAX_AGE_SECONDS = 30 * 24 * 3600
 
 
 class DiskCache:
+    """A folder of files that a host's workers share. The least recently used are evicted first."""
+
     def __init__(self, parent: Path, *, is_temporary: bool = False) -> None:
-        """One in the temporary folder, which may be memory, keeps little that is not in use."""
+        """A cache in the temporary folder, which may be memory, keeps little that is not in use."""
         self._folder, self._is_temporary = parent / _FOLDER, is_temporary
 
     def names(self) -> set[str]:
+        """Returns the names of the cached files."""
         return {path.name for path in self._folder.glob("*")}
 
     def get(self, name: str, check: Callable[[memoryview], _T]) -> _T | None:
-        """What `check` makes of the file. If that is false, the file is damaged, and removed."""
+        """Returns `check` of a file's content. If that is false, it removes the damaged file."""
         path = self._folder / name
         with contextlib.suppress(OSError):
             with contextlib.suppress(zlib.error):
@@ -47,43 +58,41 @@ class DiskCache:
         return None
 
     def put(self, name: str, data: bytes | memoryview) -> None:
-        """Unless the disk is nearly full."""
+        """Caches `data`, unless the disk is nearly full."""
         with contextlib.suppress(OSError):
-            self._create()
-            if shutil.disk_usage(self._folder).free > _SPARED_BYTES + len(data):
-                write_whole(self._folder / name, [data])
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if shutil.disk_usage(self._folder).free > _MIN_FREE_BYTES + len(data):
+                files.write_atomically(self._folder / name, [data])
 
     def assemble(self, pieces: Pieces, fetch: Fetch) -> bytearray:
+        """Joins the pieces of a pickle. It fetches and caches those that the host lacks."""
         whole = bytearray()
         for piece in pieces:
-            whole += zlib.decompress(piece) if isinstance(piece, bytes) else self._of(piece, fetch)
+            whole += self._get_piece(piece, fetch)
         return whole
 
-    def _of(self, ref: Ref, fetch: Fetch) -> memoryview:
-        """Of a host's workers, only the first to ask fetches it."""
-        name = ref.digest.hex()
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                self._create()
-                stack.enter_context(turn(self._folder / "fetching.lock"))
-            if not (data := self.get(name, lambda found: found if ref.matches(found) else None)):
-                self.put(name, data := fetch([ref])[ref])
-        return data
-
     def tidy(self, pieces: Pieces, blocks: set[str], block_bytes: int) -> None:
-        """Removes what was used longest ago, to make room for an epoch's pieces and blocks."""
+        """Evicts what was used longest ago, to make room for an epoch's pieces and blocks."""
         refs = {piece for piece in pieces if isinstance(piece, Ref)}
         in_use = blocks | {ref.digest.hex() for ref in refs} | {"fetching.lock", "fetching.alive"}
         needed = block_bytes + sum(ref.size for ref in refs)
         room = min(_MAX_BYTES - needed, needed if self._is_temporary else _MAX_BYTES)
         others = {}
         for name in self.names() - in_use:
-            with contextlib.suppress(OSError):  # Another worker of this host tidies too.
+            with contextlib.suppress(OSError):  # Another worker of this host evicts too.
                 others[name] = (self._folder / name).stat()
         for name, status in sorted(others.items(), key=lambda item: -item[1].st_mtime):
             room -= status.st_size
-            if room < 0 or time.time() - status.st_mtime > _KEPT_SECONDS:
+            if room < 0 or time.time() - status.st_mtime > _MAX_AGE_SECONDS:
                 files.remove(self._folder / name)
 
-    def _create(self) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+    def _get_piece(self, piece: bytes | Ref, fetch: Fetch) -> bytes | memoryview:
+        if isinstance(piece, bytes):
+            return zlib.decompress(piece)
+        name = piece.digest.hex()
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        with fetch_lock(self._folder / "fetching.lock"):
+            if not (data := self.get(name, lambda found: found if piece.matches(found) else None)):
+                self.put(name, data := fetch([piece])[piece])
+        return data

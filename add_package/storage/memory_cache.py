@@ -1,4 +1,4 @@
-"""What a worker keeps between jobs. Anything in it can be had again from the master."""
+"""Keeps values in a worker's memory between jobs. Each can be had again from the master."""
 
 import threading
 from collections import OrderedDict
@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 
 class _Entry(NamedTuple):
+    """A cached value, with its size in bytes."""
+
     value: Any
     size: int
+    # The master that used it last, or "" once that one is gone.
     master: str
 
 
@@ -17,34 +20,37 @@ Key = tuple[bytes, Hashable]
 
 
 class MemoryCache:
+    """A thread-safe LRU cache with a budget of bytes, whose entries belong to masters."""
+
     def __init__(self, budget: int, *, outlives_masters: bool) -> None:
-        """Weights are worth keeping for a script's next run. A tile's state is not."""
+        """With `outlives_masters`, entries stay for a script's next run, as weights should."""
         self._budget, self._outlives_masters = budget, outlives_masters
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()
         self.size = 0
         self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
+        """Says whether `size` more bytes fit without an eviction."""
         return self.size + size <= self._budget
 
     def get(self, key: Key, master: str) -> Any:
+        """Returns a value or None. The entry becomes the newest, and belongs to `master`."""
         with self._lock:
-            entry = self._entries.pop(key, None)
-            if entry is None:
+            if (entry := self._entries.pop(key, None)) is None:
                 return None
             self._entries[key] = entry._replace(master=master)
             return entry.value
 
     def pop(self, key: Key) -> Any:
+        """Removes a value and returns it, or None."""
         with self._lock:
-            entry = self._entries.pop(key, None)
-            if entry is None:
+            if (entry := self._entries.pop(key, None)) is None:
                 return None
             self.size -= entry.size
             return entry.value
 
     def put(self, key: Key, master: str, value: Any, size: int) -> None:
-        """Makes room by dropping what was used longest ago."""
+        """Caches a value, and makes room by evicting what was used longest ago."""
         with self._lock:
             self.pop(key)
             self._make_room(size)
@@ -52,6 +58,7 @@ class MemoryCache:
             self.size += size
 
     def resize(self, budget: int) -> None:
+        """Changes the budget, and evicts what is beyond it."""
         with self._lock:
             self._budget = budget
             self._make_room(0)

@@ -6,7 +6,6 @@ may lack the modules. So they are added to the data that prepares each new proce
 """
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -20,32 +19,30 @@ from add_package.system import working_folder
 from add_package.tasks.importer import Importer
 from add_package.wire import pickling, reducers
 
-_CACHED_FUNCTION = type(functools.cache(abs))
-
-# That of the running task, in its worker and in the processes that it has started.
-_current: "Inheritance | None" = None
-_standard_preparation = spawn.get_preparation_data
+# It belongs to the running task, in its worker and in the processes that it has started.
+_current: "ChildSetup | None" = None
+_standard_preparation_data = spawn.get_preparation_data
 
 
 class _RecordingModule(ModuleType):
-    """Is the class of `__main__` while a task is unpickled, which enters its definitions there."""
+    """The class of `__main__` while a task is unpickled, which enters its definitions there."""
 
-    arrivals: ClassVar[list[Any]] = []
+    recorded: ClassVar[list[Any]] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, type | FunctionType) and name != "__class__":
-            self.arrivals.append(value)
+            self.recorded.append(value)
         super().__setattr__(name, value)
 
 
-class Inheritance:
+class ChildSetup:
     """Holds what the processes of one task need. They get it while this context is open."""
 
     def __init__(self, modules: Importer, dtype: str) -> None:
         self._modules, self._dtype = modules, dtype
         # The script's functions and classes that came with the task, by their id in the worker.
         self._definitions: dict[int, Any] = {}
-        # By the same key: why one could not be passed on.
+        # Under the same key, this says why one could not be pickled.
         self._failures: dict[int, str] = {}
 
     @contextlib.contextmanager
@@ -57,33 +54,33 @@ class Inheritance:
             yield
         finally:
             script.__class__ = ModuleType
-            self._definitions = {id(item): item for item in _RecordingModule.arrivals}
-            _RecordingModule.arrivals.clear()
+            self._definitions = {id(item): item for item in _RecordingModule.recorded}
+            _RecordingModule.recorded.clear()
 
     def __enter__(self) -> None:
         global _current
         _current = self
-        spawn.get_preparation_data = self._preparation  # type: ignore[assignment]
+        spawn.get_preparation_data = self._preparation_data  # type: ignore[assignment]
         if self._definitions:
             ForkingPickler.reducer_override = self._reduce_definition  # type: ignore[assignment]
 
     def __exit__(self, *exception: object) -> None:
         global _current
         _current = None
-        spawn.get_preparation_data = _standard_preparation
+        spawn.get_preparation_data = _standard_preparation_data
         if self._definitions:
             del ForkingPickler.reducer_override
 
-    def _preparation(self, name: str) -> dict[str, Any]:
-        """A new process unpickles this before anything else, and ignores the extra key."""
-        return {**_standard_preparation(name), "add_package": self}
+    def _preparation_data(self, name: str) -> dict[str, Any]:
+        """Adds this object to what a new process unpickles first. It ignores the extra key."""
+        return {**_standard_preparation_data(name), "add_package": self}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = list(sys.path), working_folder()
-        return _inherit, (*place, self._modules.bundle, self._dtype, self._pickled_definitions())
+        state = list(sys.path), working_folder(), self._modules.bundle, self._dtype
+        return _set_up_child, (*state, self._pickled_definitions())
 
     def _pickled_definitions(self) -> bytes:
-        """Pickles them together, so that they go on sharing their global variables."""
+        """Pickles the definitions together, so that they go on sharing their global variables."""
         with contextlib.suppress(Exception):
             return b"".join(pickling.dumps(self._definitions).buffers)
         # The task has put something like an open file in a global. That only matters if it is used.
@@ -97,9 +94,12 @@ class Inheritance:
         return b"".join(pickling.dumps(usable).buffers)
 
     def _reduce_definition(self, item: Any) -> Any:
-        """Pickles a function by its key. A name is not enough: a decorated function shares it with
-        its wrapper, and a task's function and arguments may each bring their own copy."""
-        if type(item) is _CACHED_FUNCTION:
+        """Pickles a function of the script by its key.
+
+        A name is not enough: a decorated function shares it with its wrapper, and a task's function
+        and arguments may each bring their own copy.
+        """
+        if hasattr(type(item), "cache_info"):  # It is a function under `functools.cache`.
             return reducers.reduce(item)
         if not isinstance(item, type | FunctionType) or item.__module__ != "__main__":
             return NotImplemented
@@ -112,10 +112,10 @@ class Inheritance:
             )
         if key is None or isinstance(item, type):
             return NotImplemented
-        return _function, (key, item.__qualname__)
+        return _find_function, (key, item.__qualname__)
 
 
-def _function(key: int, name: str) -> Any:
+def _find_function(key: int, name: str) -> Any:
     """Finds a function by its key, or by its name in a pool that an earlier task has started."""
     known = _current._definitions.get(key) if _current else None
     if known and known.__qualname__ == name:
@@ -123,7 +123,9 @@ def _function(key: int, name: str) -> Any:
     return getattr(sys.modules["__main__"], name)
 
 
-def _inherit(paths: list[str], folder: str, bundle: bytes, dtype: str, definitions: bytes) -> None:
+def _set_up_child(
+    paths: list[str], folder: str, bundle: bytes, dtype: str, definitions: bytes
+) -> None:
     """Runs in the new process, and takes the place of the script's top level."""
     sys.path[:] = paths
     if folder:
@@ -134,6 +136,6 @@ def _inherit(paths: list[str], folder: str, bundle: bytes, dtype: str, definitio
         torch.set_default_dtype(getattr(torch, dtype))
     modules = Importer(memoryview(bundle))
     modules.enter()
-    inheritance = Inheritance(modules, dtype)
-    inheritance._definitions = pickling.loads(bytearray(definitions))
-    inheritance.__enter__()  # For the processes that this one starts in turn.
+    setup = ChildSetup(modules, dtype)
+    setup._definitions = pickling.loads(bytearray(definitions))
+    setup.__enter__()  # For the processes that this one starts in turn.

@@ -1,4 +1,4 @@
-"""What a task can know about where it runs."""
+"""Tells the user's code whether it runs in a task, and on which device."""
 
 from typing import TYPE_CHECKING
 
@@ -7,12 +7,12 @@ from add_package.errors import Error
 if TYPE_CHECKING:
     import torch
 
-# Set in a worker's process, and only there.
+# It is set in a worker's process, and only there.
 workers_device: "torch.device | None" = None
 
 
 def device() -> "torch.device":
-    """In a task, its worker's device. Elsewhere, this computer's first GPU, or else its CPU."""
+    """Returns the worker's device in a task. Elsewhere, it is the first GPU, or else the CPU."""
     import torch
 
     from add_package.worker.devices import find_hardware
@@ -21,6 +21,7 @@ def device() -> "torch.device":
 
 
 def refuse_in_task() -> None:
+    """Raises if it is called in a task, where waiting for the cluster could deadlock."""
     if workers_device:
         raise Error(
             "A task cannot use the cluster: if every worker waited for other work, none would be "

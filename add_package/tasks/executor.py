@@ -1,4 +1,4 @@
-"""The standard Executor interface, over one cluster's queue and with one set of options."""
+"""Implements the standard `Executor` interface over one cluster's queue."""
 
 import numbers
 import threading
@@ -7,38 +7,34 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from add_package.broker.messages import DEFAULT_REPLAYS
 from add_package.errors import BadOption, BadType, CannotTravel, ShutDown
-from add_package.tasks.futures import FutureRegistry, TaskFuture
-from add_package.tasks.lazy_map import Channel, Feed, Results, Sent, failed, run_chunk
+from add_package.tasks.futures import FutureRegistry, TaskFuture, failed_future
+from add_package.tasks.lazy_map import MapInput, MapResults, Sent, run_chunk
 from add_package.tasks.task_codec import PickledFunction, TaskOptions, name_of
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-DEFAULTS = TaskOptions(DEFAULT_REPLAYS, 0.0, False)
 _SHUT_DOWN = "cannot schedule new futures after shutdown. Use ap.local() or ap.connect() again."
 
 
 class TaskExecutor(Executor):
+    """Submits tasks with one set of options. A `Cluster` is one, and its `options` makes others."""
+
     def __init__(
-        self, registry: FutureRegistry, settings: TaskOptions, parent: "TaskExecutor | None"
+        self, registry: FutureRegistry, options: TaskOptions, parent: "TaskExecutor | None"
     ) -> None:
-        self._registry, self._codec = registry, registry.codec
-        self._settings, self._parent = settings, parent
+        """`parent` is the cluster whose `options` made this executor, or None for a cluster."""
+        self._registry, self._options, self._parent = registry, options, parent
         self._is_shut_down = False
         self._lock = threading.RLock()
-        # Of all executors of the cluster: the maps that have input left.
-        self._feeds: dict[Feed, TaskExecutor] = parent._feeds if parent else {}
+        # The maps that have input left, with their executors. A cluster's executors share it.
+        self._open_maps: dict[MapInput, TaskExecutor] = parent._open_maps if parent else {}
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Runs `fn(*args, **kwargs)` on a worker, with the values that they have now."""
         self._check(fn)
-        try:
-            function = self._codec.function(fn, name_of(fn))
-        except CannotTravel as error:
-            return failed(error)
-        return self._send(function, args, kwargs).future
+        return self._send(self._pickle(fn, name_of(fn)), args, kwargs).future
 
     def map(
         self,
@@ -48,7 +44,7 @@ class TaskExecutor(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """The results in order. The input is read only some way ahead, so it may be endless.
+        """Returns the results in order. It reads only some way ahead, so the input may be endless.
 
         `buffersize` is the most tasks (or chunks) that are submitted and not yet yielded.
         """
@@ -60,24 +56,17 @@ class TaskExecutor(Executor):
         if buffersize is not None and buffersize < 1:
             raise BadOption(f"buffersize must be None or > 0, and is {buffersize!r}.")
         name, is_chunked = name_of(fn), chunksize > 1
-        function: PickledFunction | CannotTravel
-        try:
-            function = self._codec.function(partial(run_chunk, fn) if is_chunked else fn, name)
-        except CannotTravel as error:
-            function = error
+        function = self._pickle(partial(run_chunk, fn) if is_chunked else fn, name)
 
         def send(chunk: list[tuple[Any, ...]]) -> Sent:
-            if isinstance(function, CannotTravel):
-                return Sent(failed(function), 0)
             return self._send(function, (chunk,) if is_chunked else chunk[0], {})
 
-        channel = Channel(send, self._registry.cancel, lambda: len(self._registry.queue.workers))
-        feed = Feed(channel, iterables, chunksize, buffersize, lambda: self._feeds.pop(feed, None))
-        results = Results(feed, name, is_chunked, timeout)
+        source = MapInput(self._registry, send, iterables, chunksize, buffersize, self._open_maps)
+        results = MapResults(source, name, timeout)
         if buffersize is None:  # A shutdown submits no more of a buffered map, as is standard.
-            self._feeds[feed] = self
+            self._open_maps[source] = self
         try:
-            feed.top_up()
+            source.submit_ahead()
         except BaseException:
             results.close()
             raise
@@ -86,37 +75,41 @@ class TaskExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks. `cancel_futures` cancels those that no worker has started."""
         wait = wait and not self._registry.is_own_thread
-        self._stop_taking(feed_maps=not cancel_futures, may_wait=wait)
+        self._refuse_new_tasks(finish_maps=not cancel_futures, may_wait=wait)
         if cancel_futures:
             self._registry.cancel(self._unfinished())
         if wait:
             self._registry.wait(self._unfinished())
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        """Waits for the tasks, or after an exception cancels them, even those that run."""
         try:
             if kind is None:
                 self.shutdown()
         finally:  # Also when Ctrl-C ends that wait.
-            self._stop_taking(feed_maps=False)
+            self._refuse_new_tasks(finish_maps=False)
             self._registry.cancel(self._unfinished(), even_running=True)
             self.shutdown()
 
     def _owns(self, executor: object) -> bool:
+        """Says whether `executor` is this one, or was made by its `options`."""
         return self in (executor, getattr(executor, "_parent", None))
 
     def _unfinished(self) -> list[TaskFuture]:
-        return self._registry.unfinished(self._owns)
+        return [future for future in self._registry.unfinished.copy() if self._owns(future.owner)]
 
-    def _stop_taking(self, *, feed_maps: bool, may_wait: bool = False) -> None:
-        for feed, executor in list(self._feeds.items()):
+    def _refuse_new_tasks(self, *, finish_maps: bool, may_wait: bool = False) -> None:
+        """Stops reading the input of maps. `finish_maps` first submits all of the unread ones."""
+        for source, executor in list(self._open_maps.items()):
             if self._owns(executor):
-                if feed_maps and not feed.is_being_read:
-                    feed.send_all(may_wait=may_wait)
-                feed.stop(ShutDown(f"A map has input left, but {_SHUT_DOWN}"))
+                if finish_maps and not source.has_reader:
+                    source.submit_rest(may_wait=may_wait)
+                source.stop(ShutDown(f"A map has input left, but {_SHUT_DOWN}"))
         with self._lock:
             self._is_shut_down = True
 
     def _check(self, function: object = print) -> None:
+        """Raises if this executor is shut down, or if `function` cannot be called."""
         if self._is_shut_down or (self._parent and self._parent._is_shut_down):
             raise ShutDown(f"The executor {_SHUT_DOWN}")
         if not callable(function):
@@ -125,22 +118,29 @@ class TaskExecutor(Executor):
                 "Write submit(f, x), not submit(f(x))."
             )
 
-    def _send(
-        self, function: PickledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Sent:
-        registry = self._registry
+    def _pickle(self, function: Callable[..., Any], name: str) -> PickledFunction | CannotTravel:
+        """Returns the error, if there is one: it belongs in the future of each call."""
         try:
-            job, size = self._codec.encode(
-                function, args, kwargs, self._settings, is_idle=registry.is_idle
-            )
+            return self._registry.codec.pickle_function(function, name)
         except CannotTravel as error:
-            return Sent(failed(error), 0)
+            return error
+
+    def _send(self, function: PickledFunction | CannotTravel, args: Any, kwargs: Any) -> Sent:
+        """Submits one call. What cannot be pickled fails its future, and raises nothing here."""
+        if isinstance(function, CannotTravel):
+            return Sent(failed_future(function), 0)
+        codec, is_idle = self._registry.codec, self._registry.is_idle
+        try:
+            submission, size = codec.encode(function, args, kwargs, self._options, is_idle=is_idle)
+        except CannotTravel as error:
+            return Sent(failed_future(error), 0)
         with self._lock:
             self._check()
-            return Sent(registry.start(job, self), size)
+            return Sent(self._registry.submit(submission, self), size)
 
 
-def check_settings(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
+def check_options(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
+    """Returns the arguments of `Cluster.options` as `TaskOptions`, or raises `BadOption`."""
     if retries is not None and not (_is_whole(retries) and retries >= 0):
         raise BadOption(f"retries is {retries!r}. Give a whole number >= 0, or None.")
     is_number = isinstance(time_limit, numbers.Real) and not isinstance(time_limit, bool)
@@ -148,7 +148,7 @@ def check_settings(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
         raise BadOption(f"time_limit is {time_limit!r}. Give seconds above 0, or None.")
     if gpu not in (True, False):
         raise BadOption(f"gpu is {gpu!r}. Give True or False.")
-    retries = DEFAULTS.retries if retries is None else int(retries)
+    retries = TaskOptions().retries if retries is None else int(retries)
     return TaskOptions(retries, float(time_limit or 0), bool(gpu))
 
 

@@ -1,4 +1,4 @@
-"""A cluster's unfinished tasks, and the thread that completes their futures.
+"""Tracks a cluster's unfinished tasks, and completes their futures on a thread of its own.
 
 That is not the queue's thread, because unpickling and callbacks are the user's code.
 """
@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import Any
 
 from add_package.broker.jobs import Reply, Submission
@@ -15,112 +16,123 @@ from add_package.broker.master_queue import MasterQueue
 from add_package.errors import Error
 from add_package.tasks.task_codec import TaskCodec, decode
 
+# On Windows, Ctrl-C does not interrupt a wait. Waits are cut into slices that a person hardly
+# notices, and that wake the process seldom.
+POLL_SECONDS = 0.2
+
 
 class TaskFuture(Future[Any]):
-    """Only Redis knows whether a worker has started a task, so these two methods ask it."""
+    """A task's future. Only Redis knows whether a worker has started it, so two methods ask."""
 
     def __init__(self, registry: "FutureRegistry", job: Submission, owner: object) -> None:
         super().__init__()
         self._registry = registry
-        # Both are dropped at the end. Until then, the executor must not be collected.
+        # Both are dropped once it is done. Until then, its executor must not be collected.
         self._job: Submission | None = job
-        self._owner = owner
+        self.owner = owner
 
     def cancel(self) -> bool:
+        """Cancels the task if no worker has taken it, and says whether it is cancelled."""
         self._registry.cancel([self])
         return self.cancelled()
 
     def running(self) -> bool:
+        """Says whether a worker has taken the task, and its future is not done yet."""
         job = self._job
         return not self.done() and (job is None or self._registry.queue.is_running(job))
 
 
 class FutureRegistry:
-    def __init__(self, master: MasterQueue, codec: TaskCodec) -> None:
-        self.queue, self.codec = master, codec
-        # A future leaves the first before it is completed, by whoever removed it, and the second
-        # only after its callbacks have run.
+    """Holds the futures of all executors of one cluster."""
+
+    def __init__(self, master_queue: MasterQueue, codec: TaskCodec) -> None:
+        self.queue, self.codec = master_queue, codec
+        # Whoever removes a future from here completes it, so that only one thread does.
         self._unanswered: dict[Submission, TaskFuture] = {}
-        self._unfinished: set[TaskFuture] = set()
+        # A future leaves this set only after its callbacks have run.
+        self.unfinished: set[TaskFuture] = set()
         self._completions: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._changed = threading.Condition()
-        self._thread = threading.Thread(
-            target=self._deliver, name="add_package futures", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name="add_package futures", daemon=True)
         self._thread.start()
 
     @property
     def is_idle(self) -> bool:
+        """Whether every task has been answered."""
         return not self._unanswered
 
     @property
     def is_own_thread(self) -> bool:
+        """Whether the caller is a future's callback, which must not wait for other futures."""
         return threading.current_thread() is self._thread
 
-    def start(self, job: Submission, owner: object) -> TaskFuture:
+    def submit(self, job: Submission, owner: object) -> TaskFuture:
+        """Sends a task's job, and returns its future. `owner` is the task's executor."""
         future = self._unanswered[job] = TaskFuture(self, job, owner)
-        self._unfinished.add(future)
+        self.unfinished.add(future)
         try:
             self.queue.submit(job, self._completions)
         except BaseException:
-            self._end(job, Future.cancel)
+            self._finish(job, Future.cancel)
             raise
         return future
 
-    def unfinished(
-        self, is_wanted: Callable[[object], bool] = lambda owner: True
-    ) -> list[TaskFuture]:
-        return [future for future in self._unfinished.copy() if is_wanted(future._owner)]
-
     def wait(self, futures: Iterable[TaskFuture]) -> None:
-        """Until they are done and their callbacks have run."""
+        """Waits until the futures are done and their callbacks have run."""
         for future in futures:
             with self._changed:
-                while future in self._unfinished:
-                    self._changed.wait(0.2)  # On Windows, Ctrl-C does not interrupt a wait.
+                while future in self.unfinished:
+                    self._changed.wait(POLL_SECONDS)
 
     def cancel(self, futures: Iterable[Future[Any]], *, even_running: bool = False) -> None:
+        """Cancels the tasks that no worker has taken, or with `even_running` all of them."""
         jobs = [job for future in futures if (job := getattr(future, "_job", None))]
         retracted = self.queue.retract(jobs)
         if even_running and len(retracted) < len(jobs):
             self.queue.cancel(jobs)
         for job in jobs if even_running else retracted:
-            self._end(job, _cancel)
+            self._finish(job, _cancel)
 
     def close(self) -> None:
-        """After the queue's: that answers every job."""
+        """Ends the thread. Close the queue first, because that answers every job."""
         self._completions.put(None)
 
-    def _deliver(self) -> None:
-        while outcome := self._completions.get():
-            self._complete(*outcome)
-            del outcome
+    def _run(self) -> None:
+        while completion := self._completions.get():
+            self._finish(completion.submission, partial(_set_outcome, *completion))
+            del completion  # It would keep the result alive until the next one comes.
 
-    def _complete(self, job: Submission, outcome: Reply | Error) -> None:
-        def complete(future: Future[Any]) -> None:
-            value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
-            if error is None:
-                future.set_result(value)
-            else:
-                future.set_exception(error)
-
-        self._end(job, complete)
-
-    def _end(self, job: Submission, complete: Callable[[Future[Any]], object]) -> None:
+    def _finish(self, job: Submission, complete: Callable[[Future[Any]], object]) -> None:
+        """Calls `complete` with the job's future, unless another thread has already done so."""
         if future := self._unanswered.pop(job, None):
             future._job = None
             try:
                 complete(future)
-            except BaseException as error:  # As SystemExit from a callback. Others still wait.
+            except BaseException as error:  # A callback may raise SystemExit, and others wait.
                 with contextlib.suppress(InvalidStateError):
                     future.set_exception(error)
                 if not self.is_own_thread:
                     raise
             finally:
                 with self._changed:
-                    self._unfinished.discard(future)
+                    self.unfinished.discard(future)
                     self._changed.notify_all()
-                future._owner = None
+                future.owner = None
+
+
+def failed_future(error: Exception) -> Future[Any]:
+    """Returns a future that has already failed with `error`."""
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
+
+
+def _set_outcome(job: Submission, outcome: Reply | Error, future: Future[Any]) -> None:
+    value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
+    if error is None:
+        future.set_result(value)
+    else:
+        future.set_exception(error)
 
 
 def _cancel(future: Future[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The iterator that `map` returns. It reads its input only some way ahead of its results."""
+"""Implements the iterator that `map` returns. It reads its input only some way ahead."""
 
 import threading
 import time
@@ -6,108 +6,116 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, wait
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from add_package.errors import ShutDown
 from add_package.reporting.progress import Progress
+from add_package.tasks.futures import POLL_SECONDS, FutureRegistry, failed_future
 
-# How many tasks may be unread. An input with a length is all submitted, up to a far higher limit.
-_AHEAD, _AHEAD_IF_SIZED, _AHEAD_BYTES = 256, 10_000, 256 << 20
+# How many tasks may be submitted and unread. More would keep workers busier behind one slow task,
+# and cost the master's memory. An input with a length cannot be endless, and so gets far more.
+_AHEAD, _AHEAD_IF_SIZED = 256, 10_000
+# The most bytes that their arguments may take. It equals the most that masters keep in Redis.
+_AHEAD_BYTES = 256 << 20
+# How many tasks a shutdown keeps unfinished beyond those bytes: a few for each of a few workers.
+_AHEAD_IF_LARGE = 8
 
 
 class Sent(NamedTuple):
+    """A task that was submitted, and the bytes of its arguments."""
+
     future: Future[Any]
     size: int
 
 
-class Channel(NamedTuple):
-    """What a map needs of its executor."""
-
-    # Takes the arguments of each call in one chunk.
-    send: Callable[[list[tuple[Any, ...]]], Sent]
-    cancel: Callable[..., None]
-    count_workers: Callable[[], int]
-
-
 def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
+    """Makes several calls as one task. It runs on the worker."""
     return [function(*args) for args in chunk]
 
 
-class Feed:
-    """The input that is left, and the tasks whose results are unread. Only threads of the user's
-    read the input, which may belong to one of them."""
+class MapInput:
+    """Holds the input that a map has left, and the tasks whose results are unread.
+
+    Only the user's threads read the input, because it may belong to one of them.
+    """
 
     def __init__(
         self,
-        channel: Channel,
+        registry: FutureRegistry,
+        send: Callable[[list[tuple[Any, ...]]], Sent],
         iterables: tuple[Iterable[Any], ...],
         chunksize: int,
         buffersize: int | None,
-        on_end: Callable[[], object],
+        open_maps: dict["MapInput", Any],
     ) -> None:
-        self.channel, self._chunksize, self._on_end = channel, chunksize, on_end
-        # The most tasks that may be unread, if the user has set that.
-        self.buffersize = buffersize
+        """`send` submits one chunk of calls. This object leaves `open_maps` when it stops."""
+        self.registry, self._send, self._open_maps = registry, send, open_maps
+        self.chunksize, self.buffersize = chunksize, buffersize
         self.total = _length(iterables)
+        # The caller may change a list once `map` has returned.
         fixed = (list(items) if type(items) is list else items for items in iterables)
         self._input: Iterator[tuple[Any, ...]] | None = zip(*fixed, strict=False)
         self.sent: deque[Sent] = deque()
         self._bytes = 0
-        # Counted by whichever thread completes a future.
+        # How many calls have finished. Whichever thread completes a future counts it.
         self.finished = 0
-        self.is_being_read = False
+        self.has_reader = False
         self._lock = threading.RLock()
 
-    @property
-    def has_input(self) -> bool:
-        return self._input is not None
-
-    def top_up(self) -> None:
+    def submit_ahead(self) -> None:
+        """Submits tasks until as many are unread as may be."""
+        if self._input is None:
+            return
         if self.buffersize:
-            while len(self.sent) < self.buffersize and self._send_one():
+            while len(self.sent) < self.buffersize and self._submit_chunk():
                 pass
             return
-        enough = 2 * self.channel.count_workers() + 2
+        # Whatever the limits say, each worker gets a task to run and one to follow it.
+        enough = 2 * len(self.registry.queue.workers) + 2
         most = _AHEAD if self.total is None else _AHEAD_IF_SIZED
         while len(self.sent) < enough or (len(self.sent) < most and self._bytes < _AHEAD_BYTES):
-            if not self._send_one():
+            if not self._submit_chunk():
                 return
             # The input may be slow, and must not hold back a result that is ready.
             if self.total is None and len(self.sent) >= enough and self.sent[0].future.done():
                 return
 
-    def send_all(self, *, may_wait: bool) -> None:
-        """Nobody reads the results, but the standard library would do the work."""
+    def submit_rest(self, *, may_wait: bool) -> None:
+        """Submits all that is left. Nobody reads it, but the standard executors do the work too."""
         unfinished = deque(self.sent)
-        while self._send_one():
+        while self._submit_chunk():
             unfinished.append(self.sent[-1])
-            while may_wait and len(unfinished) > (8 if self._bytes > _AHEAD_BYTES else _AHEAD):
+            while may_wait and len(unfinished) > (
+                _AHEAD_IF_LARGE if self._bytes > _AHEAD_BYTES else _AHEAD
+            ):
                 oldest = unfinished.popleft()
-                while not wait([oldest.future], 0.2).done:  # On Windows, for Ctrl-C.
+                while not wait([oldest.future], POLL_SECONDS).done:
                     pass
                 self._bytes -= oldest.size
 
     def pop(self) -> None:
+        """Forgets the oldest task, whose result has been read."""
         self._bytes -= self.sent.popleft().size
 
     def stop(self, error: Exception | None = None) -> None:
         """Reads no more input. The reader gets `error` after the results of what was sent."""
         had_input, self._input = self._input, None
         if error and had_input:
-            self.sent.append(Sent(failed(error), 0))
-        self._on_end()
+            self.sent.append(Sent(failed_future(error), 0))
+        self._open_maps.pop(self, None)
 
-    def _send_one(self) -> bool:
+    def _submit_chunk(self) -> bool:
+        """Submits the next chunk, and says whether there was one."""
         with self._lock:
             chunk: list[tuple[Any, ...]] = []
             failure = None
             try:
-                chunk.extend(islice(self._input or (), self._chunksize))
+                chunk.extend(islice(self._input or (), self.chunksize))
             except Exception as error:
                 failure = error
             try:
                 if chunk:
-                    self._track(self.channel.send(chunk), len(chunk))
+                    self._track(self._send(chunk), len(chunk))
             except ShutDown as error:
                 failure = error
             if failure or not chunk:
@@ -123,41 +131,40 @@ class Feed:
         sent.future.add_done_callback(count)
 
 
-class Results(Iterator[Any]):
-    def __init__(self, feed: Feed, name: str, is_chunked: bool, timeout: float | None) -> None:
-        self._feed, self._is_chunked = feed, is_chunked
+class MapResults(Iterator[Any]):
+    """Yields a map's results in order, and shows its progress."""
+
+    def __init__(self, source: MapInput, name: str, timeout: float | None) -> None:
+        self._source = source
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._values: deque[Any] = deque()
-        self._progress = Progress(name, feed.total, "task")
-
-    def __iter__(self) -> Self:
-        return self
+        self._progress = Progress(name, source.total, "task")
 
     def __next__(self) -> Any:
-        feed = self._feed
-        feed.is_being_read = True
+        source = self._source
+        source.has_reader = True
         try:
             while not self._values:
-                if feed.has_input:
-                    feed.top_up()
-                if not feed.sent:
+                source.submit_ahead()
+                if not source.sent:
                     raise StopIteration
-                value = self._wait_for(feed.sent[0].future)
-                feed.pop()
-                if feed.buffersize and feed.has_input:
-                    feed.top_up()  # The buffer stays full while the caller uses this result.
-                self._values.extend(value if self._is_chunked else [value])
+                value = self._wait_for(source.sent[0].future)
+                source.pop()
+                if source.buffersize:
+                    source.submit_ahead()  # The buffer stays full while the caller is busy.
+                self._values.extend(value if source.chunksize > 1 else [value])
         except BaseException as error:
             self.close(even_running=isinstance(error, KeyboardInterrupt))
             raise
         return self._values.popleft()
 
     def _wait_for(self, future: Future[Any]) -> Any:
+        """Returns a task's result, or raises its exception or the map's `TimeoutError`."""
         while True:
-            self._progress.show(self._feed.finished)
+            self._progress.show(self._source.finished)
             left = 1 if self._deadline is None else self._deadline - time.monotonic()
             try:
-                error = future.exception(max(min(left, 0.2), 0))
+                error = future.exception(max(min(left, POLL_SECONDS), 0))
             except TimeoutError:
                 if left <= 0:
                     raise
@@ -167,27 +174,22 @@ class Results(Iterator[Any]):
                 return future.result()
 
     def close(self, *, even_running: bool = False) -> None:
-        """Cancels the tasks that have not started."""
-        self._feed.stop()
+        """Ends the map, and cancels the tasks that have not started, or all with `even_running`."""
+        self._source.stop()
         self._progress.close()
         self._values.clear()
-        futures = [sent.future for sent in self._feed.sent]
-        self._feed.sent.clear()
+        futures = [sent.future for sent in self._source.sent]
+        self._source.sent.clear()
         if futures:
-            self._feed.channel.cancel(futures, even_running=even_running)
+            self._source.registry.cancel(futures, even_running=even_running)
 
     def __del__(self) -> None:
-        if self._feed.is_being_read:
+        if self._source.has_reader:
             self.close()
 
 
-def failed(error: Exception) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
-    return future
-
-
 def _length(iterables: tuple[Iterable[Any], ...]) -> int | None:
+    """Returns the number of calls in a map, or None if no input has a length."""
     try:
         return min((len(items) for items in iterables if isinstance(items, Sized)), default=None)
     except (TypeError, OverflowError):  # A DataLoader may only pretend to have one.

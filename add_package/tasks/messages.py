@@ -5,9 +5,9 @@ from add_package.wire.blob import Ref
 
 
 class TaskResult(Result, frozen=True):
-    """Its payload is the pickle of what the task returned, or of what it raised."""
+    """Says how a task ended. Its payload is the pickle of what it returned, or what it raised."""
 
-    # None if the task returned.
+    # It is None if the task returned.
     traceback: str | None
     # The worker's version of Python, if the pickle holds bytecode.
     python: str | None

@@ -6,6 +6,7 @@ not imported count too, because a task may.
 """
 
 import contextlib
+import functools
 import importlib.machinery
 import logging
 import os
@@ -16,6 +17,7 @@ import sysconfig
 import time
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,66 +27,64 @@ from add_package.wire.packing import pack
 
 log = logging.getLogger(__name__)
 
+# This is far more than a project's sources, and stops generated files from filling each link.
 _MAX_BYTES = 32 << 20
-# The script may lie in a home folder, or beside a million images.
-_MAX_LISTED = 2000
-_PLAIN_FOLDER_DEPTH = 2
-_RESCAN_SECONDS = 2.0
-_NEVER = {"__main__", "__mp_main__", "__pycache__", "add_package", "cloudpickle", "node_modules"}
+# The script may lie in a home folder, or beside a million images. These bound the search: the
+# entries read of one folder, the depth of folders without an __init__.py, and that of packages,
+# which a symbolic link can make endless.
+_MAX_LISTED, _PLAIN_DEPTH, _MAX_DEPTH = 2000, 2, 16
+# Files are looked at again after about the time that an edit takes, but for at most 1% of the time.
+_RESCAN_SECONDS, _RESCAN_RATIO = 2.0, 100
+_EXCLUDED = {"__main__", "__mp_main__", "__pycache__", "add_package", "cloudpickle", "node_modules"}
 
 
 class _Module(NamedTuple):
-    # Empty for a folder without an __init__.py.
+    """Where a module's source lies."""
+
+    # It is empty for a folder without an __init__.py.
     file: str
-    # Of a package.
+    # A package's `__path__`, or None for a plain module.
     folders: tuple[str, ...] | None
 
 
 class OwnModules:
+    """Makes the bundle that `importer.py` reads, and makes it again when the sources change."""
+
     def __init__(self) -> None:
         self._bundle: Blob | None = None
-        self._process_state: object = None
-        # By name. `importlib.reload` gives a module a new spec.
+        self._import_state: object = None
+        # The specs and sources of the imported modules. `importlib.reload` makes a new spec.
         self._specs: dict[str, object] = {}
         self._sources: dict[str, bytes] = {}
         self._stale_at = 0.0
 
     def bundle(self, *, is_idle: bool) -> Blob:
-        """The same object for as long as nothing has changed."""
+        """Returns the bundle, which is the same object for as long as nothing has changed.
+
+        Edited and new files are looked for only while no task is under way (`is_idle`).
+        """
         reloaded = [
             name
             for name, spec in self._specs.items()
             if getattr(sys.modules.get(name), "__spec__", None) is not spec
         ]
-        process_state = len(sys.modules), list(sys.path), working_folder()
+        import_state = len(sys.modules), list(sys.path), working_folder()
         is_stale = is_idle and time.monotonic() > self._stale_at
-        if not self._bundle or reloaded or is_stale or process_state != self._process_state:
+        if not self._bundle or reloaded or is_stale or import_state != self._import_state:
             started = time.monotonic()
             bundle = self._gather(self._specs.keys() - reloaded)
             if not self._bundle or bundle.ref != self._bundle.ref:
                 self._bundle = bundle
-            self._process_state = process_state
-            self._stale_at = time.monotonic() + max(
-                _RESCAN_SECONDS, 100 * (time.monotonic() - started)
-            )
+            self._import_state = import_state
+            now = time.monotonic()
+            self._stale_at = now + max(_RESCAN_SECONDS, _RESCAN_RATIO * (now - started))
         return self._bundle
 
     def _gather(self, unchanged: set[str]) -> Blob:
-        """An imported module keeps its source until it is reloaded, as it keeps its code here."""
+        """Reads the sources. An imported module keeps its source, like its code, until a reload."""
         roots = [path for path in map(Path.absolute, map(Path, sys.path)) if _is_own_root(path)]
         imported = dict(_imported())
-        modules = dict(imported)
-        tops = [(name, m.folders) for name, m in imported.items() if m.folders and "." not in name]
-        for name, folders in tops:
-            for folder in folders:
-                modules |= {n: m for n, m in _within(Path(folder), f"{name}.") if n not in modules}
-        for root in roots:
-            found = dict(_within(root, ""))
-            first = {name for name in found if "." not in name and _resolves_in(name, root)}
-            modules |= {
-                n: m for n, m in found.items() if n.partition(".")[0] in first and n not in modules
-            }
-
+        modules = _with_importable(imported, roots)
         sources, room = dict[str, bytes](), _MAX_BYTES
         for name, module in modules.items():
             try:
@@ -104,32 +104,45 @@ class OwnModules:
         self._specs = {name: getattr(sys.modules.get(name), "__spec__", None) for name in imported}
         self._sources = {name: sources[name] for name in imported.keys() & sources.keys()}
         table = {n: (modules[n].file, sources[n], modules[n].folders) for n in sorted(sources)}
-        paths = [str(root) for root in roots]
-        return Blob(
-            [zlib.compress(pack((working_folder(), list(map(str, sys.argv)), paths, table)), 1)]
-        )
+        contents = working_folder(), list(map(str, sys.argv)), list(map(str, roots)), table
+        return Blob([zlib.compress(pack(contents), 1)])
 
 
+def is_installed(path: str) -> bool:
+    """Says whether a file or folder belongs to Python or to an installed library."""
+    path = os.path.normcase(path) + os.sep
+    marks = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+    return path.startswith(_installed_folders()) or marks[0] in path or marks[1] in path
+
+
+@functools.cache
 def _installed_folders() -> tuple[str, ...]:
     folders = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
     return tuple(os.path.normcase(folder) + os.sep for folder in folders)
 
 
-def _is_installed(path: str, installed: tuple[str, ...]) -> bool:
-    path = os.path.normcase(path) + os.sep
-    marks = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-    return path.startswith(installed) or marks[0] in path or marks[1] in path
+def _with_importable(imported: dict[str, _Module], roots: list[Path]) -> dict[str, _Module]:
+    """Adds the modules that a task could import: those in the same packages, or under `roots`."""
+    modules = dict(imported)
+    for package, (_, folders) in imported.items():
+        for folder in folders if folders and "." not in package else ():
+            modules |= {n: m for n, m in _walk(Path(folder), f"{package}.") if n not in modules}
+    for root in roots:
+        found = dict(_walk(root, ""))
+        tops = {name for name in found if "." not in name and _resolves_in(name, root)}
+        modules |= {n: m for n, m in found.items() if n.split(".")[0] in tops and n not in modules}
+    return modules
 
 
 def _is_own_root(path: Path) -> bool:
-    if _is_installed(str(path), _installed_folders()) or not path.is_dir():
+    """Says whether an entry of `sys.path` is the user's, and no target of `pip install`."""
+    if is_installed(str(path)) or not path.is_dir():
         return False
-    return not any(entry.name.endswith(".dist-info") for entry in _listing(path))
+    return not any(entry.name.endswith(".dist-info") for entry in _list_folder(path))
 
 
 def _imported() -> Iterator[tuple[str, _Module]]:
-    """Also those that are on no path, as editable installs and test runners make them."""
-    installed = _installed_folders()
+    """Yields the user's imported modules, also those on no path, as of an editable install."""
     own: dict[str, _Module] = {}
     compiled = set()
     for name, loaded in list(sys.modules.items()):
@@ -137,7 +150,7 @@ def _imported() -> Iterator[tuple[str, _Module]]:
         if not isinstance(spec, importlib.machinery.ModuleSpec) or spec.name != name:
             continue
         top, file = name.partition(".")[0], spec.origin if spec.has_location else None
-        if file and top not in _NEVER and not _is_installed(file, installed):
+        if file and top not in _EXCLUDED and not is_installed(file):
             folders = spec.submodule_search_locations
             own[name] = _Module(file, None if folders is None else tuple(folders))
             if not file.endswith(".py"):
@@ -150,49 +163,47 @@ def _imported() -> Iterator[tuple[str, _Module]]:
 
 
 def _was_edited(name: str) -> bool:
-    """Its cached bytecode says which version of the file was imported."""
+    """Says whether a module's file has changed since the import, by its cached bytecode."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     with contextlib.suppress(OSError, struct.error):
         if spec and spec.cached and not sys.dont_write_bytecode:
             status = Path(spec.origin).stat()
-            flags, *then = struct.unpack_from("<3I", Path(spec.cached).read_bytes(), 4)
-            return not flags and then != [int(status.st_mtime) % 2**32, status.st_size]
+            flags, *imported = struct.unpack_from("<3I", Path(spec.cached).read_bytes(), 4)
+            return not flags and imported != [int(status.st_mtime) % 2**32, status.st_size]
     return False
 
 
 def _resolves_in(name: str, root: Path) -> bool:
-    """A folder named `data` or `torch` is not what importing that name gives."""
+    """Says whether importing `name` gives what lies in `root`. A folder `torch` there may not."""
     loaded = getattr(sys.modules.get(name), "__spec__", None)
     spec = loaded or importlib.machinery.PathFinder.find_spec(name)
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return any(Path(place).absolute().parent == root for place in places)
 
 
-def _within(
-    folder: Path, prefix: str, depth: int = _PLAIN_FOLDER_DEPTH
-) -> Iterator[tuple[str, _Module]]:
-    """The modules and packages in a folder. `depth` limits folders without an __init__.py."""
-    for entry in _listing(folder):
+def _walk(folder: Path, prefix: str, depth: int = _PLAIN_DEPTH) -> Iterator[tuple[str, _Module]]:
+    """Yields a folder's modules and packages. `depth` limits folders without an __init__.py."""
+    for entry in _list_folder(folder):
         stem = entry.name.removesuffix(".py")
-        if not stem.isidentifier() or stem in _NEVER or stem == "__init__":
+        if not stem.isidentifier() or stem in _EXCLUDED or stem == "__init__":
             continue
         if stem != entry.name:
             yield prefix + stem, _Module(entry.path, None)
-        elif entry.is_dir() and prefix.count(".") < 16:
-            inside = {inner.name for inner in _listing(Path(entry))}
+        elif entry.is_dir() and prefix.count(".") < _MAX_DEPTH:
+            inside = {inner.name for inner in _list_folder(Path(entry))}
             is_package = "__init__.py" in inside
             if inside & {"pyvenv.cfg", "conda-meta"} or not (is_package or depth):
                 continue
-            members = list(_within(Path(entry), f"{prefix}{stem}.", depth - (not is_package)))
+            members = list(_walk(Path(entry), f"{prefix}{stem}.", depth - (not is_package)))
             if is_package or members:
                 file = str(Path(entry, "__init__.py")) if is_package else ""
                 yield prefix + stem, _Module(file, (entry.path,))
                 yield from members
 
 
-def _listing(folder: Path) -> list[os.DirEntry[str]]:
+def _list_folder(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return [entry for entry, _ in zip(entries, range(_MAX_LISTED), strict=False)]
+            return list(islice(entries, _MAX_LISTED))
     except OSError:
         return []

@@ -1,4 +1,4 @@
-"""What is global in a process, set up for each task and put back after it."""
+"""Sets up a worker's global state for the user's code, and restores it afterwards."""
 
 import contextlib
 import multiprocessing
@@ -18,6 +18,8 @@ from add_package.worker.stdio import open_output
 
 
 class ProcessState:
+    """Remembers how the worker started, and which master's state it has at present."""
+
     def __init__(self) -> None:
         self._precision, self._threads = precision.read(), torch.get_num_threads()
         self._modules: Importer | None = None
@@ -28,12 +30,12 @@ class ProcessState:
 
     @contextlib.contextmanager
     def of_master(self, modules: Importer, dtype: str) -> Iterator[None]:
-        """Its own modules, its default dtype, and its working folder on a host that has that."""
+        """Applies a master's modules and default dtype, and its working folder if that is here."""
         with self._in_use:
             if modules is not self._modules:
-                self._change_to(modules)
+                self._switch_master(modules)
             if self._folder is None or self._folder != working_folder():
-                self._enter(modules.folder)
+                self._change_folder(modules.folder)
             precision.apply((dtype, *self._precision[1:]))
             try:
                 yield
@@ -42,14 +44,14 @@ class ProcessState:
                 open_output()
 
     def leave_folder(self) -> None:
-        """Windows could not delete a folder that an idle worker stays in."""
+        """Leaves the master's folder unless a task runs. Windows cannot delete a folder in use."""
         if self._folder is not None and self._in_use.acquire(blocking=False):
-            self._enter(os.sep)
+            self._change_folder(os.sep)
             self._folder = None
             self._in_use.release()
 
-    def _change_to(self, modules: Importer) -> None:
-        """Above all, no master may inherit the seeds of another."""
+    def _switch_master(self, modules: Importer) -> None:
+        """Undoes what the last master's tasks have set. Above all, none may inherit its seeds."""
         if self._modules:
             self._modules.leave()
             os.environ.clear()
@@ -64,14 +66,15 @@ class ProcessState:
         modules.enter()
         self._modules, self._folder = modules, None
 
-    def _enter(self, folder: str) -> None:
-        for place in (os.sep, folder):
+    def _change_folder(self, folder: str) -> None:
+        """Changes to `folder`, or to the root on a host that lacks it."""
+        for path in (os.sep, folder):
             with contextlib.suppress(OSError):
-                os.chdir(place)
+                os.chdir(path)
         self._folder = working_folder()
 
     def _restore_torch(self) -> None:
-        """Tiles apply the switches of `precision` themselves."""
+        """Resets torch's switches, except those of `precision`, which each tile sets itself."""
         torch.set_grad_enabled(True)
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)

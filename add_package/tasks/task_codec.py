@@ -1,4 +1,4 @@
-"""A call to the job that carries it, and a job's result to the call's value or exception."""
+"""Turns a call into the job that carries it, and the job's result into a value or an exception."""
 
 import functools
 import linecache
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from add_package.broker.jobs import Reply, Submission
 from add_package.broker.lanes import PYTHON, Needs
+from add_package.broker.messages import DEFAULT_REPLAYS
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
 from add_package.storage.host_cache import HostCache
@@ -24,20 +25,26 @@ from add_package.wire.blob import Blob, Ref
 from add_package.wire.pickling import Handle, Pickled
 from add_package.wire.signing import new_id
 
-# A function this small rides in each task's record, which is cheaper than looking it up.
+# A function this small rides in each task's record, which is cheaper than looking it up. That is
+# an eighth of `INLINE_BYTES`, since every task of a map carries it again.
 _INLINE_FUNCTION_BYTES = 2048
+# So many larger functions stay stored between tasks. More would keep what they captured in memory.
 _RECENT_FUNCTIONS = 8
 _ADVICE = "If memory ran out, give it less to hold. What it printed is in `add-package logs`."
 
 
 class TaskOptions(NamedTuple):
-    retries: int
-    # 0 for no limit.
-    time_limit: float
-    gpu: bool
+    """The settings that `Cluster.options` gives to tasks."""
+
+    retries: int = DEFAULT_REPLAYS
+    # It is in seconds, and 0 means no limit.
+    time_limit: float = 0.0
+    gpu: bool = False
 
 
 class PickledFunction(NamedTuple):
+    """A task's function, with the stored values that it refers to."""
+
     name: str
     blob: Blob
     handles: tuple[Handle, ...]
@@ -45,31 +52,34 @@ class PickledFunction(NamedTuple):
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception that a task raised."""
+    """The `__cause__` of an exception that a task raised. Its text is the worker's traceback."""
 
 
 class TaskCodec:
+    """Encodes the tasks of one cluster, and remembers what it has stored for them."""
+
     def __init__(self, host_cache: HostCache | None) -> None:
-        """Large arguments go through the `host_cache`, if all workers can read it."""
+        """Large arguments go through `host_cache`, so give one only if every worker can read it."""
         self._host_cache = host_cache
         self._modules = OwnModules()
         self._stored: weakref.WeakValueDictionary[Ref, Blob] = weakref.WeakValueDictionary()
-        # Keeps them stored between one task and the next.
+        # These references keep large functions stored between one task and the next.
         self._recent: deque[Blob] = deque(maxlen=_RECENT_FUNCTIONS)
-        # Its pickle is only its name, and so need not be made again.
+        # The last function whose pickle is only its name, and so need not be made again.
         self._last_named: tuple[object, PickledFunction | None] = None, None
         self._lock = threading.RLock()
 
     def put(self, value: object) -> Handle:
-        pickled = _pickled(value, lambda: f"The {type(value).__qualname__} given to put")
+        """Stores a copy of `value`, for as long as the handle or a task refers to it."""
+        pickled = _pickle(value, lambda: f"The {type(value).__qualname__} given to put")
         return Handle(self._store(pickled), pickled)
 
-    def function(self, function: Callable[..., Any], name: str) -> PickledFunction:
-        """Pickled for every call, because what it refers to may have changed."""
-        last, made = self._last_named
-        if made and function is last and _is_importable(function):
-            return made
-        pickled = _pickled(function, lambda: f"The function {name}, or something that it uses,")
+    def pickle_function(self, function: Callable[..., Any], name: str) -> PickledFunction:
+        """Pickles a function anew for each `submit`, because what it refers to may have changed."""
+        last, result = self._last_named
+        if result and function is last and _is_importable(function):
+            return result
+        pickled = _pickle(function, lambda: f"The function {name}, or something that it uses,")
         if pickled.size <= _INLINE_FUNCTION_BYTES:
             blob = pickled.snapshot()
         else:
@@ -77,13 +87,13 @@ class TaskCodec:
             with self._lock:
                 if blob not in self._recent:
                     self._recent.append(blob)
-        made = PickledFunction(name, blob, pickled.handles, pickled.has_bytecode)
-        if not made.has_bytecode and _is_importable(function):
-            self._last_named = function, made
-        return made
+        result = PickledFunction(name, blob, pickled.handles, pickled.has_bytecode)
+        if not result.has_bytecode and _is_importable(function):
+            self._last_named = function, result
+        return result
 
     def _store(self, pickled: Pickled) -> Blob:
-        """What is stored already is not copied again."""
+        """Returns the stored blob with this content. What is stored already is not copied again."""
         if not (blob := self._stored.get(Blob(pickled.buffers).ref)):
             blob = pickled.snapshot()
             self._stored[blob.ref] = blob
@@ -99,18 +109,17 @@ class TaskCodec:
         is_idle: bool,
     ) -> tuple[Submission, int]:
         """Returns the job for one call, and the bytes of its arguments, which it copies now."""
-        pickled = _pickled((args, kwargs), lambda: _culprit(function.name, args, kwargs))
+        pickled = _pickle((args, kwargs), lambda: _name_bad_argument(function.name, args, kwargs))
         file = None
         if self._host_cache and pickled.size >= files.MIN_BYTES:
             file = self._host_cache.save(f"{new_id()}.arguments", pickled)
         own = [] if file else [pickled.snapshot()]
-        arguments = str(file) if file else own[0].ref
         stored = [handle._blob for handle in (*function.handles, *pickled.handles)]
         (own if function.blob.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
         modules = self.modules(is_idle=is_idle)
         job = TaskJob(
             function=function.blob.ref,
-            arguments=arguments,
+            arguments=str(file) if file else own[0].ref,
             own=[blob.ref for blob in own],
             stored=[blob.ref for blob in stored],
             modules=modules.ref,
@@ -133,24 +142,25 @@ class TaskCodec:
         return submission, pickled.size
 
     def modules(self, *, is_idle: bool) -> Blob:
+        """Returns the bundle of the user's own modules. See `OwnModules.bundle`."""
         with self._lock:
             return self._modules.bundle(is_idle=is_idle)
 
 
 def _is_importable(function: Any) -> bool:
-    is_plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
-    return (
-        is_plain
-        and getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
-    )
+    if not isinstance(function, types.FunctionType | types.BuiltinFunctionType):
+        return False
+    return getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
 
 
 def _default_dtype() -> str:
-    ask = getattr(sys.modules.get("torch"), "get_default_dtype", None)
-    return str(ask()).removeprefix("torch.") if ask else "float32"
+    """Returns the name of torch's default dtype, without importing torch."""
+    get = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return str(get()).removeprefix("torch.") if get else "float32"
 
 
 def name_of(function: object) -> str:
+    """Returns the name by which errors and progress bars call a task's function."""
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__qualname__", None) or type(function).__qualname__
@@ -159,7 +169,8 @@ def name_of(function: object) -> str:
     return str(name)
 
 
-def _pickled(value: object, describe: Callable[[], str]) -> Pickled:
+def _pickle(value: object, describe: Callable[[], str]) -> Pickled:
+    """Pickles `value`, or raises a `CannotTravel` whose subject is what `describe` returns."""
     try:
         return pickling.dumps(value)
     except Exception as error:
@@ -173,7 +184,7 @@ def _pickled(value: object, describe: Callable[[], str]) -> Pickled:
         raise CannotTravel(f"{describe()} cannot be pickled: {reason}. {advice}") from error
 
 
-def _culprit(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def _name_bad_argument(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     for label, value in (*enumerate(args, 1), *kwargs.items()):
         try:
             pickling.dumps(value)
@@ -193,7 +204,7 @@ def _with_source(traceback: str) -> str:
 
 
 def decode(submission: Submission, reply: Reply) -> tuple[Any, BaseException | None]:
-    """The task's value, or the exception that its future should raise."""
+    """Returns the task's value and None, or None and the exception that its future raises."""
     worker, text = reply.worker_name, reply.result.traceback
     text = text and _with_source(text)
     try:

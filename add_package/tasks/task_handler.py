@@ -1,7 +1,7 @@
-"""Task jobs: a pickled function, called with pickled arguments.
+"""Runs tasks on a worker: it unpickles a function and its arguments, and makes the call.
 
-Everything is unpickled anew for each task, so what one task does to its function, its arguments
-or a stored value, no other sees.
+Everything is unpickled anew for each task, so no task sees what another has done to its function,
+its arguments or a stored value.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from add_package.broker.lanes import PYTHON
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
 from add_package.storage.memory_cache import MemoryCache
-from add_package.tasks.child_processes import Inheritance
+from add_package.tasks.child_processes import ChildSetup
 from add_package.tasks.importer import Importer
 from add_package.tasks.messages import TaskJob, TaskResult
 from add_package.tasks.process_state import ProcessState
@@ -24,17 +24,21 @@ from add_package.wire.blob import Ref
 from add_package.wire.reducers import rebuild_exception
 from add_package.worker.handler import Handler, JobInputs, LiveDigests, Output
 
+# The cache holds stored values below `files.MIN_BYTES`, so this is room for 256 of the largest.
 _CACHE_BYTES = 64 << 20
+# The end of a traceback is kept. This is hundreds of frames, and bounds an exception's huge text.
 _TRACEBACK_CHARACTERS = 50_000
 
 
-class _Prepared(NamedTuple):
+class _PreparedTask(NamedTuple):
+    """What was fetched for one task."""
+
     modules: Importer
-    # By their `Ref`, or for a file by its path.
+    # The key is a blob's `Ref`, or a file's path.
     blobs: dict[Ref | str, memoryview]
 
 
-class TaskHandler(Handler[TaskJob, _Prepared]):
+class TaskHandler(Handler[TaskJob, _PreparedTask]):
     """Runs tasks, each in the state that its master's process had."""
 
     job_types = (TaskJob,)
@@ -43,28 +47,33 @@ class TaskHandler(Handler[TaskJob, _Prepared]):
         self._name, self.process_state = worker_name, ProcessState()
         self._cache = MemoryCache(_CACHE_BYTES, outlives_masters=False)
 
-    def prepare(self, job: TaskJob, inputs: JobInputs) -> _Prepared:
+    def prepare(self, job: TaskJob, inputs: JobInputs) -> _PreparedTask:
+        """Fetches the task's function, arguments, stored values and modules."""
         blobs: dict[Ref | str, memoryview] = {**inputs.fetch(job.own)}  # type: ignore[dict-item]
         if isinstance(path := job.arguments, str):
             blobs[path] = (files.mapped if system.DELETES_OPEN_FILES else files.read)(Path(path))
         for ref in job.stored:
-            blobs[ref] = self._stored(ref, inputs)
-        return _Prepared(self.importer(job.modules, inputs), blobs)
+            blobs[ref] = self._fetch_stored(ref, inputs)
+        return _PreparedTask(self.importer(job.modules, inputs), blobs)
 
-    def compute(self, job: TaskJob, prepared: _Prepared) -> Output:
+    def compute(self, job: TaskJob, prepared: _PreparedTask) -> Output:
+        """Calls the task. Whatever it raises is its result, and no failure of the worker."""
         text = None
         with self.process_state.of_master(prepared.modules, job.dtype):
             try:
-                inheritance = Inheritance(prepared.modules, job.dtype)
-                with inheritance.collecting():
-                    call, (args, kwargs) = self._load([job.function, job.arguments], prepared.blobs)
-                with inheritance:
-                    reply = self._dump(call(*args, **kwargs))
+                child_setup = ChildSetup(prepared.modules, job.dtype)
+                with child_setup.collecting():
+                    call, (args, kwargs) = self._unpickle(
+                        [job.function, job.arguments], prepared.blobs
+                    )
+                with child_setup:
+                    reply = self._pickle_result(call(*args, **kwargs))
             except BaseException as error:
-                text, reply = _describe(error), _dump_error(error)
+                text, reply = _format_traceback(error), _pickle_error(error)
         return Output(TaskResult(text, PYTHON if reply.has_bytecode else None), reply)
 
     def sweep(self, live_digests: LiveDigests) -> None:
+        """Drops the values and modules that no master wants, and leaves the master's folder."""
         self._cache.sweep(live_digests)
         self.process_state.leave_folder()
 
@@ -76,7 +85,7 @@ class TaskHandler(Handler[TaskJob, _Prepared]):
             self._cache.put(key, inputs.master, modules, 0)
         return modules
 
-    def _stored(self, ref: Ref, inputs: JobInputs) -> memoryview:
+    def _fetch_stored(self, ref: Ref, inputs: JobInputs) -> memoryview:
         """Returns a private copy of a stored value. A large one is copied only where it changes."""
         if ref.size >= files.MIN_BYTES:
             return inputs.fetch_shared([ref], mapped=True)[ref]
@@ -85,7 +94,8 @@ class TaskHandler(Handler[TaskJob, _Prepared]):
             self._cache.put((ref.digest, None), inputs.master, data, ref.size)
         return memoryview(bytearray(data))
 
-    def _load(self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview]) -> list[Any]:
+    def _unpickle(self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview]) -> list[Any]:
+        """Returns the values of `refs`. A stored value is unpickled only once for the task."""
         values: dict[Ref | str, Any] = {}
 
         def load(ref: Ref | str) -> Any:
@@ -108,7 +118,7 @@ class TaskHandler(Handler[TaskJob, _Prepared]):
             values.clear()  # `load` refers to itself, and would keep them until a collection.
             blobs.clear()
 
-    def _dump(self, result: object) -> pickling.Pickled:
+    def _pickle_result(self, result: object) -> pickling.Pickled:
         try:
             return pickling.dumps(result, is_reply=True)
         except Exception as error:
@@ -118,14 +128,15 @@ class TaskHandler(Handler[TaskJob, _Prepared]):
             ) from error
 
 
-def _describe(error: BaseException) -> str:
+def _format_traceback(error: BaseException) -> str:
+    """Returns the traceback without the handler's own frame, as text that UTF-8 can encode."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     return text[-_TRACEBACK_CHARACTERS:].encode(errors="replace").decode()
 
 
-def _dump_error(error: BaseException) -> pickling.Pickled:
-    """With its attributes; failing that, with its type; failing that, as text."""
+def _pickle_error(error: BaseException) -> pickling.Pickled:
+    """Pickles an exception whole; failing that, its type and text; failing that, its name."""
     with contextlib.suppress(Exception):
         return pickling.dumps(error, is_reply=True)
     with contextlib.suppress(Exception):
