@@ -24,6 +24,7 @@ from peers.task_systems import System
 
 
 def round_trip(system: System) -> float:
+    """Returns the median milliseconds from submitting one small task to having its result."""
     times = []
     for number in range(100):
         started = time.perf_counter()
@@ -33,6 +34,7 @@ def round_trip(system: System) -> float:
 
 
 def throughput(system: System, count: int = 2000) -> float:
+    """Returns the small tasks a second, when all are submitted before any result is read."""
     started = time.perf_counter()
     pending = [system.submit(number) for number in range(count)]
     assert [system.result(handle) for handle in pending] == list(range(count))
@@ -40,6 +42,7 @@ def throughput(system: System, count: int = 2000) -> float:
 
 
 def echo(system: System) -> float:
+    """Returns the median milliseconds that 8 MiB take to a worker and back."""
     times = []
     for _ in range(5):
         data = np.frombuffer(bytearray(os.urandom(8 << 20)), np.uint8)
@@ -58,6 +61,7 @@ MEASURES: dict[str, Callable[[System], float]] = {
 
 
 def compare(names: list[str], rounds: int) -> None:
+    """Measures the systems in turns, and prints a table of the medians."""
     with contextlib.ExitStack() as stack:
         systems = {}
         for name in names:

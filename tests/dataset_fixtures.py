@@ -49,6 +49,7 @@ def _parent_of(pid):
 
 
 def worker_above():
+    """Returns the id of the process that started this one. For a loader, that is its worker."""
     return _parent_of(os.getpid())
 
 
@@ -126,6 +127,8 @@ def complain():
 
 
 class Subclassed(random.Random):
+    """A generator with an attribute and a constructor of its own."""
+
     def __init__(self, seed, scale):
         super().__init__(seed)
         self.scale = scale
@@ -135,7 +138,7 @@ class Subclassed(random.Random):
 
 
 class Congruential(random.Random):
-    """An algorithm of its own."""
+    """A generator with an algorithm of its own."""
 
     def seed(self, value):
         self.value = value
@@ -201,6 +204,8 @@ def kind_of(generator):
 
 
 class Drawing(Base):
+    """Notes a number from each of its generators for every sample."""
+
     def __init__(self, folder, generators):
         super().__init__(folder)
         self.generators = generators
@@ -287,6 +292,8 @@ class Lmdb(Base):
 
 
 class OpenedByInit(Base):
+    """Gets its file from a `worker_init_fn`."""
+
     offset, read = 0, None
 
     def value(self, index):
@@ -316,6 +323,8 @@ def ask(connection, number):
 
 
 class Flagged(Base):
+    """Knows by a flag whether its connection is open."""
+
     def __init__(self, folder):
         super().__init__(folder)
         self.connection, self.is_open = None, False
@@ -327,6 +336,8 @@ class Flagged(Base):
 
 
 class Sharded(Base):
+    """Opens another connection for each shard."""
+
     def __init__(self, folder):
         super().__init__(folder)
         self.connection = self.shard = None
@@ -348,6 +359,8 @@ class Cached(Base):
 
 
 class ByProcess(Base):
+    """Keeps a connection for each process, in a dict."""
+
     def __init__(self, folder):
         super().__init__(folder)
         self.connections = {}
@@ -370,6 +383,8 @@ class Reader:
 
 
 class Delegating(Base):
+    """Leaves its connections to helpers, which refer back to it."""
+
     def __init__(self, folder):
         super().__init__(folder)
         self.readers, self.cache = {"even": Reader(self), "odd": Reader(self)}, {}
@@ -392,6 +407,8 @@ class GuardedByItsCaller(Flagged):
 
 
 class Listed(Base):
+    """Keeps its connections in a list, and in a dict beside a setting."""
+
     def __init__(self, folder):
         super().__init__(folder)
         self.connections, self.settings = [None] * 2, {"step": 1}

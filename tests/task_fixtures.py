@@ -18,27 +18,27 @@ def square(number):
 
 
 def note(folder, name):
-    """Leaves a line for each time that it runs."""
+    """Writes a line with this process's id, each time that it runs."""
     with Path(folder, f"{name}.runs").open("a") as file:
         file.write(f"{os.getpid()}\n")
     return name
 
 
 def runs(folder, name):
-    """The pid of each."""
+    """Returns the process id of each run that has called `note` with this name."""
     file = Path(folder, f"{name}.runs")
     return [int(line) for line in file.read_text().split()] if file.exists() else []
 
 
 def hold(folder, name):
-    """Runs until `release`."""
+    """Runs until `release` is called."""
     note(folder, name)
     _wait(Path(folder, "released").exists)
     return name
 
 
 def unheard_of(function):
-    """Under a new name. Workers fetch ahead only behind tasks whose name has proved quick."""
+    """Returns `function` under a new name. Workers fetch ahead only behind names known as quick."""
 
     def task(*arguments):
         return function(*arguments)
@@ -61,21 +61,25 @@ def _wait(condition):
 
 
 def release(folder):
+    """Lets every `hold` in this folder return."""
     Path(folder, "released").touch()
 
 
 def nap(folder, name, seconds):
+    """Sleeps, and so stands for work that takes this long."""
     note(folder, name)
     time.sleep(seconds)
     return name
 
 
 def keep_the_gil(folder, name, seconds):
+    """Sleeps without releasing the GIL, as a long call into C may."""
     note(folder, name)
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
     return name
 
 
 def abort(folder, name):
+    """Takes down its worker with SIGABRT."""
     note(folder, name)
     os.abort()

@@ -1,4 +1,4 @@
-"""Ways to run `identity` on two workers."""
+"""Starts each task system with two workers that run `identity`, for `benchmarks/tasks.py`."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 class System(NamedTuple):
+    """A running system. `submit` returns a handle, and `result` waits for that handle's value."""
+
     submit: Callable[[Any], Any]
     result: Callable[[Any], Any]
 
@@ -25,6 +27,7 @@ def identity(value: Any) -> Any:
 
 @contextlib.contextmanager
 def own_redis() -> Iterator[str]:
+    """Runs a private Redis, and gives its URL."""
     from add_package.broker.server import Server, new_address
 
     with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +62,7 @@ def ours(url: str | None = None) -> Iterator[System]:
 
 @contextlib.contextmanager
 def ours_through_redis() -> Iterator[System]:
-    """As between computers: large values cannot go through files."""
+    """Runs add_package as between computers, where large values cannot go through files."""
     with own_redis() as url, ours(url) as system:
         yield system
 
@@ -100,7 +103,7 @@ def celery() -> Iterator[System]:
 
 @contextlib.contextmanager
 def rq() -> Iterator[System]:
-    """With the worker that does not fork for each job, which is RQ's faster one."""
+    """Runs RQ with the worker that does not fork for each job, which is its faster one."""
     import redis
     import rq
 

@@ -1,9 +1,9 @@
 """Loader processes and their tables, without a cluster."""
 
 import contextlib
+import io
 import os
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from add_package.broker.worker_queue import Claim
-from add_package.data import loaders, tables
+from add_package.data import loaders, messages, tables
 from add_package.data.loader_handle import Patience
 from add_package.data.loaders import LoadingFailed, ProcessLoader
 from add_package.data.source import Options, Source, parts_of
@@ -122,12 +122,23 @@ def test_a_table_is_shared_and_what_a_process_writes_stays_its_own(pool, begin):
     assert resident - without < shared.layout.nbytes / 2
 
 
-def test_a_slow_sample_gets_more_time_and_its_worker_shows_that_it_waits(pool, begin, waits):
-    begin(lambda index, table: time.sleep(2) or index, patience=Patience(0.9, 1e3))
-    pool._longest_silence = pool._slots[0].child.longest_silence = 0
+def test_a_slow_sample_gets_more_time_and_its_worker_shows_that_it_waits(
+    pool, begin, waits, tmp_path
+):
+    def load(index, table):
+        """The first process hangs. The next needs over twice the first one's time."""
+        is_first = not (tmp_path / "tried").exists()
+        (tmp_path / "tried").touch()
+        time.sleep(1e3 if is_first else 2)
+        return index
+
+    begin(load, patience=Patience(0.9, 1e3))
+    pool._longest_silence = pool._slots[0].handle.longest_silence = 0
     waits.clear()
-    assert [batch.item() for batch in pool.request([[3]])] == [3]
-    assert waits and all("used no CPU" in incident for incident in pool.take_incidents())
+    batches = pool.request([[3]])
+    assert [batch.item() for batch in batches] == [3]
+    assert waits and batches.was_interrupted()
+    assert "used no CPU" in pool.take_incidents()[0]
 
 
 def test_an_error_that_only_a_used_process_has_is_none(pool, begin):
@@ -149,7 +160,6 @@ def test_a_batch_that_kills_every_process_is_an_error(pool, begin, monkeypatch):
 
 
 def test_a_waiting_worker_shows_its_supervisor_no_job(tmp_path):
-
     (tmp_path / "page").write_bytes(bytes(PAGE_BYTES))
     with (
         (tmp_path / "page").open("r+b") as page,
@@ -164,14 +174,26 @@ def test_a_waiting_worker_shows_its_supervisor_no_job(tmp_path):
 
 def test_tables_in_a_file_are_refused_by_a_full_disk_and_leave_nothing(tmp_path, monkeypatch):
     """macOS keeps them so."""
-    create = partial(tables._create_file, 3_000_000, tmp_path)
-    path, keeper = create()
-    assert Path(path).read_bytes() == bytes(3_000_000)
-    del keeper
+    owner = Tables(Layout([], 1), None)
+    assert Path(tables._create_file(3_000_000, tmp_path, owner)).read_bytes() == bytes(3_000_000)
+    del owner
     assert not list(tmp_path.iterdir())
-    monkeypatch.setattr(tables.spool, "write", lambda *parts: False)
+    monkeypatch.setattr(tables.files, "write", lambda *parts: False)
     with pytest.raises(OSError, match="has no room for the data set"):
-        create()
+        tables._create_file(3_000_000, tmp_path, tables)
+
+
+def test_a_message_that_is_cut_off_anywhere_means_that_the_process_has_ended():
+    pipe, sent = io.BytesIO(), [messages.ALIVE, messages.Loaded(bytearray(b"x" * 99))]
+    for message in sent:
+        messages.send(pipe, message)
+    for length in range(len(whole := pipe.getvalue()) + 1):
+        reader, received = io.BufferedReader(io.BytesIO(whole[:length])), []
+        with pytest.raises(EOFError):
+            while True:
+                received.append(messages.receive(reader))
+        assert received == sent[: len(received)]
+        assert (received == sent) == (length == len(whole))
 
 
 def test_pinning_keeps_the_order_and_calls_a_batchs_own_method():

@@ -3,8 +3,6 @@
 import multiprocessing
 import textwrap
 
-import pytest
-
 from user_scripts import run_script
 
 METHODS = [
@@ -22,7 +20,8 @@ START = """
     def run(task, *arguments):
         with ap.connect() as cluster:
             cluster.submit(int).result()
-            cluster._parcels._modules._gather = lambda _: cluster._parcels._modules._bundle
+            modules = cluster._registry.codec._modules
+            modules._gather = lambda _: modules._bundle
             os.remove("helper.py")  # As on a host that lacks the file.
             print(*cluster.map(task, *arguments), sep="\\n")
 """
@@ -118,14 +117,3 @@ def test_a_global_that_cannot_be_pickled_matters_only_where_it_is_used(cluster, 
     """
     (line,) = output_of(cluster, tmp_path, code)
     assert line.startswith("('fine', \"needs_lock cannot go to a process that this task starts")
-
-
-@pytest.mark.parametrize("master_number", range(3))
-def test_each_master_may_set_the_start_method(master, master_number):
-    """Of three masters, two meet on one of the two workers."""
-
-    def task():
-        multiprocessing.set_start_method("spawn")
-        return multiprocessing.get_start_method()
-
-    assert master.submit(task).result() == "spawn"

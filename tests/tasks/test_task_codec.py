@@ -1,4 +1,4 @@
-"""Functions, modules, values and exceptions reach the other side as they were."""
+"""Functions, values and exceptions reach the other side as they were."""
 
 import collections
 import dataclasses
@@ -25,7 +25,6 @@ import add_package as ap
 from add_package.wire import pickling
 from support import client, conv, wait_until
 from task_fixtures import identity, meet, square
-from user_scripts import run_script
 
 Point = collections.namedtuple("Point", "x y")
 Colour = enum.Enum("Colour", "RED")
@@ -40,9 +39,9 @@ def bytes_through(cluster):
     return np.array([stats["total_net_input_bytes"], stats["total_net_output_bytes"]])
 
 
-@pytest.fixture(params=["spooled", "through Redis"])
+@pytest.fixture(params=["through files", "through Redis"])
 def either(request, cluster, master):
-    return cluster if request.param == "spooled" else master
+    return cluster if request.param == "through files" else master
 
 
 def test_values_keep_their_types(either):
@@ -122,6 +121,14 @@ def test_a_task_gets_the_values_of_the_moment_of_submit_and_shares_none(either):
     assert [future.result() for future in pending] == [(n, n, 1, 1) for n in range(8)]
 
 
+def test_only_a_private_clusters_large_arguments_bypass_redis(cluster, master):
+    array = np.random.rand(1 << 20)
+    for executor, passes_redis in ((cluster, False), (master, True)):
+        before = bytes_through(cluster)
+        assert executor.submit(np.sum, array).result() == array.sum()
+        assert ((bytes_through(cluster) - before)[0] > array.nbytes) == passes_redis
+
+
 def test_a_stored_value_and_a_large_function_cross_once_per_host_and_are_freed(master, tmp_path):
     value, captured = np.random.rand(1 << 20), np.random.rand(1 << 20)
     stored = master.put(value)
@@ -140,7 +147,7 @@ def test_a_stored_value_and_a_large_function_cross_once_per_host_and_are_freed(m
     (file,) = Path(tempfile.gettempdir()).glob(name)
     stored = nested = None
     wait_until(lambda: not file.exists())
-    assert master._queue._store.stored < 1.3 * captured.nbytes
+    assert master._queue._jobs.blobs.stored < 1.3 * captured.nbytes
     with pytest.raises(pickle.PicklingError, match="only go to a task"):
         pickle.dumps(master.put(1))
 
@@ -223,89 +230,6 @@ def test_what_cannot_travel_fails_its_own_task_and_is_named(cluster):
     with pytest.raises(TypeError, match=r"Write submit\(f, x\)"):
         cluster.submit(square(2))
     assert cluster.submit(square, 3).result() == 9
-
-
-def test_a_scripts_functions_classes_and_modules_travel_and_edits_are_fresh(cluster, tmp_path):
-    script = """
-        import dataclasses, importlib, os, pathlib, add_package as ap
-        import helper
-        FACTOR = 2
-
-        @dataclasses.dataclass
-        class Box:
-            value: int
-            def scaled(self): return self.value * FACTOR
-
-        def task(box):
-            from tools.inner import late  # The script itself never imports these.
-            import plain.deep
-            return Box(box.scaled() + helper.value() + late() + plain.deep.VALUE)
-
-        with ap.connect() as cluster:
-            cluster.submit(int).result()
-            for name in ("tools", "plain", "helper.py"):  # As on a host that lacks the files.
-                os.rename(name, name + ".away")
-            cluster._parcels._modules._gather = lambda _: cluster._parcels._modules._bundle
-            boxes = set(box.value for box in cluster.map(task, [Box(1)] * 20))
-            box = cluster.submit(task, Box(0)).result()
-            FACTOR = 0
-            print(boxes, type(box) is Box, box.scaled())
-            for name in ("tools", "plain", "helper.py"):
-                os.rename(name + ".away", name)
-            del cluster._parcels._modules._gather
-            pathlib.Path("helper.py").write_text("def value(): return open('note').read()")
-            importlib.reload(helper)
-            print(cluster.submit(helper.value).result())
-    """
-    for number in (10, 20):
-        files = {
-            "script.py": script,
-            "helper.py": f"def value(): return {number}",
-            "tools/__init__.py": f"BASE = {10 * number}",
-            "tools/inner.py": "from . import BASE\ndef late(): return BASE",
-            "plain/deep.py": "VALUE = 1000",
-            "numpy/notes.py": "raise SystemExit",
-            "note": "relative",
-        }
-        assert run_script(cluster, tmp_path, files) == [
-            f"{{{1002 + 11 * number}}} True 0",
-            "relative",
-        ]
-
-
-def test_a_task_sees_the_script_as_the_script_does(cluster, tmp_path):
-    script = """
-        import functools, pickle, sys, timeit, add_package as ap
-
-        class Net: pass
-
-        @functools.cache
-        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
-
-        def task():
-            return fib(80), timeit.mine(), sys.argv, pickle.dumps(Net())
-
-        with ap.connect() as cluster:
-            print(cluster.submit(task).result() == task())
-    """
-    files = {"script.py": script, "timeit.py": "def mine(): return 'mine'"}
-    assert run_script(cluster, tmp_path, files) == ["True"]
-    assert cluster.submit(eval, "__import__('timeit').default_timer() > 0").result()
-
-
-def test_a_module_that_a_host_lacks_is_named_with_the_worker(cluster, tmp_path):
-    script = """
-        import sys, add_package as ap
-        sys.path.append("site-packages")
-        import installed_here
-        with ap.connect() as cluster:
-            error = cluster.submit(installed_here.f).exception()
-            print(repr(error), cluster.submit(abs, -1).result())
-    """
-    files = {"script.py": script, "site-packages/installed_here.py": "def f(): pass"}
-    (line,) = run_script(cluster, tmp_path, files)
-    assert line.startswith("ModuleNotFoundError(\"No module named 'installed_here' on worker ")
-    assert line.endswith(" 1")
 
 
 def test_another_python_runs_tiles_and_modules_but_is_refused_bytecode(

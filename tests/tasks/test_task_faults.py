@@ -104,18 +104,18 @@ def test_a_task_that_kills_every_worker_or_exhausts_memory_fails_alone(cluster, 
 
 
 @pytest.mark.parametrize("work", ["tasks", "training"])
-def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, tmp_path, work):
+def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, dealt, tmp_path, work):
     """All three at once, since each takes a lease's time. The last two come back by themselves."""
     with contextlib.closing(Relay(bare._address)) as cable, ThreadPoolExecutor(1) as thread:
         addresses = {"killed": bare._address, "cut": cable.address, "frozen": bare._address}
         hosts = {name: join(center, address, name) for name, address in addresses.items()}
         workers = {name: worker_of(bare, name) for name in hosts}
         wait_for_workers(bare, 3)
-        sleepers = family(hosts["frozen"])
+        frozen = family(hosts["frozen"])
         faults = {
             "killed": lambda: for_each(family(hosts["killed"]), psutil.Process.kill),
             "cut": cable.is_connected.clear,
-            "frozen": lambda: [process.suspend() for process in sleepers],
+            "frozen": lambda: [process.suspend() for process in frozen],
         }
         if work == "tasks":
             held = [bare.options(retries=0).submit(hold, tmp_path, name) for name in "abc"]
@@ -135,7 +135,7 @@ def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, tmp_
         wait_until(lambda: [worker.host for worker in bare.workers()] == ["spare"])
 
         cable.is_connected.set()
-        for process in sleepers:
+        for process in frozen:
             process.resume()
         back = {worker_of(bare, name).pid for name in ("cut", "frozen")}
         wait_until(
@@ -143,7 +143,7 @@ def test_hosts_that_are_killed_cut_off_or_frozen_lose_nothing(bare, center, tmp_
         )
 
 
-def test_tasks_that_outlast_three_leases_or_keep_the_gil_run_once(bare, center, tmp_path):
+def test_tasks_that_outlast_three_leases_or_keep_the_gil_run_once(bare, center, pinned, tmp_path):
     """Meanwhile, a relief worker runs another master's tiles."""
     center.start(
         "worker", "--workers", 2, "--device", "cpu", env={"ADD_PACKAGE_URL": bare._address.url()}
@@ -269,7 +269,9 @@ def test_200_mb_of_tasks_flow_through_a_redis_of_64_mb(own_redis):
     assert own_redis.client.keys() == []
 
 
-def test_without_workers_tasks_warn_then_go_on_or_fail(own_redis, center, monkeypatch, caplog):
+def test_without_workers_tasks_warn_then_go_on_or_fail(
+    own_redis, center, pinned, monkeypatch, caplog
+):
     monkeypatch.setenv("ADD_PACKAGE_WAIT", "4")
     with ap.connect(own_redis.address.url()) as impatient:
         with pytest.raises(ap.NoWorkers, match="has no live worker"):
@@ -300,7 +302,7 @@ time.time, time.time_ns = lambda: seconds() + {0}, lambda: nanoseconds() + {0} *
 """
 
 
-def test_clocks_that_differ_by_an_hour_change_nothing(bare, center, tmp_path):
+def test_clocks_that_differ_by_an_hour_change_nothing(bare, center, dealt, tmp_path):
     for name, offset in (("ahead", 3600), ("behind", -3600)):
         (tmp_path / name).mkdir()
         (tmp_path / name / "sitecustomize.py").write_text(CLOCK.format(offset))
