@@ -1,21 +1,15 @@
-"""`train_epoch`: copies of a model, averaged as they go. A worker's part is in `worker/copies`.
+"""Data-parallel training over slow links: local SGD with compressed, asynchronous averaging.
 
-epoch            the call: the plain loop, or its first steps and then the workers
-checks           what is refused
-spreading        an epoch of rounds
-attendance       who has a copy, and what a fault leads to
-briefing         the job for one round
-team             the copies of one model, from one call to the next
-partner          one copy, as the master knows it
-tally            the loss, the shares and the progress bar
-pacing           whether spreading pays; how long a round is, and how much it sends
-merging          the merged weights
-buffers          the merged statistics
-batches          the batches that are still to do
-optimizer_state  momentum and the like
-script           the model, loss and optimizer, packed
-data             the data set, packed
-pieces           a pickle, cut so that hosts can keep its parts
-keras_models     how Keras's layers are pickled
-fallback         the batches that this computer trains in a worker's place
+Each worker trains a replica of the model on its share of an epoch's batches, one round of about a
+dozen batches at a time. After each round, the master merges the replica's change into the model.
+
+train_epoch        the public function, which runs the plain loop or hands the epoch to the workers
+argument_checks    the arguments that it refuses
+coordinator/       the master's side
+replica/           a worker's side
+messages           what the two sides send each other
+delta_compression  quantization and top-k sparsification of changes to the weights
+train_step         one optimizer step, and the weights as one vector
+optimizer_state    an optimizer's state for each parameter, such as its momentum
+param_groups       the settings and the state in an optimizer's `param_groups`
 """

@@ -15,9 +15,10 @@ _CALL = "The call is train_epoch(model, loader, loss_fn, optimizer)."
 _OWN_LOOP = "keep your own loop and use ap.distribute(model)"
 
 
-def check(
+def check_arguments(
     model: Any, loader: Any, loss_fn: Any, optimizer: Any, cluster: Any, scheduler: Any
 ) -> None:
+    """Raises `BadType` or `BadOption` for the first argument that `train_epoch` cannot use."""
     if not isinstance(model, nn.Module):
         raise BadType(f"model is {kind_of(model)}, not an nn.Module. {_CALL}")
     _check_loader(loader)
@@ -66,9 +67,9 @@ def _check_optimizer(optimizer: Any, model: nn.Module, loss_fn: Any) -> None:
         )
     given = {p for group in optimizer.param_groups for p in group["params"]}
     of_loss = set(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else set()
-    if strangers := given - of_loss - set(model.parameters()):
+    if foreign := given - of_loss - set(model.parameters()):
         raise BadOption(
-            f"The optimizer does not belong to the model: {len(strangers)} of its {len(given)} "
+            f"The optimizer does not belong to the model: {len(foreign)} of its {len(given)} "
             "parameters are not the model's. Make it from model.parameters(), after any copying "
             "of the model or replacing of its layers."
         )

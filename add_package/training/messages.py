@@ -1,4 +1,10 @@
-"""What a master and a copy tell each other. Both are pickled, inside signed jobs."""
+"""The messages between a master and a replica.
+
+    master --- RoundJob, which names a pickled RoundRequest -------------> worker
+           <-- RoundDone with a pickled RoundReport, or RoundFailed -----
+
+A set of a data set's blocks is an int with one bit for each block.
+"""
 
 from typing import Any, Literal, NamedTuple
 
@@ -9,83 +15,98 @@ from add_package.data.loader_handle import Patience
 from add_package.data.source import Options
 from add_package.data.tables import Table
 from add_package.storage.disk_cache import Pieces
-from add_package.training.delta_compression import Change
+from add_package.training.delta_compression import Delta
+from add_package.training.param_groups import GroupValues
 from add_package.wire.blob import Ref
 
-# Of each parameter group: its learning rate and so on, as far as a scheduler has changed them.
-Settings = list[dict[str, Any]]
 
+class DatasetDescription(NamedTuple):
+    """A data set and its loader's options. The rows of its tables follow in blocks."""
 
-class Data(NamedTuple):
-    # The data set with its `collate_fn` and `worker_init_fn`, without the tables.
+    # The pickle of the data set, its `collate_fn` and its `worker_init_fn`, without the tables.
     pieces: Pieces
     tables: list[Table]
-    blocks: int
-    # Of all tables.
+    block_count: int
+    # The digest of all tables, which names their blocks in a host's disk cache.
     digest: bytes
     options: Options
     patience: Patience
 
 
-class Opening(NamedTuple):
-    """An epoch's model, loss and optimizer. The trained weights are not in it."""
+class EpochSetup(NamedTuple):
+    """What a replica gets with its first round of each epoch."""
 
-    script: Pieces
-    # None where the copy's own is still right.
-    data: Data | None
+    # The pickle of the model, the loss and the optimizer, without the trained weights.
+    model: Pieces
+    # None if the replica already has this data set.
+    data: DatasetDescription | None
     has_loader_processes: bool
+    # None if the replica keeps its own.
     optimizer_state: dict[int, Any] | None
     seed: int
     autocast: Any
     precision: tuple[Any, ...]
-    # Variables that libraries read when they are imported.
+    # The variables that libraries read when they are imported.
     environment: dict[str, str]
-    may_reorder_memory: bool
-    # Of the change that the copy has not sent yet.
-    forget: bool
+    may_use_channels_last: bool
+    # Whether the replica undoes the part of its change that it has not sent yet.
+    discard_residual: bool
 
 
-class Order(NamedTuple):
-    opening: Opening | None
-    # Towards the merged weights.
-    pull: Change | None
-    # Each with the indices of its samples.
-    batches: list[tuple[Any, Settings]]
-    # By number.
+class RoundRequest(NamedTuple):
+    """What a replica is to do in one round."""
+
+    setup: EpochSetup | None
+    # What it first adds to its weights, to move them towards the merged ones.
+    pull: Delta | None
+    # For each batch, the packed indices of its samples, and its learning rates.
+    batches: list[tuple[Any, GroupValues]]
+    # Blocks of the data set, by number.
     blocks: dict[int, bytes]
-    # The bytes that its change may take.
+    # The bytes that the delta in its report may take.
     budget: float
-    # For one copy, after its epoch.
-    wants_constants: bool
+    # Whether the report should have a `FinalState`, and that in turn the optimizer's state.
+    is_final: bool
     wants_optimizer_state: bool
 
 
-class Report(NamedTuple):
-    # The first so many of its batches. Fewer than all if it needed rows that had not arrived.
-    batches: int
-    samples: int
-    loss_sum: float
-    change: Change | None
-    # By their place in `buffers()`: those that training changes.
-    buffers: dict[int, Any]
-    seconds_per_batch: float
-    # Since its previous round.
-    idle_seconds: float
-    # One bit per block: those that it has, and those in its host's stock.
-    blocks: int
-    stocked_blocks: int
-    # By their place in the script: those that are no buffers, and that training changed all the
-    # same, such as a moving average of the weights.
+class FinalState(NamedTuple):
+    """What training has changed that cannot be averaged. One replica sends it after each epoch."""
+
+    # Tensors that are neither trained nor buffers, such as a moving average of the weights, by
+    # their index in `ModelPayload.constants`.
     constants: dict[int, Any]
-    # What training changed in the optimizer's `param_groups`, such as a count of steps.
-    groups: Settings
-    # The names of the Python objects that training changed, and that cannot go back.
+    # Values in the optimizer's `param_groups`, such as a count of steps.
+    groups: GroupValues
+    # The names of the Python objects that have changed, and that cannot go back to the master.
     side_effects: list[str]
     optimizer_state: dict[int, Any] | None
 
 
+class RoundReport(NamedTuple):
+    """What a replica has done in one round."""
+
+    # It trained the first so many batches. That is not all if it needed rows that had not arrived.
+    batches: int
+    samples: int
+    loss_sum: float
+    delta: Delta | None
+    # The buffers that this epoch has changed, by their index in `TrainStep.buffers`.
+    buffers: dict[int, Any]
+    seconds_per_batch: float
+    # How long it waited for this round.
+    idle_seconds: float
+    # The blocks that it has, and those that it found in its host's disk cache.
+    blocks: int
+    cached_blocks: int
+    final: FinalState | None
+
+
 def pack_indices(indices: Any) -> tuple[Any, str | None]:
-    """Of one batch. On a slow link they would be a tenth of the traffic."""
+    """Returns a batch's indices in the narrowest integer type, if they are plain integers.
+
+    On a slow link, they would otherwise be a tenth of the traffic.
+    """
     if type(indices) is list and set(map(type, indices)) == {int} and min(indices) >= 0:
         array = numpy.array(indices, numpy.min_scalar_type(max(indices)))
         if not array.dtype.hasobject:
@@ -94,12 +115,13 @@ def pack_indices(indices: Any) -> tuple[Any, str | None]:
 
 
 def unpack_indices(packed: tuple[Any, str | None]) -> Any:
+    """Undoes `pack_indices`."""
     indices, dtype = packed
     return numpy.frombuffer(indices, dtype).tolist() if dtype else indices
 
 
 class RoundDone(Result, frozen=True):
-    """The round has run. Its payload is a pickled `Report`."""
+    """The round has run. Its payload is a pickled `RoundReport`."""
 
     # What became of the loader processes that the worker had to replace.
     incidents: list[str]
@@ -122,13 +144,13 @@ class RoundJob(Job, frozen=True):
     worker: str
     replica: bytes
     serial: int
-    # A pickled `Order`, and the sources of the user's own modules.
-    order: Ref
+    # A pickled `RoundRequest`, and the sources of the user's own modules.
+    request: Ref
     modules: Ref
     # Whether the replica has trained, and so is worth waiting for.
     has_trained: bool
 
     @property
     def policy(self) -> Policy:
-        """No other worker has the replica. One that steals the job only says that it is lost."""
+        """Pins a replica's rounds to its worker. Another could only say that it is lost."""
         return Policy(may_be_stolen=not self.has_trained, may_be_raced=False, replays=0)

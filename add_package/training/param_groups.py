@@ -1,4 +1,4 @@
-"""An optimizer's `param_groups`: the master's settings, and the state that some keep there.
+"""An optimizer's `param_groups`, which hold the master's settings and sometimes state as well.
 
 Schedule-Free counts its steps in them, and Prodigy keeps its estimate of the step size.
 """
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from add_package.training.messages import Settings
+# For each parameter group, some of its values by name: its learning rate, for example.
+GroupValues = list[dict[str, Any]]
 
 
-def snapshot(optimizer: Optimizer) -> Settings:
+def snapshot(optimizer: Optimizer) -> GroupValues:
     """Returns the groups' values in a form that `==` compares, and that stays as it is."""
     return [
         {name: _comparable(value) for name, value in group.items() if name != "params"}
@@ -29,7 +30,7 @@ def _comparable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def differences(before: Settings, after: Settings) -> set[tuple[int, str]]:
+def differences(before: GroupValues, after: GroupValues) -> set[tuple[int, str]]:
     """Returns the group and the name of each value that is new or has changed."""
     return {
         (number, name)
@@ -39,8 +40,8 @@ def differences(before: Settings, after: Settings) -> set[tuple[int, str]]:
     }
 
 
-def update(optimizer: Optimizer, values: Settings) -> None:
-    """A tensor stays on the device of the one that it replaces."""
+def update(optimizer: Optimizer, values: GroupValues) -> None:
+    """Sets values in the groups. A tensor goes to the device of the one that it replaces."""
     for group, new in zip(optimizer.param_groups, values, strict=False):
         for name, value in new.items():
             old = group.get(name)
@@ -48,30 +49,23 @@ def update(optimizer: Optimizer, values: Settings) -> None:
             group[name] = value.to(old.device) if are_tensors else value  # type: ignore[union-attr]
 
 
-def load_state(optimizer: Optimizer, state: dict[int, Any]) -> None:
-    """The groups stay the objects that a scheduler or a wrapped optimizer knows."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    optimizer.param_groups = groups
-
-
-class Groups:
-    """Tells a copy's own changes to its groups from those of the master."""
+class GroupTracker:
+    """Tells a replica's own changes to its groups from those of the master."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._masters = optimizer, snapshot(optimizer)
+        self._optimizer, self._from_master = optimizer, snapshot(optimizer)
 
-    def apply(self, settings: Settings) -> None:
-        """Applies only what the master has changed, so that the copy's own changes last."""
+    def apply(self, settings: GroupValues) -> None:
+        """Applies only what the master has changed, so that the replica's own changes last."""
         groups = self._optimizer.param_groups
-        for group, masters, values in zip(groups, self._masters, settings, strict=False):
+        for group, known, values in zip(groups, self._from_master, settings, strict=False):
             for name, value in values.items():
-                if name not in masters or masters[name] != _comparable(value):
-                    group[name], masters[name] = value, _comparable(value)
+                if name not in known or known[name] != _comparable(value):
+                    group[name], known[name] = value, _comparable(value)
 
-    def own(self) -> Settings:
-        """Returns the values that training on this copy has changed."""
-        changed = differences(self._masters, snapshot(self._optimizer))
+    def own_changes(self) -> GroupValues:
+        """Returns the values that training on this replica has changed."""
+        changed = differences(self._from_master, snapshot(self._optimizer))
         return [
             {name: value for name, value in group.items() if (number, name) in changed}
             for number, group in enumerate(self._optimizer.param_groups)

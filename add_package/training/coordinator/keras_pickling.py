@@ -4,7 +4,6 @@ Keras's own pickle is a saved model, from which it builds new weights that no op
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from add_package.data import rng
@@ -17,28 +16,32 @@ def environment() -> dict[str, str]:
     return {"KERAS_BACKEND": config.backend()} if config else {}
 
 
+class LayerContents:
+    """Marks a place in the pickle where the layers before it get their attributes."""
+
+
 class KerasPickler:
-    """A layer is first pickled empty. A later `filling` then fills them all: following
-    a deep model from each layer to the next would exceed Python's recursion limit."""
+    """Pickles each layer empty at first, and fills them all at the next `LayerContents`.
+
+    Following a deep model from each layer to the next would exceed Python's recursion limit.
+    """
 
     def __init__(self) -> None:
         self._empty: list[Any] = []
 
-    def filling(self) -> object:
-        """Returns something to pickle after the layers."""
-        return _Filling(self._reduce_filling)
-
-    def _reduce_filling(self) -> Any:
+    def _reduce_contents(self) -> Any:
         layers, self._empty = self._empty, []
         if not layers:
             return tuple, ()
         config = sys.modules["keras"].config
         # Their attributes may hold further layers, which are known once those are pickled.
-        return _fill_layers, ([(x, vars(x)) for x in layers], config.floatx(), self.filling())
+        return _fill_layers, ([(x, vars(x)) for x in layers], config.floatx(), LayerContents())
 
     def reduce(self, item: Any) -> Any:
         """Answers as `__reduce__` would, or with NotImplemented."""
         kind = type(item)
+        if kind is LayerContents:
+            return self._reduce_contents()
         if not any(base.__module__.startswith("keras.") for base in kind.__mro__):
             return NotImplemented
         if getattr(kind.__reduce__, "__module__", "").startswith("keras."):
@@ -56,14 +59,6 @@ class KerasPickler:
         return NotImplemented
 
 
-class _Filling:
-    def __init__(self, reduce: Callable[[], Any]) -> None:
-        self._reduce = reduce
-
-    def __reduce__(self) -> Any:
-        return self._reduce()
-
-
 def _fill_layers(layers: list[tuple[Any, dict[str, Any]]], floatx: str, later: object) -> None:
     sys.modules["keras"].config.set_floatx(floatx)
     for layer, attributes in layers:
@@ -78,7 +73,7 @@ def _fill_container(container: Any, state: tuple[Any, list[Any], dict[str, Any]]
 
 
 def _fill_seed_generator(generator: Any, attributes: dict[str, Any]) -> None:
-    """Gives each copy its own dropout masks. Generators that were equal stay equal."""
+    """Gives each replica its own dropout masks. Generators that were equal stay equal."""
     vars(generator).update(attributes)
     state = generator.state.value.detach()
     state[0] = rng.seed_of_stream(int(state[0])) % 2**31

@@ -1,32 +1,30 @@
-"""Trains on this computer the batches that were meant for the workers."""
+"""Trains on the master the batches that were meant for the workers."""
 
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from add_package.training import param_groups
 from add_package.training.coordinator.batch_queue import Batch
 from add_package.training.coordinator.metrics import EpochMetrics
 from add_package.training.train_step import TrainStep
 
 
-class Fallback:
+class LocalFallback:
+    """Loads batches from the `BatchQueue` as the user's loader would, and trains them."""
+
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        stepper: TrainStep,
-        tally: EpochMetrics,
-        *,
-        is_scheduled: bool,
+        self, loader: DataLoader[Any], step: TrainStep, metrics: EpochMetrics, is_scheduled: bool
     ) -> None:
-        """`is_scheduled` if a scheduler has gone past these batches, and changed the optimizer."""
-        self._stepper, self._tally, self._is_scheduled = stepper, tally, is_scheduled
+        """`is_scheduled` says that a scheduler has moved the optimizer on past these batches."""
+        self._train_step, self._metrics, self._is_scheduled = step, metrics, is_scheduled
         # How many batches keep the loader's processes busy.
         self.width = max(loader.num_workers, 1)
         self._indices: list[Any] = []
         sampling: dict[str, Any] = {"batch_sampler": self._indices}
         if loader.batch_sampler is None:
             sampling = {"sampler": self._indices, "batch_size": None}
-        # It loads as the user's does: a data set may need its `worker_init_fn`.
+        # It has the user's options, because a data set may need its `worker_init_fn`.
         self._loader = DataLoader(
             loader.dataset,
             **sampling,
@@ -42,18 +40,18 @@ class Fallback:
         )
 
     def train(self, batches: list[Batch]) -> None:
+        """Trains each batch with its own settings, and then restores the scheduler's latest."""
+        optimizer = self._train_step.optimizer
         self._indices[:] = [batch.indices for batch in batches]
         for loaded, batch in zip(self._loader, batches, strict=True):
-            groups = self._stepper.optimizer.param_groups
-            pairs = list(zip(groups, batch.settings, strict=True)) if self._is_scheduled else []
+            settings = batch.settings if self._is_scheduled else []
+            pairs = zip(optimizer.param_groups, settings, strict=False)
             latest = [{name: group[name] for name in values} for group, values in pairs]
-            for group, values in pairs:
-                group.update(values)
+            param_groups.update(optimizer, settings)
             try:
-                self._tally.add_step(*self._stepper.step(loaded))
+                self._metrics.add_step(*self._train_step.run(loaded))
             finally:
-                for (group, _), values in zip(pairs, latest, strict=True):
-                    group.update(values)
+                param_groups.update(optimizer, latest)
 
     def close(self) -> None:
         """Ends the loader's processes, which a traceback would otherwise keep."""

@@ -1,142 +1,146 @@
-"""Who has a copy during one epoch.
+"""Decides which workers have a replica during one epoch.
 
-Anything irregular has one remedy. The copy is dropped and its batches go back, and its worker gets
-a new copy or is left out.
+Every fault has one remedy. The replica is dropped and its batches go back to the queue. Its worker
+then gets a new replica, or is left out of the epoch.
 """
 
 import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
 
 from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, WorkerLost
-from add_package.planning.profiler import WorkerProfile
-from add_package.training.coordinator.batch_queue import Batches
-from add_package.training.coordinator.replica_group import ReplicaGroup
+from add_package.training.coordinator.batch_queue import BatchQueue
+from add_package.training.coordinator.epoch_planner import EpochPlanner
 from add_package.training.coordinator.replica_handle import ReplicaHandle
-from add_package.training.coordinator.round_sizing import Work
+from add_package.training.coordinator.round_sizing import Workload
+from add_package.training.coordinator.training_policy import current_policy
+from add_package.training.messages import RoundFailed
 
 log = logging.getLogger(__name__)
 
-# How often a worker may lose its copy, and how often copies may diverge.
-_MAX_LOSSES = _MAX_DIVERGENCES = 3
-_RECRUIT_SECONDS = 0.5
-# For how long all copies may be overdue at once. A link that stalls is back sooner than that.
-_STANDSTILL_SECONDS = 30.0
+# How often in an epoch one worker may lose its replica, and how often replicas may diverge. Once
+# or twice may be chance, and each further try sends the weights again.
+_MAX_DROPS = _MAX_DIVERGENCES = 3
+# How often the list of workers is read: soon for one that joins, but not for every round.
+_UPDATE_SECONDS = 0.5
 
 
 class Membership:
-    def __init__(self, team: ReplicaGroup, batches: Batches, work: Work) -> None:
-        self._team, self._batches, self._work = team, batches, work
-        # Worker ids, and hosts.
+    """Adds a replica for each worker that can hold one, and drops those that fail or are late."""
+
+    def __init__(self, planner: EpochPlanner, batches: BatchQueue, workload: Workload) -> None:
+        self._planner, self._group = planner, planner.group
+        self.batches, self._workload = batches, workload
+        # The ids of workers, and the names of hosts.
         self._left_out: set[str] = set()
-        # By worker name.
-        self.losses: Counter[str] = Counter()
-        # Whether a fault has cost time, though no copy.
-        self.was_disturbed = False
-        self._divergences, self._next_recruiting = 0, 0.0
+        # By worker name, which a restart keeps.
+        self._drops: Counter[str] = Counter()
+        # Whether a fault has cost this epoch time.
+        self.had_fault = False
+        self._divergences, self._next_update = 0, 0.0
 
-    def recruit(self) -> None:
-        team = self._team
-        if team.partners and time.monotonic() < self._next_recruiting:
+    def update(self) -> None:
+        """Drops the replicas whose workers are gone, and adds one for each worker without."""
+        group = self._group
+        if group.replicas and time.monotonic() < self._next_update:
             return
-        self._next_recruiting = time.monotonic() + _RECRUIT_SECONDS
-        live = {worker.id for worker in team.master.workers}
-        for partner in [partner for key, partner in team.partners.items() if key not in live]:
-            self.lose(partner)
-        for member, step in team.candidates(self._work).items():
-            if member.id not in team.partners and self._is_welcome(member):
-                team.partners[member.id] = ReplicaHandle(member, team.merged.weights, step)
+        self._next_update = time.monotonic() + _UPDATE_SECONDS
+        live = {worker.id for worker in group.transport.workers}
+        for replica in group:
+            if replica.worker.id not in live:
+                self.drop(replica)
+        for worker, seconds in self._planner.candidates(self._workload).items():
+            is_out = {worker.id, worker.host} & self._left_out
+            if not (
+                is_out or worker.id in group.replicas or self._drops[worker.name] >= _MAX_DROPS
+            ):
+                group.replicas[worker.id] = ReplicaHandle(worker, group.outer.weights, seconds)
 
-    def _is_welcome(self, member: WorkerProfile) -> bool:
-        is_left_out = {member.id, member.host} & self._left_out
-        return not is_left_out and self.losses[member.name] < _MAX_LOSSES
+    def handle_failure(self, replica: ReplicaHandle, failure: Error | RoundFailed) -> None:
+        """Deals with a round that failed, as the transport or the worker reports it."""
+        group = self._group
+        match failure:
+            case NoWorkers() | RedisUnavailable():
+                log.warning("train_epoch: %s This computer does the rest of the epoch.", failure)
+                self._left_out |= {worker.id for worker in group.transport.workers}
+                for other in group:
+                    self.drop(other)
+            case WorkerLost():
+                group.may_use_channels_last = False  # A kernel for that layout may have crashed.
+                group.warnings.warn_once(f"crash {replica.worker.name}", str(failure))
+                self.drop(replica)
+            case WorkerError():
+                self._leave_out(replica, str(failure).strip().splitlines()[-1])
+            case Error():
+                raise failure
+            case RoundFailed(cause="files", text=text):
+                advice = "Put the data set's files at the same path there."
+                self._leave_out(replica, f"it lacks a file. {text}. {advice}", whole_host=True)
+            case RoundFailed(cause="error", text=text):
+                self._leave_out(replica, f"{text}. `add-package logs` has the traceback.")
+            case RoundFailed(cause="diverged"):
+                self._handle_divergence(replica)
+            case _:
+                self.drop(replica)
 
-    def heed_error(self, partner: ReplicaHandle, error: Error) -> None:
-        """Of the queue."""
-        team = self._team
-        if isinstance(error, NoWorkers | RedisUnavailable):
-            log.warning("train_epoch: %s This computer does the rest of the epoch.", error)
-            self._left_out |= {worker.id for worker in team.master.workers}
-            for other in list(team.partners.values()):
-                self.lose(other)
-        elif isinstance(error, WorkerLost):
-            team.may_reorder_memory = False  # In case it was a kernel for that layout.
-            team.say_once(f"crash {partner.member.name}", f"{error}")
-            self.lose(partner)
-        elif isinstance(error, WorkerError):
-            self._leave_out(partner, str(error).strip().splitlines()[-1])
-        else:
-            raise error
-
-    def heed_trouble(self, partner: ReplicaHandle, trouble: str, text: str) -> None:
-        """That a worker reports."""
-        if trouble == "files":
-            advice = "Put the data set's files at the same path there."
-            self._leave_out(partner, f"it lacks a file. {text}. {advice}", with_its_host=True)
-        elif trouble == "error":
-            self._leave_out(partner, f"{text}. `add-package logs` has the traceback.")
-        elif trouble == "diverged":
-            self._note_divergence(partner)
-        else:
-            self.lose(partner)
-
-    def _note_divergence(self, partner: ReplicaHandle) -> None:
+    def _handle_divergence(self, replica: ReplicaHandle) -> None:
         self._divergences += 1
-        self._team.merged.calm_down()
-        said = f"The copy on {partner.member.name} diverged to NaN or infinity, and was not merged."
+        self._group.outer.restart_warmup()
+        text = f"The copy on {replica.worker.name} diverged to NaN or infinity, and was not merged."
         if self._divergences >= _MAX_DIVERGENCES:
             raise Error(
-                f"{said} That happened {self._divergences} times in this epoch. The model has "
+                f"{text} That happened {self._divergences} times in this epoch. The model has "
                 "the last merged weights. Lower the learning rate, or look for NaN in the data."
             )
-        log.warning("train_epoch: %s It starts again from the merged weights.", said)
-        self.lose(partner)
+        log.warning("train_epoch: %s It starts again from the merged weights.", text)
+        self.drop(replica)
 
-    def give_up_on_stragglers(self) -> None:
-        """Only once others wait: the queue takes ten seconds to notice a closed lid. Or once none
-        has moved for long, as when tasks hold every worker."""
-        partners = list(self._team.partners.values())
-        if all(partner.seconds_overdue > _STANDSTILL_SECONDS for partner in partners):
-            for partner in partners:
-                self._leave_out(partner, "it is busy with other work, or cut off.")
-        elif not self._batches and not all(partner.rounds for partner in partners):
-            for partner in partners:
-                if partner.seconds_overdue > 0 and any(
-                    round_.is_needed for round_ in partner.rounds
-                ):
-                    self._give_up_on(partner)
+    def drop_stragglers(self) -> None:
+        """Drops the overdue replicas that others wait for, or all if none has moved for long.
 
-    def _give_up_on(self, partner: ReplicaHandle) -> None:
-        if seconds := partner.loader_seconds:
+        The transport takes ten seconds to notice a closed lid. None moves if tasks hold every
+        worker.
+        """
+        group, policy = self._group, current_policy()
+        overdue = {replica: replica.seconds_overdue(policy.grace_seconds) for replica in group}
+        if all(seconds > policy.standstill_seconds for seconds in overdue.values()):
+            for replica in group:
+                self._leave_out(replica, "it is busy with other work, or cut off.")
+        elif not self.batches and not all(replica.rounds for replica in group):
+            for replica in group:
+                if overdue[replica] > 0 and any(pending.is_needed for pending in replica.rounds):
+                    self._drop_straggler(replica)
+
+    def _drop_straggler(self, replica: ReplicaHandle) -> None:
+        if seconds := replica.loader_seconds:
             why = f"it or one of its loader processes hangs, and is over {seconds:.0f} s late."
-            self._leave_out(partner, why)
+            self._leave_out(replica, why)
         else:
-            self._left_out.add(partner.member.id)
-            self.lose(partner)
+            self._left_out.add(replica.worker.id)
+            self.drop(replica)
 
-    def heed_incidents(self, partner: ReplicaHandle, incidents: Sequence[str]) -> None:
-        """Names the loader processes that a worker has had to replace."""
+    def report_incidents(self, replica: ReplicaHandle, incidents: list[str]) -> None:
+        """Warns of the loader processes that a worker has had to replace."""
         for incident in incidents:
-            self.was_disturbed = True
-            log.warning(
-                "train_epoch: on %s, %s. A new process loads its batches again. "
-                "`add-package logs` has what it printed.",
-                partner.member.name,
-                incident,
+            self.had_fault = True
+            advice = (
+                "A new process loads its batches again. `add-package logs` has what it printed."
             )
+            log.warning("train_epoch: on %s, %s. %s", replica.worker.name, incident, advice)
 
-    def lose(self, partner: ReplicaHandle) -> None:
-        log.info("train_epoch: dropped the copy on %s.", partner.member.name)
-        self.losses[partner.member.name] += 1
-        self._team.drop(partner)
-        for round_ in reversed(partner.rounds):
-            self._batches.give_back(round_.batches)
+    def drop(self, replica: ReplicaHandle) -> None:
+        """Drops a replica, and puts its unfinished batches back in the queue."""
+        log.info("train_epoch: dropped the copy on %s.", replica.worker.name)
+        self.had_fault = True
+        self._drops[replica.worker.name] += 1
+        self._group.drop(replica)
+        self.batches.give_back([batch for pending in replica.rounds for batch in pending.batches])
 
-    def _leave_out(self, partner: ReplicaHandle, why: str, *, with_its_host: bool = False) -> None:
-        member = partner.member
-        self._left_out.add(member.host if with_its_host else member.id)
-        self.lose(partner)
-        name = member.host if with_its_host else member.name
-        self._team.say_once(f"{name} {re.sub('[0-9]+', '', why)}", f"{name} is left out: {why}")
+    def _leave_out(self, replica: ReplicaHandle, why: str, *, whole_host: bool = False) -> None:
+        worker = replica.worker
+        self._left_out.add(worker.host if whole_host else worker.id)
+        self.drop(replica)
+        name = worker.host if whole_host else worker.name
+        topic = f"{name} {re.sub('[0-9]+', '', why)}"  # Another index or pid is no other fault.
+        self._group.warnings.warn_once(topic, f"{name} is left out: {why}")

@@ -1,4 +1,4 @@
-"""The model, loss and optimizer, packed without the weights that are trained."""
+"""Pickles the model, the loss and the optimizer, without the weights that are trained."""
 
 import logging
 import types
@@ -14,46 +14,38 @@ from add_package import torch_compat
 from add_package.data.rng import RngStreams
 from add_package.errors import CannotTravel
 from add_package.training.coordinator import pickle_pieces
-from add_package.training.coordinator.keras_pickling import KerasPickler
-from add_package.training.train_step import TrainStep, buffers_of
+from add_package.training.coordinator.data_payload import DataPayload
+from add_package.training.coordinator.keras_pickling import KerasPickler, LayerContents
+from add_package.training.train_step import TrainStep
 from add_package.wire import pickling, reducers
 
 log = logging.getLogger(__name__)
 
 
-def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    groups = optimizer.param_groups
-    return list(dict.fromkeys(p for group in groups for p in group["params"] if p.requires_grad))
-
-
 class ModelPayload:
-    def __init__(self, stepper: TrainStep, data_streams: RngStreams | None = None) -> None:
-        """Every tensor is a numbered slot, which a worker fills on its own device.
+    """A model as it travels. Each tensor is a numbered slot, which a worker fills on its device."""
 
-        `data_streams` are the generators of a data set that is loaded in the model's process.
-        """
-        trained = trained_parameters(stepper.optimizer)
-        # As they are now: the master may train on while they travel.
-        live = buffers_of(stepper.model, stepper.loss_fn)
+    def __init__(self, train_step: TrainStep, data: DataPayload) -> None:
+        """The model's generators may be tied to those of `data`, if one process runs both."""
+        trained, live = train_step.trained_parameters(), train_step.buffers()
+        # These are the buffers as they are now. The master may train on while they travel.
         self.buffers = [buffer.detach().clone() for buffer in live]
         frozen = dict(zip(map(id, live), self.buffers, strict=True))
-        skeleton = _Skeleton(stepper, trained, data_streams, by_attributes=False)
-        if not skeleton.has_all([*trained, *live]):
+        data_streams = None if data.options.num_workers else data.streams
+        skeleton = _Skeleton(train_step, data_streams, by_attributes=False)
+        if not skeleton.in_model.issuperset(map(id, [*trained, *live])):
             # A pickle of the model's own making leaves tensors out, or makes new ones.
             try:
-                skeleton = _Skeleton(stepper, trained, data_streams, by_attributes=True)
-            except CannotTravel as error:  # A copy that lacks its weights says so.
+                skeleton = _Skeleton(train_step, data_streams, by_attributes=True)
+            except CannotTravel as error:  # A replica that lacks its weights says so.
                 log.info("train_epoch: the model cannot travel by its attributes. %s", error)
-        # All other tensors: buffers, frozen weights, and those of hooks.
-        self.constants = skeleton.constants
+        # These are all tensors that are not trained: buffers, frozen weights, and those of hooks.
+        self.constants, self.has_bytecode = skeleton.constants, skeleton.pickled.has_bytecode
+        # A data set that starts on a part of its tables is made anew, and would fall out of step.
+        data.may_start_early &= not skeleton.streams.follows_earlier
         forms = [(tuple(parameter.shape), parameter.dtype) for parameter in trained]
-        whole = (
-            bytearray().join(skeleton.pickled.buffers),
-            forms,
-            [frozen.get(id(c), c) for c in self.constants],
-        )
-        self.has_bytecode = skeleton.pickled.has_bytecode
-        self.draws_with_data = skeleton.streams.follows_earlier
+        constants = [frozen.get(id(tensor), tensor) for tensor in self.constants]
+        whole = bytearray().join(skeleton.pickled.buffers), forms, constants
         self.pieces, self.blobs = pickle_pieces.cut(pickle_pieces.pickled(whole, "The model"))
 
 
@@ -64,31 +56,21 @@ class _EndOfModel:
 class _Skeleton:
     """The pickle of everything but the tensors."""
 
-    def __init__(
-        self,
-        stepper: TrainStep,
-        trained: list[torch.Tensor],
-        data_streams: RngStreams | None,
-        *,
-        by_attributes: bool,
-    ) -> None:
+    def __init__(self, step: TrainStep, data_streams: RngStreams | None, *, by_attributes: bool):
         """`by_attributes` ignores the ways in which the user's modules want to be pickled."""
-        self._optimizer, self._by_attributes = stepper.optimizer, by_attributes
+        trained = step.trained_parameters()
+        self._optimizer, self._by_attributes = step.optimizer, by_attributes
         self._slots = {id(parameter): slot for slot, parameter in enumerate(trained)}
         self._keras, self.streams = KerasPickler(), RngStreams(data_streams)
         self.constants: list[torch.Tensor] = []
         self._met: set[int] = set()
-        self._in_model: set[int] = set()
+        # The ids of the tensors that the pickle of the model and the loss refers to.
+        self.in_model: set[int] = set()
         hooks = [torch_compat.gradient_hooks(parameter) for parameter in trained]
-        model = stepper.model, stepper.loss_fn, self._keras.filling(), _EndOfModel()
-        parts = model, stepper.optimizer, hooks, self._keras.filling()
-        self.pickled = pickle_pieces.pickled(
-            parts, "The model, its loss or its optimizer", self._reduce
-        )
-
-    def has_all(self, tensors: list[torch.Tensor]) -> bool:
-        """Whether the pickle of the model and the loss refers to these very tensors."""
-        return self._in_model.issuperset(map(id, tensors))
+        model = step.model, step.loss_fn, LayerContents(), _EndOfModel()
+        parts = model, step.optimizer, hooks, LayerContents()
+        what = "The model, its loss or its optimizer"
+        self.pickled = pickle_pieces.pickled(parts, what, self._reduce)
 
     def _reduce(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -98,7 +80,7 @@ class _Skeleton:
                 self.constants.append(item)
             return pickling.left_out, (self._slots[id(item)],)
         if isinstance(item, _EndOfModel):
-            self._in_model = set(self._met)
+            self.in_model = set(self._met)
             return tuple, ()
         if item is self._optimizer:
             # Its own pickle would lose its hooks.
@@ -122,7 +104,7 @@ class _Skeleton:
 
 
 def _is_schedulers_wrapper(item: Any) -> bool:
-    """A scheduler puts it around the optimizer's `step`. It holds a weak reference."""
+    """Recognizes a scheduler's wrapper of `optimizer.step`, whose weak reference cannot travel."""
     is_wrapper = isinstance(item, types.FunctionType) and hasattr(item, "__wrapped__")
     return is_wrapper and item.__globals__ is vars(torch.optim.lr_scheduler)
 

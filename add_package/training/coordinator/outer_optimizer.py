@@ -1,105 +1,117 @@
-"""The merged weights, and how the copies move them.
+"""The merged weights, and the rule by which the replicas move them.
 
-Each copy trains on from where it is. Its changes are averaged into the merged weights, and each of
-its rounds begins with a pull towards them. That alone moves n times less far per sample than one
-machine does. So part of each change also goes into a lead, which the copies are pulled towards
-and the weights follow, as in Nesterov's momentum:
+This is local SGD with elastic averaging, as in EASGD. Each of n replicas trains on from where it
+is. Its deltas are averaged into the merged weights, and each of its rounds begins with a partial
+pull towards them. That alone moves n times less far per sample than one machine does. So part of
+each delta also goes into a lookahead, which the replicas are pulled towards and the weights follow:
 
-    weights += (change + strength * lead) / n
-    lead    += ((gain - 1) * change - strength * lead) / n
-    pull     = strength * (weights + lead - copy)
+    weights   += (delta + strength * lookahead) / n
+    lookahead += ((gain - 1) * delta - strength * lookahead) / n
+    pull       = strength * (weights + lookahead - replica)
 
-A gain overshoots where the copies agree, as they do at first, so it starts at 1 and rises. So does
-the copies' learning rate, but never above the highest that the user has trained with.
+The lookahead plays the part of DiLoCo's outer Nesterov momentum. Unlike DiLoCo, no replica waits
+for the others, or is reset to the merged weights after a round.
 
-A pull arrives a round late, because transfers overlap training. A late pull feeds a swing, which
-only the optimizer's friction takes away again. So the strength is low, and lower still in a round
-that is shorter than the momentum's memory. On a quadratic loss of any curvature, that is stable.
+A gain overshoots where the replicas agree, as they do at first, so it warms up from 1. So does a
+factor on the replicas' learning rate, which follows the square-root scaling rule. That rate never
+exceeds the highest that the user has trained with.
+
+A pull arrives a round late, because transfers overlap training. A late pull feeds an oscillation,
+which only the inner optimizer's damping takes away again. So the strength is low, and lower still
+in a round that is shorter than the momentum lasts. On a quadratic loss, that is stable wherever
+the plain loop is.
 """
 
 from collections.abc import Sequence
 
 import torch
 
-from add_package.training import delta_compression
-from add_package.training.delta_compression import Change
-from add_package.training.messages import Settings
+from add_package.training.delta_compression import Delta, compress, decompress
+from add_package.training.param_groups import GroupValues
 from add_package.training.train_step import from_vector, to_vector
 
+# A pull covers at most this share of the way. Stronger ones oscillate, and weaker ones let the
+# replicas drift apart. tests/training/test_outer_optimizer.py checks the stability.
 _STRENGTH = 0.25
-# Of n. Beyond that gain, the pulls would not be stable.
+# The gain is this power of n, which makes it 2 for three replicas. Beyond the limit, the pulls
+# would not be stable.
 _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
-_RATE_POWER, _RISING_BATCHES = 0.5, 900
+# The warm-up lasts this many merged batches. The replicas agree for the first few hundred, and a
+# longer one would waste the gain.
+_WARMUP_BATCHES = 900
 
 
 class OuterOptimizer:
+    """Holds the merged weights as one vector. In its methods, `n` is the group's effective size,
+    and `replica` a `ReplicaHandle.weights`, which they keep up to date."""
+
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self.parameters = parameters
-        self.weights = to_vector(parameters)
-        self._written, self.lead = self.weights.clone(), torch.zeros_like(self.weights)
+        self._parameters, self.weights = parameters, to_vector(parameters)
+        self._written, self.lookahead = self.weights.clone(), torch.zeros_like(self.weights)
+        # The batches that have been merged since the warm-up began.
         self.batches = 0
-        # For how many batches the optimizer's momentum lasts.
-        self.memory = 1.0
-        # By parameter group.
+        # For how many steps the inner optimizer's momentum lasts.
+        self.momentum_steps = 1.0
+        # By parameter group, the highest learning rate that the user has trained with.
         self.highest_rates: dict[int, float] = {}
 
-    def read(self) -> float:
-        """Takes over what happened to the parameters since `write`, and returns how much."""
-        now = to_vector(self.parameters)
-        is_changed = now != self._written
+    def read_parameters(self) -> float:
+        """Takes over what has changed in the user's parameters, and returns the change's norm."""
+        now = to_vector(self._parameters)
         distance = float((now - self._written).norm())
-        self.weights, self._written = torch.where(is_changed, now, self.weights), now
+        # The others keep the precision that a 16-bit parameter cannot hold.
+        self.weights, self._written = torch.where(now != self._written, now, self.weights), now
         return distance
 
-    def write(self) -> None:
-        from_vector(self.parameters, self.weights)
-        self._written = to_vector(self.parameters)
+    def write_parameters(self) -> None:
+        """Sets the user's parameters to the merged weights."""
+        from_vector(self._parameters, self.weights)
+        self._written = to_vector(self._parameters)
 
-    @property
-    def _rise(self) -> float:
-        return min(self.batches / _RISING_BATCHES, 1)
+    def _warmed_up(self, factor: float) -> float:
+        """Returns a factor that goes from 1 to `factor` during the warm-up."""
+        return 1 + min(self.batches / _WARMUP_BATCHES, 1) * (factor - 1)
 
-    def _gain(self, copies: float) -> float:
-        return 1 + self._rise * (min(copies**_GAIN_POWER, _MAX_GAIN) - 1)
+    def _gain(self, n: float) -> float:
+        return self._warmed_up(min(n**_GAIN_POWER, _MAX_GAIN))
 
-    def _strength(self, batches: int, copies: float) -> float:
-        return _STRENGTH * min(batches / self.memory, 1) * min(2 / self._gain(copies), 1)
+    def _strength(self, batches: int, n: float) -> float:
+        return _STRENGTH * min(batches / self.momentum_steps, 1) * min(2 / self._gain(n), 1)
 
-    def calm_down(self) -> None:
-        """Back to a plain average, at the user's own learning rate."""
+    def restart_warmup(self) -> None:
+        """Goes back to a plain average, at the user's own learning rate."""
         self.batches = 0
-        self.lead.zero_()
+        self.lookahead.zero_()
         self.highest_rates.clear()
 
-    def raised(self, settings: Settings, copies: float) -> Settings:
-        """For one batch of a copy."""
-        factor, raised = 1 + self._rise * (copies**_RATE_POWER - 1), []
+    def scale_lr(self, settings: GroupValues, n: float) -> GroupValues:
+        """Returns a batch's settings with the learning rates that a replica should use."""
+        factor, scaled = self._warmed_up(n**0.5), []
         for group, values in enumerate(settings):
             if isinstance(rate := values.get("lr"), float):
                 highest = self.highest_rates[group] = max(self.highest_rates.get(group, 0), rate)
                 values = values | {"lr": min(factor * rate, highest)}
-            raised.append(values)
-        return raised
+            scaled.append(values)
+        return scaled
 
-    def add(self, change: Change, copy: torch.Tensor, batches: int, copies: float) -> None:
-        """`copy` is where the sender is, as far as it has told."""
-        moved = delta_compression.expand(change, self.weights)
+    def merge(self, delta: Delta, replica: torch.Tensor, batches: int, n: float) -> None:
+        """Merges the delta of one round of so many batches."""
+        moved = decompress(delta, self.weights)
         self.batches += batches
-        strength = self._strength(batches, copies) / copies
-        self.weights.add_(moved, alpha=1 / copies).add_(self.lead, alpha=strength)
-        self.lead.mul_(1 - strength).add_(moved, alpha=(self._gain(copies) - 1) / copies)
-        copy += moved
+        strength = self._strength(batches, n) / n
+        self.weights.add_(moved, alpha=1 / n).add_(self.lookahead, alpha=strength)
+        self.lookahead.mul_(1 - strength).add_(moved, alpha=(self._gain(n) - 1) / n)
+        replica += moved
 
-    def pull(self, copy: torch.Tensor, budget: float, batches: int, copies: float) -> Change:
-        return self._move(copy, budget, self._strength(batches, copies))
+    def pull(self, replica: torch.Tensor, budget: float, batches: int, n: float) -> Delta:
+        """Returns the pull for a round of so many batches, in about `budget` bytes."""
+        return self._move(replica, budget, self._strength(batches, n))
 
-    def catch_up(self, copy: torch.Tensor, budget: float) -> Change:
-        """All the way, and at least in 8 bits."""
-        return self._move(copy, max(budget, len(copy)), 1.0)
+    def catch_up(self, replica: torch.Tensor, budget: float) -> Delta:
+        """Returns a pull that goes all the way, with at least 8 bits for each weight."""
+        return self._move(replica, max(budget, len(replica)), 1.0)
 
-    def _move(self, copy: torch.Tensor, budget: float, strength: float) -> Change:
-        change = delta_compression.shrink(
-            (self.weights - copy).add_(self.lead).mul_(strength), budget
-        )
-        copy += delta_compression.expand(change, copy)
-        return change
+    def _move(self, replica: torch.Tensor, budget: float, strength: float) -> Delta:
+        delta = compress((self.weights - replica).add_(self.lookahead).mul_(strength), budget)
+        replica += decompress(delta, replica)
+        return delta

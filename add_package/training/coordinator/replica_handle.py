@@ -1,5 +1,6 @@
-"""One copy, as the master knows it: where its weights are, what it holds, and what it owes."""
+"""One replica, as the master knows it: its weights, its data, its speed and its pending rounds."""
 
+import math
 import time
 from collections import deque
 from typing import NamedTuple
@@ -9,106 +10,114 @@ import torch
 from add_package.broker.jobs import KeepAlive, Submission
 from add_package.planning.profiler import WorkerProfile
 from add_package.training.coordinator.batch_queue import Batch
-from add_package.training.messages import Data, Report
+from add_package.training.messages import DatasetDescription, RoundReport
 
-# A copy that is this late, beyond twice its time, is not waited for.
-_GRACE_SECONDS = 2.0
-# For starting a loader process, which imports torch.
+# The time allowed for starting a loader process, which imports torch: seconds on a warm disk.
 _LOADER_START_SECONDS = 30.0
+# A replica that idles for more than this share of a round was kept waiting by its link. Its budget
+# then falls quickly, and recovers slowly. The floor keeps a replica from drifting away.
+_IDLE_SHARE, _THROTTLE_DOWN, _THROTTLE_UP, _MIN_THROTTLE = 0.05, 0.85, 1.05, 0.2
 
 
-class Round(NamedTuple):
-    job: Submission
+class PendingRound(NamedTuple):
+    """A round that has been sent, and not answered yet."""
+
+    submission: Submission
     batches: list[Batch]
-    # One bit for each block of data that it carries, and for each that it should find in stock.
+    # The blocks of data that it carries, and those that its host's disk cache should have.
     blocks: int
-    stocked: int
-    # Expected.
-    seconds: float
+    cached_blocks: int
+    expected_seconds: float
     # Whether the epoch has to wait for it.
     is_needed: bool
-    # Whether only the size of changes can have kept the copy waiting for it.
+    # Whether it directly follows other batches and carries nothing extra. Then only the size of
+    # the deltas can have kept the replica waiting for it.
     is_routine: bool
 
 
 class ReplicaHandle:
-    def __init__(self, member: WorkerProfile, like: torch.Tensor, seconds_per_batch: float) -> None:
-        self.member, self.hold, self.serial = member, KeepAlive(), 0
-        # What it has sent and been sent, added up.
+    """The master's record of one replica. The worker keeps the replica for as long as this."""
+
+    def __init__(self, worker: WorkerProfile, like: torch.Tensor, batch_seconds: float) -> None:
+        self.worker, self.keep_alive, self.next_serial = worker, KeepAlive(), 0
+        # The sum of all deltas that it has sent and been sent: its weights, less its residual.
         self.weights = torch.zeros_like(like)
-        # The oldest first: one is trained while the next travels.
-        self.rounds: deque[Round] = deque()
-        self._head_started = 0.0
+        # The oldest round comes first.
+        self.rounds: deque[PendingRound] = deque()
+        self._oldest_started = 0.0
 
-        self.seconds_per_batch, self.is_measured = seconds_per_batch, False
-        # How much of its calculated budget the link has turned out to carry.
+        # Its seconds per batch are a guess until it `is_measured`.
+        self.batch_seconds, self.is_measured = batch_seconds, False
+        # The share of its calculated budget that the link has turned out to carry.
         self.throttle = 1.0
-
-        # The count of merged batches when its latest were.
-        self.in_touch = 0
-        # In all epochs.
-        self.batches_trained = 0
+        # `OuterOptimizer.batches` when its last delta was merged, and its own count in all epochs.
+        self.last_merged_at = self.batches_trained = 0
 
         # What its next round must do.
-        self.must_open = self.must_catch_up = self.must_take_state = True
-        self.must_forget = False
+        self.must_set_up = self.must_catch_up = self.must_load_state = True
+        self.must_discard_residual = False
 
-        self.data: Data | None = None
-        # One bit per block; None until it has said what its host has in stock.
+        self.data: DatasetDescription | None = None
+        # The blocks that it has. That is None until its first report on this data set.
         self.blocks: int | None = None
+        # Whether its data set has turned out not to work on a part of the blocks.
         self.needs_all_blocks = False
 
-    def send(self, round_: Round) -> None:
+    def start_round(self, pending: PendingRound) -> None:
+        """Records a round that is being sent."""
         if not self.rounds:
-            self._head_started = time.monotonic()
-        self.rounds.append(round_)
-        self.serial += 1
+            self._oldest_started = time.monotonic()
+        self.rounds.append(pending)
+        self.next_serial += 1
 
-    def note(self, report: Report) -> Round:
-        """Of its oldest round."""
-        done, self._head_started = self.rounds.popleft(), time.monotonic()
+    def finish_round(self, report: RoundReport) -> PendingRound:
+        """Learns from the report on its oldest round, and returns that round."""
+        done, self._oldest_started = self.rounds.popleft(), time.monotonic()
         self.batches_trained += report.batches
         if report.batches:
-            trust = 0.5 if self.is_measured else 1
-            self.seconds_per_batch += trust * (report.seconds_per_batch - self.seconds_per_batch)
+            weight = 0.5 if self.is_measured else 1
+            self.batch_seconds += weight * (report.seconds_per_batch - self.batch_seconds)
             self.is_measured = True
         if done.is_routine and report.batches:
             # Wi-Fi carries less than a probe suggests once all hosts talk at the same time.
-            waited = report.idle_seconds > 0.05 * report.batches * report.seconds_per_batch
-            self.throttle = min(max(self.throttle * (0.85 if waited else 1.05), 0.2), 1.0)
+            waited = report.idle_seconds > _IDLE_SHARE * report.batches * report.seconds_per_batch
+            factor = _THROTTLE_DOWN if waited else _THROTTLE_UP
+            self.throttle = min(max(self.throttle * factor, _MIN_THROTTLE), 1.0)
+        self.blocks = report.blocks
         self.needs_all_blocks |= report.batches < len(done.batches)
         return done
 
     @property
     def has_all_data(self) -> bool:
-        return (
-            self.data is not None
-            and self.blocks is not None
-            and self.blocks.bit_count() == self.data.blocks
-        )
+        return self.data is not None and self.blocks == (1 << self.data.block_count) - 1
 
     @property
     def has_batches(self) -> bool:
-        return any(round_.batches for round_ in self.rounds)
+        return any(pending.batches for pending in self.rounds)
+
+    @property
+    def link_rate(self) -> float:
+        """The bytes per second of its link, which are unlimited if it needs none."""
+        return self.worker.bytes_per_second if self.worker.is_remote else math.inf
 
     @property
     def busy_seconds(self) -> float:
+        """The time that its pending rounds should still take."""
         if not self.rounds:
             return 0.0
-        spent = min(time.monotonic() - self._head_started, self.rounds[0].seconds)
-        return sum(round_.seconds for round_ in self.rounds) - spent
+        spent = min(time.monotonic() - self._oldest_started, self.rounds[0].expected_seconds)
+        return sum(pending.expected_seconds for pending in self.rounds) - spent
 
-    @property
-    def seconds_overdue(self) -> float:
-        """Is negative or 0 while its oldest round is still expected."""
+    def seconds_overdue(self, grace: float) -> float:
+        """Returns by how much its oldest round exceeds twice its time and `grace`, or at most 0."""
         if not (self.rounds and self.is_measured):
             return 0.0
-        grace = _GRACE_SECONDS + self.loader_seconds
-        return time.monotonic() - self._head_started - 2 * self.rounds[0].seconds - grace
+        allowed = 2 * self.rounds[0].expected_seconds + grace + self.loader_seconds
+        return time.monotonic() - self._oldest_started - allowed
 
     @property
     def loader_seconds(self) -> float:
-        """How long its worker may take to notice a loader process that hangs, and to replace it."""
+        """The time that its worker may take to notice a loader process hang, and to replace it."""
         if not (self.data and self.data.options.num_workers):
             return 0.0
         return max(*self.data.patience, self.data.options.timeout) + _LOADER_START_SECONDS

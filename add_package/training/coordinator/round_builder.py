@@ -1,153 +1,154 @@
-"""The job for a copy's next round: its pull, its batches, and whatever else it lacks."""
+"""Builds the job for a replica's next round: its pull, its batches, and whatever else it lacks."""
 
-import math
+from dataclasses import dataclass, field
 
 import torch
 
 from add_package.broker.jobs import Submission
 from add_package.data.rng import derive_seed
 from add_package.tiling import precision
-from add_package.training.coordinator import (
-    keras_pickling,
-    optimizer_state,
-    pickle_pieces,
-    round_sizing,
-)
+from add_package.training import optimizer_state
+from add_package.training.coordinator import keras_pickling, pickle_pieces
 from add_package.training.coordinator.batch_queue import Batch
 from add_package.training.coordinator.data_payload import DataPayload
 from add_package.training.coordinator.model_payload import ModelPayload
 from add_package.training.coordinator.replica_group import ReplicaGroup
-from add_package.training.coordinator.replica_handle import ReplicaHandle, Round
-from add_package.training.delta_compression import Change
-from add_package.training.messages import Opening, Order, RoundJob, pack_indices
+from add_package.training.coordinator.replica_handle import PendingRound, ReplicaHandle
+from add_package.training.coordinator.round_sizing import Workload, delta_bytes_per_second
+from add_package.training.delta_compression import Delta
+from add_package.training.messages import EpochSetup, RoundJob, RoundRequest, pack_indices
 from add_package.training.train_step import TrainStep
 from add_package.wire.blob import Blob
 
-# What one round's blocks of data may take of a link. And the links that are slower than zlib.
-_DATA_SECONDS, _DATA_BYTES, _SLOW_LINK = 0.5, 32 << 20, 2e7
-# Of a plain epoch: what unrounded weights, or an optimizer's state, may take to reach a new copy.
+# One round's blocks of data may take this much of a link, and of memory. More would delay the
+# round's batches, and less would leave the link idle between rounds.
+_DATA_SECONDS, _DATA_BYTES = 0.5, 32 << 20
+# Blocks are compressed only for a link with fewer bytes per second, which zlib can keep ahead of.
+_SLOW_LINK = 2e7
+# Unquantized weights, or an optimizer's state, may take this share of a plain epoch to reach a new
+# replica. It can start without either, so they are worth only a little time.
 _START_SHARE = 0.03
-# The batches that may be merged without a copy, beyond some rounds, before it must catch up.
+# A replica must catch up once this many batches, beyond a few rounds of each other replica, were
+# merged without it. Catching up sends all weights, and partial pulls would leave it stale for long.
 _ABSENT_BATCHES = 100
 
 
+@dataclass
 class RoundBuilder:
-    def __init__(
-        self,
-        team: ReplicaGroup,
-        stepper: TrainStep,
-        script: ModelPayload,
-        data: DataPayload,
-        modules: Blob,
-        epoch_seconds: float,
-    ) -> None:
-        self._team, self.stepper, self.script, self.data = team, stepper, script, data
-        self._modules, self._epoch_seconds = modules, epoch_seconds
-        self._seed = int(torch.randint(1 << 62, (), device="cpu"))
+    """Builds and submits the rounds of one epoch."""
 
-    def next_round(
+    group: ReplicaGroup
+    train_step: TrainStep
+    model: ModelPayload
+    data: DataPayload
+    # The sources of the user's own modules.
+    modules: Blob
+    workload: Workload
+    seed: int = field(default_factory=lambda: int(torch.randint(1 << 62, (), device="cpu")))
+
+    def submit_round(
         self,
-        partner: ReplicaHandle,
+        replica: ReplicaHandle,
         batches: list[Batch],
         *,
-        is_last: bool = False,
+        is_final: bool = False,
         wants_state: bool = False,
-    ) -> Round | None:
-        """None if it has nothing to do."""
-        team, member = self._team, partner.member
-        blocks = self._blocks(partner)
-        stocked = team.stocked.get(member.host, 0)
-        is_behind = partner.blocks is not None and stocked & ~partner.blocks and not partner.rounds
-        is_new = partner.must_open and partner.blocks is None
-        if not (batches or blocks or is_last or is_behind or is_new):
-            return None
-        seconds = len(batches) * partner.seconds_per_batch
-        members = [other.member for other in team.partners.values()]
-        budget = seconds * partner.throttle * round_sizing.bytes_per_second(member, members)
-        pull = self._pull(partner, len(batches), budget) if batches else None
-        opening = self._opening(partner) if partner.must_open else None
-        copies = team.copies(partner)
+    ) -> bool:
+        """Sends the replica its next round, and returns False if there was nothing to send."""
+        group, worker = self.group, replica.worker
+        blocks, cached = self._next_blocks(replica), group.cached_blocks.get(worker.host, 0)
+        # A round without batches makes a replica read its host's disk cache, and report on it.
+        is_behind = replica.blocks is not None and cached & ~replica.blocks and not replica.rounds
+        is_new = replica.must_set_up and replica.blocks is None
+        if not (batches or blocks or is_final or is_behind or is_new):
+            return False
+        seconds, size = len(batches) * replica.batch_seconds, group.effective_size(replica)
+        rate = delta_bytes_per_second(worker, [other.worker for other in group])
+        budget = seconds * replica.throttle * rate
+        pull = self._pull(replica, len(batches), budget) if batches else None
+        setup = self._setup(replica) if replica.must_set_up else None
         packed = [
-            (pack_indices(b.indices), team.merged.raised(b.settings, copies)) for b in batches
+            (pack_indices(b.indices), group.outer.scale_lr(b.settings, size)) for b in batches
         ]
-        order = Order(opening, pull, packed, blocks, budget, is_last, wants_state)
-        payload = pickle_pieces.pickled(order, "The sampler's indices").snapshot()
-        names = member.id, partner.hold.digest, partner.serial
-        job = Submission(
-            RoundJob(*names, payload.ref, self._modules.ref, partner.is_measured),
+        request = RoundRequest(setup, pull, packed, blocks, budget, is_final, wants_state)
+        payload = pickle_pieces.pickled(request, "The sampler's indices").snapshot()
+        names = worker.id, replica.keep_alive.digest, replica.next_serial
+        submission = Submission(
+            RoundJob(*names, payload.ref, self.modules.ref, replica.is_measured),
             inputs=[payload],
-            shared=[self._modules],
-            spare=[*self.script.blobs, *self.data.blobs] if opening else (),
-            keep_alive=[partner.hold],
-            pin=member.id,
+            shared=[self.modules],
+            spare=[*self.model.blobs, *self.data.blobs] if setup else (),
+            keep_alive=[replica.keep_alive],
+            pin=worker.id,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",
         )
-        carried = payload.size + wants_state * optimizer_state.size(self.stepper.optimizer)
-        is_routine = partner.has_batches and not (opening or blocks or is_last)
-        carried += is_last * self._team.constant_bytes
-        if not is_routine:
-            seconds += carried * len(members) / member.bytes_per_second
-        bits = sum(1 << number for number in blocks)
-        return Round(job, batches, bits, stocked, seconds, bool(batches or is_last), is_routine)
+        if not (is_routine := replica.has_batches and not (setup or blocks or is_final)):
+            carried = payload.size + is_final * group.constant_bytes
+            carried += wants_state * optimizer_state.size(self.train_step.optimizer)
+            seconds += carried * len(group.replicas) / worker.bytes_per_second
+        bits, is_needed = sum(1 << number for number in blocks), bool(batches or is_final)
+        pending = PendingRound(submission, batches, bits, cached, seconds, is_needed, is_routine)
+        replica.start_round(pending)
+        group.transport.submit(submission, group.completions)
+        return True
 
-    def _pull(self, partner: ReplicaHandle, batches: int, budget: float) -> Change:
-        team = self._team
-        if not partner.has_batches:  # It may have waited long for its data.
-            usual = _ABSENT_BATCHES + 4 * batches * len(team.partners)
-            partner.must_catch_up |= team.merged.batches - partner.in_touch > usual
-        if partner.must_catch_up:
-            partner.must_catch_up = False
-            return team.merged.catch_up(partner.weights, self._affordable(partner))
-        return team.merged.pull(partner.weights, budget, batches, team.copies(partner))
+    def _pull(self, replica: ReplicaHandle, batches: int, budget: float) -> Delta:
+        """Returns the delta that moves the replica towards the merged weights, or all the way."""
+        group, outer = self.group, self.group.outer
+        if not replica.has_batches:  # It may have waited long for its data.
+            usual = _ABSENT_BATCHES + 4 * batches * len(group.replicas)
+            replica.must_catch_up |= outer.batches - replica.last_merged_at > usual
+        if replica.must_catch_up:
+            replica.must_catch_up = False
+            return outer.catch_up(replica.weights, self._start_budget(replica))
+        return outer.pull(replica.weights, budget, batches, group.effective_size(replica))
 
-    def _affordable(self, partner: ReplicaHandle) -> float:
-        """The bytes that a copy's start may take beyond what it cannot do without."""
-        rate = partner.member.bytes_per_second if partner.member.is_remote else math.inf
-        return _START_SHARE * self._epoch_seconds * rate
+    def _start_budget(self, replica: ReplicaHandle) -> float:
+        """Returns the bytes that a replica's start may take for what it could do without."""
+        return _START_SHARE * self.workload.seconds * replica.link_rate
 
-    def _opening(self, partner: ReplicaHandle) -> Opening:
-        optimizer, data = self.stepper.optimizer, self.data.description
-        state = None
-        if partner.must_take_state:
-            is_dear = optimizer_state.size(optimizer) > self._affordable(partner)
-            is_skipped = is_dear and optimizer_state.is_short_lived(optimizer)
+    def _setup(self, replica: ReplicaHandle) -> EpochSetup:
+        optimizer, data, state = self.train_step.optimizer, self.data.description, None
+        if replica.must_load_state:
+            is_too_large = optimizer_state.size(optimizer) > self._start_budget(replica)
+            is_skipped = is_too_large and optimizer_state.is_short_lived(optimizer)
             state = {} if is_skipped else optimizer.state_dict()["state"]
-        # Counted, because a data set that seeds the global generator repeats `self._seed`.
-        self._team.openings += 1
-        opening = Opening(
-            script=self.script.pieces,
-            data=None if partner.data == data else data,
+        # The count goes into the seed, as a data set that seeds the global generator repeats ours.
+        self.group.setups += 1
+        setup = EpochSetup(
+            model=self.model.pieces,
+            data=None if replica.data == data else data,
             has_loader_processes=data.options.num_workers > 0,
             optimizer_state=state,
-            seed=derive_seed(self._seed, self._team.openings),
-            autocast=self.stepper.autocast,
+            seed=derive_seed(self.seed, self.group.setups),
+            autocast=self.train_step.autocast,
             precision=precision.read(),
             environment=keras_pickling.environment(),
-            may_reorder_memory=self._team.may_reorder_memory,
-            forget=partner.must_forget,
+            may_use_channels_last=self.group.may_use_channels_last,
+            discard_residual=replica.must_discard_residual,
         )
-        partner.must_open = partner.must_take_state = partner.must_forget = False
-        partner.data = data
-        return opening
+        replica.must_set_up = replica.must_load_state = replica.must_discard_residual = False
+        replica.data = data
+        return setup
 
-    def _blocks(self, partner: ReplicaHandle) -> dict[int, bytes]:
-        """Some of those that its host has not got, and is not about to get."""
-        team, data, member = self._team, self.data, partner.member
-        if partner.blocks is None or partner.has_all_data:
+    def _next_blocks(self, replica: ReplicaHandle) -> dict[int, bytes]:
+        """Returns some of the blocks that the replica's host has not got, and is not about to."""
+        group, data, worker = self.group, self.data, replica.worker
+        if replica.blocks is None or replica.has_all_data:
             return {}
-        wanted = data.all_blocks & ~partner.blocks & ~team.stocked.get(member.host, 0)
-        for other in team.partners.values():
-            for round_ in other.rounds if other.member.host == member.host else ():
-                wanted &= ~round_.blocks
-        remote = sum(other.member.is_remote for other in team.partners.values())
-        rate = member.bytes_per_second / (remote if member.is_remote else 1)
+        present = replica.blocks | group.cached_blocks.get(worker.host, 0)
+        for other in group:
+            for pending in other.rounds if other.worker.host == worker.host else ():
+                present |= pending.blocks
+        sharers = sum(other.worker.is_remote for other in group) if worker.is_remote else 1
+        rate = worker.bytes_per_second / sharers
         room, blocks = min(_DATA_SECONDS * rate, _DATA_BYTES), dict[int, bytes]()
         # Each host starts elsewhere, so that between them they soon have every sample.
-        hosts = sorted({other.member.host for other in team.partners.values()})
-        first = hosts.index(member.host) * data.blocks // len(hosts)
-        for number in (*range(first, data.blocks), *range(first)):
-            if wanted >> number & 1 and room > 0:
-                blocks[number] = data.block(number, compress=member.is_remote and rate < _SLOW_LINK)
+        hosts = sorted({other.worker.host for other in group})
+        first = hosts.index(worker.host) * data.block_count // len(hosts)
+        for number in (*range(first, data.block_count), *range(first)):
+            if room > 0 and not present >> number & 1:
+                blocks[number] = data.block(number, compress=worker.is_remote and rate < _SLOW_LINK)
                 room -= len(blocks[number])
         return blocks

@@ -1,100 +1,87 @@
-"""Whether spreading pays, how long a round is, and how much it sends. Only arithmetic."""
+"""The arithmetic of an epoch on the workers: how long it and its rounds take, and what they send.
+
+A `pace` is one replica's seconds per batch.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from add_package.planning.profiler import WorkerProfile
 
-# Averaged copies need more epochs than one machine does, so an epoch must gain more than that.
-WORTH_SPREADING = 1.25
-# An epoch this short is not even worth timing the workers.
-SHORTEST_EPOCH_SECONDS = 1.0
+# An allowance for the start and the end of an epoch, when the replicas do not train.
 _START_SECONDS = 0.2
-
+# A round has about this many batches on the fastest replica, and an epoch at least so many rounds.
+# Shorter rounds have fewer bytes for their deltas. On Fashion-MNIST, averaging 8 to 32 times an
+# epoch was about a point more accurate than averaging once.
 _ROUND_BATCHES, _ROUNDS_PER_EPOCH = 12, 8
-# Of the center's time, what merging may take.
+# Merging may take this share of the master's time, which the center's own worker loses.
 _MERGING_SHARE = 0.08
-# A change goes up and a pull comes down within one round, each in this share of it. The remote
-# copies together may fill the center's link this far.
+# A delta goes up and a pull comes down within one round, each in this share of it. The remote
+# replicas together may fill the center's link this far. The rest is slack for a link that varies.
 _OWN_SHARE, _LINK_SHARE = 0.35, 0.7
-# On the center, a byte costs the processor that would be training.
+# On the center, the share is small, because each byte costs the processor that would be training.
 _CENTER_SHARE = 0.02
-# With fewer bytes per weight and batch than this, a copy only drifts away.
-_LEAST_BYTES = 0.0005
-# What a copy needs before it can start may take this many plain epochs to arrive.
-_PATIENT_EPOCHS = 10
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
+    """The size of an epoch, and what it costs in the plain loop on the master."""
+
     batches: int
-    # Of the plain loop, here.
-    seconds_per_batch: float
-    # The share of that time in which all of this computer's threads compute.
-    busy: float
+    batch_seconds: float
+    # The share of that time in which all of the master's threads compute.
+    cpu_share: float
+    # The number of trained weights.
     weights: int
-    # Of what a copy needs before it can start.
+    # The size of the pickles that a replica needs before it can start.
     start_bytes: int = 0
 
     @property
     def seconds(self) -> float:
-        return self.batches * self.seconds_per_batch
+        return self.batches * self.batch_seconds
 
 
-def guess_seconds_per_batch(
-    member: WorkerProfile, work: Work, flops: float, threads: float
-) -> float:
-    """Until it is measured. `flops` is the master's, and `threads` how many times the worker's
-    threads it has. A training step gains far less from threads than the probe does."""
-    ratio = flops / member.flops / math.sqrt(max(threads, 1))
+def guess_batch_seconds(workload: Workload, flops_ratio: float, thread_ratio: float) -> float:
+    """Estimates a worker's pace, from how many times its FLOP/s and its threads the master has."""
+    # A training step gains far less from threads than the probe does.
+    slowdown = flops_ratio / math.sqrt(max(thread_ratio, 1))
     # On a CPU, the rest is Python and waiting for data, which a weaker worker does no slower.
-    busy = work.busy if ratio > 1 and threads > 1 else 1
-    return work.seconds_per_batch * (busy * ratio + 1 - busy)
+    share = workload.cpu_share if slowdown > 1 and thread_ratio > 1 else 1
+    return workload.batch_seconds * (share * slowdown + 1 - share)
 
 
-def bytes_per_second(member: WorkerProfile, members: Sequence[WorkerProfile]) -> float:
-    """For one copy's changes, in each direction."""
-    remote = sum(other.is_remote for other in members)
-    share = min(_OWN_SHARE, _LINK_SHARE / max(remote, 1)) if member.is_remote else _CENTER_SHARE
-    return share * member.bytes_per_second
+def delta_bytes_per_second(worker: WorkerProfile, workers: Sequence[WorkerProfile]) -> float:
+    """Returns the rate that one replica's deltas may have, in each direction."""
+    remote = sum(other.is_remote for other in workers)
+    share = min(_OWN_SHARE, _LINK_SHARE / max(remote, 1)) if worker.is_remote else _CENTER_SHARE
+    return share * worker.bytes_per_second
 
 
-def can_keep_up(
-    member: WorkerProfile, members: Sequence[WorkerProfile], work: Work, step: float
-) -> bool:
-    """Whether its link carries enough. `step` is its seconds per batch."""
-    rate = bytes_per_second(member, members)
-    is_in_touch = rate * max(step, work.seconds_per_batch / 4) >= _LEAST_BYTES * work.weights
-    arrival = (work.weights + work.start_bytes) / member.bytes_per_second
-    return not member.is_remote or (is_in_touch and arrival < _PATIENT_EPOCHS * work.seconds)
-
-
-def epoch_seconds(work: Work, steps: Sequence[float]) -> float:
-    return _START_SECONDS + work.batches / sum(1 / step for step in steps)
+def epoch_seconds(batches: int, paces: Collection[float]) -> float:
+    """Estimates the time of an epoch on the workers."""
+    return _START_SECONDS + batches / sum(1 / pace for pace in paces)
 
 
 def round_seconds(
-    steps: Sequence[float], batches: int, memory: float, merging: float, latency: float
+    paces: Sequence[float], batches: int, momentum_steps: float, cpu_seconds: float, latency: float
 ) -> float:
-    """The same for all copies, so that a slow one is no further behind than the others.
+    """Returns the length of a round. It is the same for all, so that a slow replica is no staler.
 
-    `merging` is the master's seconds for one round, `batches` is the epoch's, and `memory` is
-    the momentum's, in batches.
+    `batches` is the epoch's count, and `cpu_seconds` the master's time for one round.
     """
-    wanted = max(
-        max(_ROUND_BATCHES, memory) * min(steps), len(steps) * merging / _MERGING_SHARE, 8 * latency
-    )
-    return min(wanted, batches / sum(1 / step for step in steps) / _ROUNDS_PER_EPOCH)
+    training = max(_ROUND_BATCHES, momentum_steps) * min(paces)
+    wanted = max(training, len(paces) * cpu_seconds / _MERGING_SHARE, 8 * latency)
+    return min(wanted, batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH)
 
 
-def fair_share(left: int, step: float, busy: float, others: Sequence[tuple[float, float]]) -> float:
-    """Of the batches that are left, how many a copy takes if all are to end together.
+def fair_share(left: int, pace: float, busy: float, others: Sequence[tuple[float, float]]) -> float:
+    """Returns how many of the batches that are `left` a replica takes, if all are to end together.
 
-    Each copy has its seconds per batch, and the seconds for which it is still busy.
+    It and each of the `others` has a pace, and the seconds for which it is still busy.
     """
-    copies = sorted([(step, busy), *others], key=lambda copy: copy[1])
+    replicas = sorted([(pace, busy), *others], key=lambda replica: replica[1])
     while True:
-        end = (left + sum(b / s for s, b in copies)) / sum(1 / s for s, _ in copies)
-        if end >= copies[-1][1] or len(copies) == 1:
-            return max(end - busy, 0) / step
-        copies.pop()
+        end = (left + sum(b / p for p, b in replicas)) / sum(1 / p for p, _ in replicas)
+        if end >= replicas[-1][1] or len(replicas) == 1:
+            return max(end - busy, 0) / pace
+        replicas.pop()  # It is busy beyond the end, and gets none.

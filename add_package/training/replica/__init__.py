@@ -1,13 +1,9 @@
-"""A worker's part of `train_epoch`: it trains a copy of the model, one round at a time.
+"""A worker's side of training: it trains a replica of the model, one round at a time.
 
-rounds        the job's handler
-replica       the copy, and what it has not told the master yet
-samples       its data set, which may still be arriving, and its loader
-groups        what its optimizer keeps in `param_groups`
-ownership     the check that its optimizer holds its weights
-side_effects  the Python state that its training changes
-stock         the host's files of data and frozen weights, which outlast a run
-layout        its weights' order in memory
-stepping      the training step, which the master runs too
-orders        what travels
+round_handler  the handler of round jobs, which owns this worker's replicas
+replica        the model and its optimizer, and the training of one round
+data_feed      the data set, which may still be arriving, and its loader
+memory_format  channels-last weights
+weight_checks  the checks that the optimizer trains the weights that the model uses
+side_effects   the search for Python state that training changes
 """

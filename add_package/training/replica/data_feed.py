@@ -1,4 +1,4 @@
-"""A copy's data set and its loader. It can be read while its tables are still arriving.
+"""A replica's data set and its loader. It can be read while its tables are still arriving.
 
 All of it runs in the fetching thread, so a round's batches load while the round before trains.
 """
@@ -19,37 +19,54 @@ from add_package.data.source import Source
 from add_package.data.tables import Layout, Tables
 from add_package.storage.disk_cache import DiskCache
 from add_package.tasks.importer import Importer
-from add_package.training.messages import Data, Opening, Order, unpack_indices
+from add_package.training.messages import (
+    DatasetDescription,
+    EpochSetup,
+    RoundRequest,
+    unpack_indices,
+)
 
 
-class Supply(NamedTuple):
-    """The batches of one round."""
+class RoundData(NamedTuple):
+    """The batches of one round, which are being loaded."""
 
     batches: Batches
     pin_memory: bool
-    # One bit per block: those that have arrived, and those in the host's stock.
+    # These go into the `RoundReport`.
     blocks: int
-    stocked_blocks: int
+    cached_blocks: int
 
 
-class Samples:
+class DataFeed:
+    """Receives a data set's blocks, and loads batches in this process or in loader processes."""
+
     def __init__(self, disk_cache: DiskCache, folder: Path, waiting: Waiting) -> None:
         """`folder` and `waiting` are those of a `ProcessLoader`."""
         self._disk_cache, self._parent, self._waiting = disk_cache, folder, waiting
-        self._data: Data | None = None
+        self._data: DatasetDescription | None = None
         self._tables: Tables | None = None
         self._pickled = self._modules = b""
         self._in_process = InProcessLoader()
         self._processes: ProcessLoader | None = None
 
-    def open(self, opening: Opening, pickled: bytes, modules: bytes) -> None:
-        """Begins an epoch. `pickled` is that of `opening.data`, and `modules` the user's own."""
-        earlier, data = self._data, opening.data or self._data
+    def begin_epoch(self, setup: EpochSetup, pickled: bytes, modules: bytes) -> None:
+        """Gives the loader the epoch's data set, and makes room for it in the disk cache.
+
+        `pickled` is the assembled `setup.data`, and `modules` are the user's own.
+        """
+        data = setup.data or self._data
         assert data
-        if data is earlier and data.options.persistent_workers and modules == self._modules:
-            return
-        self._data, self._modules = data, modules
-        self._pickled = pickled if opening.data else self._pickled
+        layout = Layout(data.tables, data.block_count)
+        if not (
+            data is self._data and data.options.persistent_workers and modules == self._modules
+        ):
+            self._pickled, self._modules = pickled if setup.data else self._pickled, modules
+            self._restart(setup, data, layout)
+        names = {_file_name(data, number) for number in range(data.block_count)}
+        self._disk_cache.tidy([*setup.model, *data.pieces], names, layout.nbytes)
+
+    def _restart(self, setup: EpochSetup, data: DatasetDescription, layout: Layout) -> None:
+        earlier, self._data = self._data, data
         if earlier and earlier.options.num_workers != data.options.num_workers:
             self.close()
         if data.options.num_workers and not self._processes:
@@ -57,33 +74,28 @@ class Samples:
             folder = Path(tempfile.mkdtemp(dir=self._parent))
             self._processes = ProcessLoader(folder, self._waiting)
 
-        layout = Layout(data.tables, data.blocks)
-        if not (self._tables and earlier and _can_stay(self._tables, earlier, data)):
+        if not (self._tables and earlier and _can_reuse(self._tables, earlier, data)):
             self._tables = None  # Its memory is free for the new ones.
             self._tables = Tables(layout, self._parent if self._processes else None)
-        source = Source(self._pickled, layout, data.options, opening.seed)
+        source = Source(self._pickled, layout, data.options, setup.seed)
         if self._processes:
             self._tables = self._tables.shared(self._parent)
-            setup = partial(_as_on_master, modules, opening.precision[0], opening.environment)
-            self._processes.begin(source, self._tables, setup, data.patience)
+            context = partial(_as_on_master, self._modules, setup.precision[0], setup.environment)
+            self._processes.begin(source, self._tables, context, data.patience)
         else:
             self._in_process.begin(source, self._tables)
 
-    def supply(self, order: Order) -> Supply:
-        assert self._data and self._tables
-        stocked = self._receive(order.blocks)
+    def load(self, request: RoundRequest) -> RoundData:
+        """Stores the request's blocks, and starts loading its batches."""
+        data, tables = self._data, self._tables
+        assert data and tables
+        cached = 0 if tables.is_complete else self._fill(data, tables, request.blocks)
         loader = self._processes or self._in_process
-        batches = loader.request(unpack_indices(indices) for indices, _ in order.batches)
-        return Supply(batches, self._data.options.pin_memory, self._tables.arrived, stocked)
-
-    def tidy_disk_cache(self, opening: Opening) -> None:
-        assert self._data and self._tables
-        names = {self._name(number) for number in range(self._data.blocks)}
-        self._disk_cache.tidy(
-            [*opening.script, *self._data.pieces], names, self._tables.layout.nbytes
-        )
+        batches = loader.request(unpack_indices(indices) for indices, _ in request.batches)
+        return RoundData(batches, data.options.pin_memory, tables.arrived, cached)
 
     def take_incidents(self) -> list[str]:
+        """Returns, once, what became of the loader processes that had to be replaced."""
         return self._processes.take_incidents() if self._processes else []
 
     def close_files(self) -> None:
@@ -91,37 +103,38 @@ class Samples:
         self._in_process.close_files()
 
     def close(self) -> None:
+        """Closes the data set's files, and ends the loader processes."""
         self.close_files()
         if processes := self._processes:
             self._processes = None
             processes.close()
 
-    def _receive(self, blocks: dict[int, bytes]) -> int:
-        """Also takes what is in stock, and returns which blocks that holds."""
-        tables = self._tables
-        assert tables
-        if tables.is_complete:
-            return 0
+    def _fill(self, data: DatasetDescription, tables: Tables, blocks: dict[int, bytes]) -> int:
+        """Fills the tables from `blocks` and the disk cache, and returns which blocks that has."""
         for number, block in blocks.items():
-            self._disk_cache.put(self._name(number), block)
+            self._disk_cache.put(_file_name(data, number), block)
             tables.fill(number, zlib.decompress(block))
-        names, stocked = self._disk_cache.names(), 0
+        names, cached = self._disk_cache.names(), 0
         for number in range(tables.layout.blocks):
-            if (name := self._name(number)) in names:
+            if (name := _file_name(data, number)) in names:
                 is_missing = not tables.arrived >> number & 1
                 if is_missing and (found := self._disk_cache.get(name, zlib.decompress)):
                     tables.fill(number, found)
-                stocked |= tables.arrived & 1 << number
-        return stocked
-
-    def _name(self, number: int) -> str:
-        assert self._data
-        return f"{self._data.digest.hex()}-{number}"
+                cached |= tables.arrived & 1 << number
+        return cached
 
 
-def _can_stay(tables: Tables, earlier: Data, data: Data) -> bool:
-    """The rest of a data set starts each epoch afresh, so what it did to its tables must go too.
-    Loader processes write only to copies of their own."""
+def _file_name(data: DatasetDescription, block: int) -> str:
+    """Returns a block's name in the disk cache. It is part of the format `data-1`."""
+    return f"{data.digest.hex()}-{block}"
+
+
+def _can_reuse(tables: Tables, earlier: DatasetDescription, data: DatasetDescription) -> bool:
+    """Returns whether the last epoch's tables are still right.
+
+    The rest of a data set starts each epoch afresh, so what it did to its tables must go too.
+    Loader processes write only to copies of their own.
+    """
     is_same = earlier.digest == data.digest
     return is_same and bool(earlier.options.num_workers or not tables.were_changed())
 

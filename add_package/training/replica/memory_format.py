@@ -1,4 +1,7 @@
-"""Channels-last filters make a whole network train channels-last, which is the faster way."""
+"""Gives convolutions channels-last weights, so that the whole network trains in that layout.
+
+It is the faster one: docs/benchmarks.md has the figures.
+"""
 
 import functools
 import warnings
@@ -7,26 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from add_package.training import optimizer_state
+
 
 def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last: bool) -> None:
+    """Lays out the weights of 2D convolutions, and the optimizer's state for them."""
     guard_strided_1x1()
     form = torch.channels_last if channels_last else torch.contiguous_format
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()  # For cuDNN.
+            module.flatten_parameters()  # cuDNN wants them in one piece of memory.
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             continue
         weight = dict(module.named_parameters(recurse=False)).get("weight")
-        if weight is None or weight.dtype == torch.float64:
-            continue
-        weight.data, weight.grad = (
-            torch.empty_like(weight, memory_format=form).copy_(weight.data),
-            None,
-        )
-        state = optimizer.state.get(weight, {})
-        for name, value in state.items():  # Fused optimizers assume the weight's own strides.
-            if isinstance(value, torch.Tensor) and value.shape == weight.shape:
-                state[name] = torch.empty_like(value, memory_format=form).copy_(value)
+        if weight is not None and weight.dtype != torch.float64:
+            weight.data = torch.empty_like(weight, memory_format=form).copy_(weight.data)
+            weight.grad = None
+    optimizer_state.match_strides(optimizer)
 
 
 @functools.cache

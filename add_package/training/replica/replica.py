@@ -1,12 +1,11 @@
-"""One copy of the model. It outlasts an epoch, so that the next need not send the weights again."""
+"""A worker's replica of the model, and the training of one round."""
 
 import logging
 import os
 import statistics
 import time
-from collections.abc import Iterable
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,184 +15,167 @@ from add_package import torch_compat
 from add_package.data import rng
 from add_package.data.loaders import pinned
 from add_package.tiling import precision
-from add_package.training import delta_compression, param_groups
-from add_package.training.messages import Opening, Order, Report
+from add_package.training import optimizer_state, param_groups
+from add_package.training.delta_compression import compress, decompress
+from add_package.training.messages import EpochSetup, FinalState, RoundReport, RoundRequest
 from add_package.training.replica import memory_format, weight_checks
-from add_package.training.replica.data_feed import Supply
+from add_package.training.replica.data_feed import RoundData
 from add_package.training.replica.side_effects import SideEffects
-from add_package.training.train_step import TrainStep, buffers_of, from_vector, to_vector
+from add_package.training.train_step import TrainStep, from_vector, to_vector
 from add_package.wire import pickling
 
 log = logging.getLogger(__name__)
 
 
 class Diverged(Exception):
-    pass
+    """A round has led to NaN or infinity in the weights, the buffers or the loss."""
 
 
 class Replica:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._parameters: list[nn.Parameter] = []
-        self._stepper: TrainStep | None = None
-        self._groups: param_groups.Groups | None = None
-        # In full precision, whatever the parameters have. And the part of their change that the
-        # link had no room for.
-        self._weights = self._unsent = torch.empty(0)
-        self._is_proven = self._may_reorder_memory = False
-        self._ended = time.perf_counter()
+    """The model, the loss and the optimizer of one epoch.
 
-    def open(self, opening: Opening, script: bytearray) -> None:
-        self._precision = opening.precision
-        precision.apply(opening.precision)
-        os.environ.update(opening.environment, KERAS_TORCH_DEVICE=str(self._device))
+    It takes over the weights and the optimizer's state from the `previous` epoch's replica, so
+    that they need not travel again.
+    """
 
-        skeleton, forms, constants = pickling.loads(script)
-        if not self._parameters:
-            self._parameters = [
-                nn.Parameter(torch.zeros(shape, dtype=dtype, device=self._device))
-                for shape, dtype in forms
-            ]
-            self._weights = to_vector(self._parameters)
-            self._unsent = torch.zeros_like(self._weights)
-        elif opening.forget:
-            self._weights -= self._unsent
-            self._unsent.zero_()
-        self._constants = [_moved(tensor, self._device) for tensor in constants]
-        self._first_constants, slots = constants, [*self._parameters, *self._constants]
-        with rng.seeded(opening.seed) as self._generators:
-            (model, loss_fn, *_), optimizer, hooks, _ = pickling.loads(skeleton, slots.__getitem__)
-        # Only now: the unpickling imports the user's modules, which may set seeds.
-        rng.seed_globals(opening.seed)
-        _replace_hooks(self._parameters, hooks)
-        earlier, earlier_groups, self._groups = (
-            self._stepper,
-            self._groups,
-            param_groups.Groups(optimizer),
+    def __init__(
+        self, device: torch.device, setup: EpochSetup, pickle: bytearray, previous: "Replica | None"
+    ) -> None:
+        self._device, self._setup = device, setup
+        precision.apply(setup.precision)
+        os.environ.update(setup.environment, KERAS_TORCH_DEVICE=str(device))
+        skeleton, forms, self._first_constants = pickling.loads(pickle)
+        self._parameters: list[nn.Parameter] = (
+            previous._parameters
+            if previous
+            else [nn.Parameter(torch.zeros(shape, dtype=t, device=device)) for shape, t in forms]
         )
-        if opening.optimizer_state is not None:
-            param_groups.load_state(optimizer, opening.optimizer_state)
-        elif earlier and earlier_groups:
-            optimizer.state = earlier.optimizer.state
-            param_groups.update(optimizer, earlier_groups.own())
-        scaler = earlier.scaler if earlier else None
-        self._stepper = TrainStep(model, loss_fn, optimizer, opening.autocast, scaler)
-        weight_checks.check_held(self._stepper, self._parameters)
-        self._is_proven, self._may_reorder_memory = False, opening.may_reorder_memory
-        memory_format.arrange(model, optimizer, channels_last=opening.may_reorder_memory)
-        self._side_effects = SideEffects(self._stepper, hooks)
-        self._buffer_ids = set(map(id, self._buffers()))
-        self._first_buffers = [buffer.clone() for buffer in self._buffers()]
+        # These have full precision, whatever the parameters have. The residual is the part of
+        # their change that the link has had no room for yet (error feedback).
+        self._weights: torch.Tensor = previous._weights if previous else to_vector(self._parameters)
+        self._residual: torch.Tensor = previous._residual if previous else self._weights.clone()
+        if setup.discard_residual:
+            self._weights -= self._residual
+            self._residual.zero_()
 
-    def train(self, order: Order, supply: Supply) -> Report:
-        assert self._stepper and self._groups
-        idle = time.perf_counter() - self._ended
-        precision.apply(self._precision)
-        supply.batches.wait_for_start()  # That time says nothing about this copy's speed.
-        if order.pull:
-            self._weights += delta_compression.expand(order.pull, self._weights)
+        self._constants = [_moved(tensor, device) for tensor in self._first_constants]
+        slots = [*self._parameters, *self._constants]
+        with rng.seeded(setup.seed) as self._generators:
+            (model, loss_fn, *_), optimizer, hooks, _ = pickling.loads(skeleton, slots.__getitem__)
+        # This comes after the unpickling, which imports the user's modules, and they may set seeds.
+        rng.seed_globals(setup.seed)
+        _replace_hooks(self._parameters, hooks)
+        self._groups: param_groups.GroupTracker = param_groups.GroupTracker(optimizer)
+        if setup.optimizer_state is not None:
+            optimizer_state.load(optimizer, setup.optimizer_state)
+        elif previous:
+            optimizer.state = previous._train_step.optimizer.state
+            param_groups.update(optimizer, previous._groups.own_changes())
+        scaler = previous._train_step.scaler if previous else None
+        self._train_step: TrainStep = TrainStep(model, loss_fn, optimizer, setup.autocast, scaler)
+        weight_checks.check_held(self._train_step, self._parameters)
+        memory_format.arrange(model, optimizer, channels_last=setup.may_use_channels_last)
+        self._side_effects = SideEffects(self._train_step, hooks)
+        self._buffer_ids = set(map(id, self._train_step.buffers()))
+        self._first_buffers = [buffer.clone() for buffer in self._train_step.buffers()]
+        self._has_stepped, self._idle_since = False, time.perf_counter()
+
+    def train(self, request: RoundRequest, data: RoundData) -> RoundReport:
+        """Applies the pull, trains the batches, and reports the compressed change of weights."""
+        idle_seconds = time.perf_counter() - self._idle_since
+        precision.apply(self._setup.precision)
+        data.batches.wait_for_start()  # That time says nothing about this replica's speed.
+        if request.pull:
+            self._weights += decompress(request.pull, self._weights)
         from_vector(self._parameters, self._weights)
         before = to_vector(self._parameters)
 
         losses, counts, times = [], [], [time.perf_counter()]
-        is_pinned = supply.pin_memory and self._device.type == "cuda"
-        batches = pinned(supply.batches) if is_pinned else supply.batches
-        for batch, (_, settings) in zip(batches, order.batches, strict=False):
+        is_pinned = data.pin_memory and self._device.type == "cuda"
+        batches = pinned(data.batches) if is_pinned else data.batches
+        for batch, (_, settings) in zip(batches, request.batches, strict=False):
             self._groups.apply(settings)
-            loss, count = self._step(batch)
+            loss, count = (self._train_step.run if self._has_stepped else self._first_step)(batch)
             losses.append(loss.float() if loss.dtype.itemsize < 4 else loss)
             counts.append(count)
             times.append(time.perf_counter())
         values = torch.stack(losses).tolist() if losses else []
-        # The first step after an opening may have set kernels up.
-        skipped = int(bool(order.opening) and len(losses) > 1)
+        # An epoch's first step may have set kernels up.
+        skipped = int(bool(request.setup) and len(losses) > 1)
         seconds = (time.perf_counter() - times[skipped]) / max(len(losses) - skipped, 1)
-        if losses and supply.batches.was_interrupted():
+        if losses and data.batches.was_interrupted():
             seconds = statistics.median_low(end - start for start, end in pairwise(times))
 
-        change, buffers = None, self._changed_buffers() if losses else {}
+        delta, buffers = None, {}
         if losses:
+            buffers = _changed(self._train_step.buffers(), self._first_buffers)
             moved = to_vector(self._parameters) - before
-            if not _are_finite(chain([moved, torch.tensor(values)], buffers.values())):
+            if not all(
+                t.isfinite().all() for t in (moved, torch.tensor(values), *buffers.values())
+            ):
                 raise Diverged
             self._weights += moved
-            self._unsent += moved
-            change = delta_compression.shrink(self._unsent, order.budget)
-            self._unsent -= delta_compression.expand(change, self._unsent)
-        self._ended = time.perf_counter()
-        return Report(
+            self._residual += moved
+            delta = compress(self._residual, request.budget)
+            self._residual -= decompress(delta, self._residual)
+        self._idle_since = time.perf_counter()
+        return RoundReport(
             batches=len(losses),
             samples=sum(counts),
             loss_sum=sum(loss * count for loss, count in zip(values, counts, strict=True)),
-            change=change,
+            delta=delta,
             buffers=buffers,
             seconds_per_batch=seconds,
-            idle_seconds=idle,
-            blocks=supply.blocks,
-            stocked_blocks=supply.stocked_blocks,
-            constants=self._changed_constants() if order.wants_constants else {},
-            groups=self._groups.own() if order.wants_constants else [],
-            side_effects=self._side_effects.changed() if order.wants_constants else [],
-            optimizer_state=(
-                self._stepper.optimizer.state_dict()["state"]
-                if order.wants_optimizer_state
-                else None
-            ),
+            idle_seconds=idle_seconds,
+            blocks=data.blocks,
+            cached_blocks=data.cached_blocks,
+            final=self._final_state(request.wants_optimizer_state) if request.is_final else None,
         )
 
-    def _step(self, batch: Any) -> tuple[torch.Tensor, int]:
-        """An epoch's first step checks the weights, and whether the model takes their layout."""
-        stepper = self._stepper
-        assert stepper
-        if self._is_proven:
-            return stepper.step(batch)
-        self._is_proven, known = True, set(map(id, [*self._parameters, *self._constants]))
+    def _first_step(self, batch: Any) -> tuple[torch.Tensor, int]:
+        """Runs a step that also checks the weights, and whether the model takes their layout."""
+        step, known = self._train_step, set(map(id, [*self._parameters, *self._constants]))
         check = partial(weight_checks.check_used, trained=self._parameters, known=known)
-        states = list(map(rng.get_state, self._generators))
+        self._has_stepped, states = True, list(map(rng.get_state, self._generators))
         try:
-            return stepper.step(batch, check)
+            return step.run(batch, check)
         except RuntimeError as error:
-            if not self._may_reorder_memory:
+            if not self._setup.may_use_channels_last:
                 raise
             # Calling `view` on an activation needs it. Any other error is raised again below.
-            log.info("The copy tries the usual layout, after %r.", error)
+            log.info("The replica tries the usual layout, after %r.", error)
         for generator, state in zip(self._generators, states, strict=True):
             rng.set_state(generator, state)
-        memory_format.arrange(stepper.model, stepper.optimizer, channels_last=False)
+        memory_format.arrange(step.model, step.optimizer, channels_last=False)
         with torch.no_grad():
-            for buffer, first in zip(self._buffers(), self._first_buffers, strict=True):
+            for buffer, first in zip(step.buffers(), self._first_buffers, strict=True):
                 buffer.copy_(first)
-        return stepper.step(batch, check)
+        return step.run(batch, check)
 
-    def _buffers(self) -> list[torch.Tensor]:
-        assert self._stepper
-        return buffers_of(self._stepper.model, self._stepper.loss_fn)
-
-    def _changed_buffers(self) -> dict[int, torch.Tensor]:
-        return _changed(self._buffers(), self._first_buffers)
-
-    def _changed_constants(self) -> dict[int, torch.Tensor]:
-        changed = _changed(self._constants, self._first_constants)
-        return {
-            i: new for i, new in changed.items() if id(self._constants[i]) not in self._buffer_ids
-        }
+    def _final_state(self, with_optimizer: bool) -> FinalState:
+        changed = _changed(self._constants, self._first_constants).items()
+        constants = {i: t for i, t in changed if id(self._constants[i]) not in self._buffer_ids}
+        state = self._train_step.optimizer.state_dict()["state"] if with_optimizer else None
+        return FinalState(
+            constants, self._groups.own_changes(), self._side_effects.changed(), state
+        )
 
 
 def _changed(tensors: list[torch.Tensor], firsts: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """NaN equals nothing, so a tensor that had one from the start is taken to be a constant."""
+    """Returns CPU copies of the tensors that differ from their first values, by index.
+
+    NaN equals nothing, so a tensor that had one from the start is taken to be unchanged.
+    """
     return {
-        place: now.detach().to("cpu", copy=True)
-        for place, (now, first) in enumerate(zip(tensors, firsts, strict=True))
-        if not now.is_sparse
-        and not torch.equal(now.to(first.device), first)
-        and not first.isnan().any()
+        index: now.detach().to("cpu", copy=True)
+        for index, (now, first) in enumerate(zip(tensors, firsts, strict=True))
+        if not (now.is_sparse or torch.equal(now.to(first.device), first) or first.isnan().any())
     }
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     moved = tensor.detach().to(device, copy=True)
-    is_parameter = isinstance(tensor, nn.Parameter)
-    return nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
 
 
 def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_compat.Hooks]) -> None:
@@ -203,7 +185,3 @@ def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_compat.Hook
             parameter.register_hook(hook)
         for hook in on_accumulated:
             parameter.register_post_accumulate_grad_hook(hook)
-
-
-def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors)

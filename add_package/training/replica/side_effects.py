@@ -1,4 +1,4 @@
-"""Finds the Python state that training changes on a copy, and that the master cannot get back.
+"""Finds the Python state that training changes on a replica, and that the master cannot get back.
 
 It notes what each object holds that the model, the loss and the hooks can reach, through
 attributes, items, closures and the globals that the user's own code names. Later it looks again.
@@ -20,14 +20,16 @@ from torch import nn
 
 from add_package.training.train_step import TrainStep
 
-# These bound the time that it takes: a loss may hold a whole table of labels.
+# These bound the time of the search, which each epoch pays: a loss may hold a whole table of
+# labels. A change beyond them gets no warning.
 _MAX_OBJECTS, _MAX_ITEMS, _MAX_ELEMENTS = 100_000, 200, 1 << 20
-# A dict that gains no more keys is taken for a cache, with an entry for each shape or device.
+# A dict that gains at most this many keys is taken for a cache, with an entry for each shape or
+# device. A log of metrics gains one for each batch.
 _CACHE_KEYS = 3
 _SCALARS = (bool, int, float, complex, str, bytes, numpy.generic)
 _SEQUENCES = (list, tuple, deque)
-# Their objects are machinery, and whatever changes in them is not the user's concern.
-_MACHINERY = {
+# Whatever changes in the objects of these packages is not the user's concern.
+_IGNORED_PACKAGES = {
     "add_package",
     "builtins",
     "inspect",
@@ -39,7 +41,9 @@ _MACHINERY = {
 }
 
 
-class _Noted(NamedTuple):
+class _ObjectSnapshot(NamedTuple):
+    """One object, as it was when the epoch began."""
+
     item: Any
     name: str
     size: int | None
@@ -48,53 +52,58 @@ class _Noted(NamedTuple):
 
 
 class SideEffects:
-    def __init__(self, stepper: TrainStep, hooks: object) -> None:
-        self._noted: list[_Noted] = []
+    """A shallow snapshot of each object that a training step can reach."""
+
+    def __init__(self, train_step: TrainStep, hooks: object) -> None:
+        self._snapshots: list[_ObjectSnapshot] = []
         self._seen: set[int] = set()
         # The parameters and buffers of modules, which do come back.
-        self._returning: dict[int, torch.Tensor] = {}
-        roots = {"model": stepper.model, "optimizer": stepper.optimizer, "hooks": hooks}
+        self._synced: dict[int, torch.Tensor] = {}
+        roots = {"model": train_step.model, "optimizer": train_step.optimizer, "hooks": hooks}
         self._walk(roots, is_loss=False)
-        self._walk({"loss_fn": stepper.loss_fn}, is_loss=True)
+        self._walk({"loss_fn": train_step.loss_fn}, is_loss=True)
 
     def changed(self) -> list[str]:
         """Names each object that has changed."""
-        return [name for noted in self._noted for name in self._changes(noted)]
+        return [name for snapshot in self._snapshots for name in self._changes(snapshot)]
 
     def _walk(self, roots: dict[str, Any], *, is_loss: bool) -> None:
         pending = deque(roots.items())
-        while pending and len(self._noted) < _MAX_OBJECTS:
+        while pending and len(self._snapshots) < _MAX_OBJECTS:
             name, item = pending.popleft()
             if id(item) in self._seen or item is None or isinstance(item, _SCALARS):
                 continue
             self._seen.add(id(item))
             if isinstance(item, torch.Tensor | numpy.ndarray):
                 if self._is_accumulator(item, is_loss):
-                    self._noted.append(_Noted(item, name, None, _values(item)))
+                    self._snapshots.append(_ObjectSnapshot(item, name, None, _values(item)))
                 continue
             if isinstance(item, nn.Module):
                 own = *nn.Module.parameters(item, False), *item.buffers(False)
-                self._returning |= {id(tensor): tensor for tensor in own}
+                self._synced |= {id(tensor): tensor for tensor in own}
             contents = _contents(item)
-            self._noted.append(_Noted(item, name, _size(item), contents))
+            self._snapshots.append(_ObjectSnapshot(item, name, _size(item), contents))
             pending += ((_name(name, item, key), value) for key, value in contents.items())
             if _is_own_class(type(item)):
                 pending.append((type(item).__name__, type(item)))
 
     def _is_accumulator(self, array: Any, is_loss: bool) -> bool:
-        """A tensor comes back with one copy's value. That suits an average, but not a sum."""
+        """Returns whether an array may hold a sum, so that a change deserves a warning.
+
+        A tensor comes back with one replica's value. That suits an average, but not a sum.
+        """
         if isinstance(array, numpy.ndarray):
             return array.size <= _MAX_ELEMENTS and not array.dtype.hasobject
-        if id(array) in self._returning or array.requires_grad or array.layout != torch.strided:
+        if id(array) in self._synced or array.requires_grad or array.layout != torch.strided:
             return False
         is_count = array.dim() == 0 or not array.is_floating_point()
         return array.numel() <= _MAX_ELEMENTS and (is_loss or is_count)
 
-    def _changes(self, noted: _Noted) -> Iterator[str]:
-        item, name, size, before = noted
+    def _changes(self, snapshot: _ObjectSnapshot) -> Iterator[str]:
+        item, name, size, before = snapshot
         described = f"{name} ({type(item).__name__})"
         if isinstance(item, torch.Tensor | numpy.ndarray):
-            if id(item) not in self._returning and _values(item) != before:
+            if id(item) not in self._synced and _values(item) != before:
                 yield described
             return
         now = _contents(item)
@@ -108,7 +117,7 @@ class SideEffects:
             yield f"{name} ({type(item).__name__}: {', '.join(map(str, keys[:3]))})"
 
     def _is_same(self, old: Any, new: Any, depth: int = 3) -> bool:
-        if old is new or id(old) in self._returning:
+        if old is new or id(old) in self._synced:
             return True
         if isinstance(old, _SCALARS) or isinstance(new, _SCALARS):
             return repr(old) == repr(new)
@@ -139,6 +148,7 @@ def _size(item: Any) -> int | None:
 
 
 def _contents(item: Any) -> dict[Any, Any]:
+    """Returns what an object holds, by attribute, key or variable."""
     if isinstance(item, _SEQUENCES):
         return dict(enumerate(itertools.islice(item, _MAX_ITEMS)))
     if isinstance(item, dict):
@@ -157,14 +167,13 @@ def _contents(item: Any) -> dict[Any, Any]:
         return {"func": item.func, "args": item.args, **item.keywords}
     if isinstance(item, type):
         own = [base for base in reversed(item.__mro__) if _is_own_class(base)]
-        members = {name: value for base in own for name, value in vars(base).items()}
-        return {name: getattr(value, "__func__", value) for name, value in members.items()}
+        return {n: getattr(v, "__func__", v) for base in own for n, v in vars(base).items()}
     if isinstance(item, nn.Module):
         return dict(item.named_children()) | vars(item)
     if isinstance(item, torch.optim.Optimizer):
-        own_way = "state", "param_groups", "defaults"
-        return {name: value for name, value in vars(item).items() if name not in own_way}
-    if type(item).__module__.partition(".")[0] in _MACHINERY:
+        synced = "state", "param_groups", "defaults"
+        return {name: value for name, value in vars(item).items() if name not in synced}
+    if type(item).__module__.partition(".")[0] in _IGNORED_PACKAGES:
         return {}
     slots = (name for name in getattr(type(item), "__slots__", ()) if hasattr(item, name))
     return {name: getattr(item, name) for name in slots} | dict(getattr(item, "__dict__", {}))
@@ -176,9 +185,7 @@ def _variables(function: types.FunctionType) -> dict[str, Any]:
     if not _is_own_file(code.co_filename):
         return {name: variables[name] for name in variables.keys() & {"__wrapped__"}}
     names = sorted(_names(code))
-    variables |= {
-        name: function.__globals__[name] for name in names if name in function.__globals__
-    }
+    variables |= {n: function.__globals__[n] for n in names if n in function.__globals__}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():  # It is not empty.
             variables[name] = cell.cell_contents
@@ -191,13 +198,12 @@ def _variables(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _names(code: types.CodeType) -> set[str]:
-    inner = (
-        _names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
-    )
+    inner = (_names(item) for item in code.co_consts if isinstance(item, types.CodeType))
     return set(code.co_names).union(*inner)
 
 
 def _name(parent: str, item: Any, key: Any) -> str:
+    """Returns how a warning names what `item` holds under `key`."""
     if isinstance(item, types.FunctionType):
         return f"{item.__name__}'s {key}"
     if isinstance(item, (*_SEQUENCES, dict)):
@@ -213,7 +219,7 @@ def _is_own_file(file: str) -> bool:
 
 def _is_own_module(name: str) -> bool:
     top = name.partition(".")[0]
-    if top in sys.stdlib_module_names or top in _MACHINERY:
+    if top in sys.stdlib_module_names or top in _IGNORED_PACKAGES:
         return False
     return _is_own_file(getattr(sys.modules.get(name), "__file__", None) or "")
 

@@ -1,0 +1,66 @@
+"""The thresholds that decide whether workers train an epoch, and how long they are waited for."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from add_package.planning.profiler import WorkerProfile
+from add_package.training.coordinator.replica_group import ReplicaGroup
+from add_package.training.coordinator.replica_handle import ReplicaHandle
+from add_package.training.coordinator.round_sizing import Workload, delta_bytes_per_second
+
+# With fewer bytes per weight and batch than this, a replica only drifts away. It lets a round of
+# 12 batches send about half a percent of the weights.
+_LEAST_BYTES = 0.0005
+# What a replica needs before it can start may take this many plain epochs to arrive. Hosts cache
+# it, so a long run repays more, and a short one less.
+_START_EPOCHS = 10
+
+
+class TrainingPolicy:
+    """The policy that ships. A test or a benchmark substitutes its own, with `decided_by`."""
+
+    # A plain epoch this short is not even worth probing the workers for.
+    shortest_epoch_seconds = 1.0
+    # For how long the plain loop is timed. That is a tenth of the shortest epoch.
+    timing_seconds = 0.1
+    # Replicas need more epochs than the plain loop does, so a mere tie would lose.
+    min_speedup = 1.25
+    # One replica would only be the plain loop on another computer.
+    min_replicas = 2
+    # A round is overdue this long after twice its expected time. Less would drop a replica for a
+    # hiccup of Wi-Fi, and more would keep the end of an epoch waiting for a closed lid.
+    grace_seconds = 2.0
+    # For how long all replicas may be overdue at once. A link that stalls is back sooner.
+    standstill_seconds = 30.0
+
+    def can_keep_up(
+        self, worker: WorkerProfile, workers: Sequence[WorkerProfile], load: Workload, batch: float
+    ) -> bool:
+        """Returns whether a worker's link carries enough, if a batch takes it `batch` seconds."""
+        rate = delta_bytes_per_second(worker, workers)
+        is_enough = rate * max(batch, load.batch_seconds / 4) >= _LEAST_BYTES * load.weights
+        arrival = (load.weights + load.start_bytes) / worker.bytes_per_second
+        return not worker.is_remote or (is_enough and arrival < _START_EPOCHS * load.seconds)
+
+    def may_train(self, replica: ReplicaHandle, group: ReplicaGroup) -> bool:
+        """Returns whether a replica gets batches yet. It need not wait for the rest of `group`."""
+        return replica.has_all_data or bool(replica.blocks and not replica.needs_all_blocks)
+
+
+_policy = TrainingPolicy()
+
+
+def current_policy() -> TrainingPolicy:
+    """Returns the policy that `train_epoch` follows."""
+    return _policy
+
+
+@contextlib.contextmanager
+def decided_by(policy: TrainingPolicy) -> Iterator[None]:
+    """Makes `train_epoch` follow `policy` within this context."""
+    global _policy
+    before, _policy = _policy, policy
+    try:
+        yield
+    finally:
+        _policy = before
