@@ -408,7 +408,7 @@ def stay_awake() -> None:
         ctypes.windll.kernel32.SetThreadExecutionState(continuous | system_required)
 
 
-def be_first_to_lose_memory() -> None:
+def raise_oom_score() -> None:
     """Asks Linux to kill this process, rather than Redis or the master, when memory runs out."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

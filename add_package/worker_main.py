@@ -26,7 +26,7 @@ from add_package.errors import Error
 from add_package.tasks import context
 from add_package.worker.device_assignment import assign, configured_memory
 from add_package.worker.status_page import StatusPage
-from add_package.worker.stdio import open_output
+from add_package.worker.stdio import reset_output
 
 # This is the oldest release that the tests run on, as in pyproject.toml.
 _OLDEST_TORCH = "2.9"
@@ -39,7 +39,7 @@ def main() -> NoReturn:
     settings = json.loads(sys.stdin.readline())
     logging.basicConfig(format="%(message)s")
     supervisor_pipe = _redirect_standard_streams()
-    system.be_first_to_lose_memory()
+    system.raise_oom_score()
     try:
         _run(settings, status_page, supervisor_pipe)
     except BaseException as error:
@@ -56,7 +56,7 @@ def _redirect_standard_streams() -> int:
     pipe = os.dup(sys.stdin.fileno())
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
-    open_output()
+    reset_output()
     return pipe
 
 

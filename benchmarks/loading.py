@@ -8,19 +8,18 @@ loader processes, is shown apart. The target is 90% of plain with Python-heavy t
 """
 
 import argparse
+import logging
 import random
 import statistics
 import time
-from collections import Counter
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import add_package as ap
-from add_package.training.coordinator import round_sizing
-from add_package.training.coordinator.metrics import EpochMetrics
-from add_package.training.coordinator.replica_group import ReplicaGroup
+from add_package.training.coordinator.metrics import round_log
+from add_package.training.coordinator.training_policy import TrainingPolicy, decided_by
 
 
 class Pictures(Dataset):
@@ -42,27 +41,26 @@ class Glance(nn.Linear):
         return super().forward(pictures[:, :, 0, 0])
 
 
-def use_one_worker() -> Counter:
-    """Makes train_epoch spread to a single worker, and counts the samples by who trained them."""
-    candidates, add, samples = ReplicaGroup.candidates, EpochMetrics.add, Counter()
+class OneWorker(TrainingPolicy):
+    """Makes train_epoch use a single worker, however little that gains."""
 
-    def first_candidate(team: ReplicaGroup, work: round_sizing.Work) -> dict:
-        return dict(sorted(candidates(team, work).items(), key=lambda pair: pair[0].name)[:1])
+    shortest_epoch_seconds = min_speedup = 0.0
+    min_replicas = 1
 
-    def count(tally: EpochMetrics, worker: str, batches: int, trained: int, loss: float) -> None:
-        samples[worker != "this computer"] += trained
-        add(tally, worker, batches, trained, loss)
-
-    ReplicaGroup.candidates, ReplicaGroup.objection, EpochMetrics.add = (
-        first_candidate,
-        lambda team, work: None,
-        count,
-    )
-    round_sizing.SHORTEST_EPOCH_SECONDS = 0
-    return samples
+    def can_keep_up(self, worker, workers, load, batch) -> bool:
+        return worker.name == min(other.name for other in workers)
 
 
-def compare(name: str, data: Pictures, repeats: int, cluster: ap.Cluster, samples: Counter) -> None:
+class BatchCounter(logging.Handler):
+    """Counts the batches that workers have trained, from train_epoch's log of its rounds."""
+
+    batches = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.batches += record.args[1]
+
+
+def compare(name: str, data: Pictures, repeats: int, cluster: ap.Cluster) -> None:
     loader, model = DataLoader(data, 32, shuffle=True, num_workers=2), Glance(3, 2)
     loss_fn, optimizer = nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.01)
 
@@ -81,12 +79,12 @@ def compare(name: str, data: Pictures, repeats: int, cluster: ap.Cluster, sample
         return len(data) / (time.perf_counter() - started)
 
     first = rate(ours)
-    samples.clear()
+    round_log.addHandler(counter := BatchCounter())
     turns = [(rate(plain), rate(ours)) for _ in range(repeats)]
     plains, workers = map(statistics.median, zip(*turns, strict=True))
     print(
         f"{name}: plain {plains:,.0f} samples/s, a worker {workers:,.0f}, {workers / plains:.0%}. "
-        f"The worker loaded {samples[True] / samples.total():.0%} of the samples. "
+        f"The worker loaded {counter.batches / repeats / len(loader):.0%} of the batches. "
         f"Its first epoch: {first:,.0f} samples/s.",
         flush=True,
     )
@@ -99,12 +97,12 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=6_400, help="in one epoch")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    samples = use_one_worker()
+    round_log.setLevel(logging.DEBUG)
     torch.set_num_threads(1)  # Idle threads would spin on the cores that the plain loader needs.
-    with ap.local(2, device="cpu") as cluster:
+    with ap.local(2, device="cpu") as cluster, decided_by(OneWorker()):
         for name, side in (("Python-heavy, 32x32", 32), ("Python-heavy, 224x224", 224)):
             data = Pictures(options.samples, side, steps=30_000)
-            compare(name, data, options.repeats, cluster, samples)
+            compare(name, data, options.repeats, cluster)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,4 @@
 import contextlib
-import math
 import os
 from functools import partial
 
@@ -11,11 +10,9 @@ from hypothesis import HealthCheck, settings
 import add_package as ap
 from add_package import system
 from add_package.planning.profiler import Profiler, profiled_by
-from add_package.training import train_epoch
-from add_package.training.coordinator import replica_handle, round_sizing
-from add_package.training.coordinator.coordinator import Coordinator
-from add_package.training.coordinator.metrics import EpochMetrics
+from add_package.training.coordinator.training_policy import decided_by
 from center_fixture import Center
+from eager_policy import EagerPolicy, on_each_round
 from fixed_profiler import FixedProfiler
 from in_process_cluster import InProcessCluster
 from support import OwnRedis, wait_for_workers, wait_until
@@ -150,25 +147,16 @@ def master(cluster):
 
 
 @pytest.fixture
-def spread(monkeypatch, pinned):
-    """`train_epoch` uses the workers, however small the work, and waits for one that is slow to
-    start. Lists each merged round."""
-    rounds, add, take = [], EpochMetrics.add, Coordinator._take
+def policy():
+    """The `EagerPolicy` that `train_epoch` follows. A test may set its thresholds."""
+    with decided_by(policy := EagerPolicy()):
+        yield policy
 
-    def take_once_all_are_there(spreading, copy):
-        are_there = all(other.blocks is not None for other in spreading._team.partners.values())
-        return take(spreading, copy) if are_there else []
 
-    def note(tally, worker, batches, *rest):
-        if worker != "this computer":
-            rounds.append((worker, batches))
-        add(tally, worker, batches, *rest)
-
-    monkeypatch.setattr(EpochMetrics, "add", note)
-    monkeypatch.setattr(Coordinator, "_take", take_once_all_are_there)
-    monkeypatch.setattr(round_sizing, "SHORTEST_EPOCH_SECONDS", 0)
-    monkeypatch.setattr(round_sizing, "WORTH_SPREADING", 0)
-    monkeypatch.setattr(round_sizing, "can_keep_up", lambda *conditions: True)
-    monkeypatch.setattr(train_epoch, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr(replica_handle, "_GRACE_SECONDS", math.inf)
-    return rounds
+@pytest.fixture
+def spread(policy, pinned, caplog):
+    """`train_epoch` uses the workers. This lists each merged round's worker and batches."""
+    rounds = []
+    caplog.set_level("INFO", "add_package.training.rounds")  # `caplog` leaves the rounds out.
+    with on_each_round(lambda worker, batches, loss: rounds.append((worker, batches))):
+        yield rounds

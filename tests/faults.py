@@ -21,7 +21,7 @@ def before(monkeypatch, owner, name, fault, when=lambda *args: True):
     return fired
 
 
-def at_step(monkeypatch, phase, fault):
+def at_phase(monkeypatch, phase, fault):
     return before(
         monkeypatch, StageRunner, "run", fault, lambda runner, number, *_: number == phase
     )

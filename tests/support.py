@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import add_package as ap
 from add_package import system
-from add_package.broker.server import Server, new_address
+from add_package.broker.server import RedisServer, new_address
 
 EXACT = {"rtol": 1e-6, "atol": 1e-9, "equal_nan": True}
 SPLITS = ["batch", "space", "channel"]
@@ -161,7 +161,7 @@ def python(code, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
 
-class OwnRedis(Server):
+class OwnRedis(RedisServer):
     """A server that the user started."""
 
     def __init__(self, folder):

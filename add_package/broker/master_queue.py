@@ -232,7 +232,7 @@ class MasterQueue(Transport):
         self._next_heartbeat = time.monotonic() + pause
         if not jobs.outbox:
             self._no_redis.end()
-        jobs.telemetry.note_watcher(watched_at)
+        jobs.telemetry.note_watched(watched_at)
         jobs.blobs.evict(republish=not has_live)
         for job_id in () if was_known else jobs.sent:
             jobs.by_id[job_id].retries += 1

@@ -85,7 +85,7 @@ def new_address() -> Address:
         return Address("127.0.0.1", probe.getsockname()[1], secrets.token_hex(24))
 
 
-class Server:
+class RedisServer:
     """A Redis process of our own.
 
     It keeps nothing on disk but its settings and its log, in `folder`, which must be private.

@@ -51,7 +51,7 @@ class TelemetryReport:
     # The bytes of each worker's jobs and their results, by its name.
     traffic: dict[str, int]
     errors: Sequence[str]
-    # What `TileMap.picture` returns, or None if that has not changed.
+    # What `TileMap.as_report` returns, or None if that has not changed.
     tile_map: dict[str, Any] | None
     # When it was made, in seconds on the server's clock.
     time: float
@@ -76,7 +76,7 @@ class TelemetryCollector:
         self._times: dict[tuple[str, str], list[tuple[Times, float]]] = defaultdict(list)
         self._errors: deque[str] = deque(maxlen=5)
 
-    def note_watcher(self, server_ms: int) -> None:
+    def note_watched(self, server_ms: int) -> None:
         """Takes a heartbeat's answer: the server's time if a dashboard is open, and else 0."""
         self.is_watched = server_ms > 0
         self._server_offset = server_ms / 1000 - time.perf_counter()
@@ -130,7 +130,7 @@ class TelemetryCollector:
         if not self.tile_map or self._shown == (self.tile_map, len(self.tile_map.done)):
             return None
         self._shown = self.tile_map, len(self.tile_map.done)
-        return self.tile_map.picture()
+        return self.tile_map.as_report()
 
     def _ticks(self, now: float) -> tuple[Ticks, Ticks]:
         """Returns the time of computing and that of transferring, on the server's clock."""

@@ -21,7 +21,7 @@ class TileMap:
     # The name of the worker that did each tile.
     done: dict[Hashable, str] = field(default_factory=dict)
 
-    def picture(self) -> dict[str, Any]:
+    def as_report(self) -> dict[str, Any]:
         """Returns the grid as a report carries it. A cell has a worker's name once it is done."""
         count = len(self.tiles)
         width = self.columns or min(count, math.ceil(math.sqrt(2 * count)))

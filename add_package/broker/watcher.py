@@ -29,7 +29,7 @@ class Watcher:
         self._connection = RedisConnection(address, timeout=4)
         self._last_report_id = b"0"
 
-    def look(self) -> ClusterSnapshot:
+    def snapshot(self) -> ClusterSnapshot:
         """Returns a snapshot, and has the masters send reports for the next `keys.WATCH_MS`."""
         key, reply = self.address.key, self._connection.run("watch", self._last_report_id)
         now, host_records, worker_records, masters, entries = reply

@@ -21,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from add_package.cluster.commands.status import current
+    from add_package.cluster.commands.status import current_cluster
     from add_package.dashboard.monitor import describe_error
     from add_package.dashboard.server import Dashboard
 
     notes = []
     try:
-        current()
+        current_cluster()
     except BadOption:
         raise  # Waiting would not mend a bad ADD_PACKAGE_URL.
     except Error as error:

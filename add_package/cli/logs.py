@@ -16,10 +16,10 @@ def run(options: argparse.Namespace) -> int:
     from add_package.broker import hosts
     from add_package.broker.connection import RedisConnection
     from add_package.cli.terminal import Terminal
-    from add_package.cluster.commands.status import current
+    from add_package.cluster.commands.status import current_cluster
     from add_package.cluster.remote.session import call_host
 
-    address, members = current()
+    address, members = current_cluster()
     with contextlib.closing(RedisConnection(address, timeout=4)) as redis:
         live = [host.name for host in hosts.read(redis)]
         names = list(dict.fromkeys([*live, *members]))

@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(is_json: bool) -> str:
-    from add_package.cluster.commands.status import current, status_report
+    from add_package.cluster.commands.status import current_cluster, status_report
 
-    report = status_report(*current())
+    report = status_report(*current_cluster())
     return as_json(**report) if is_json else describe_cluster(report)
 
 

@@ -16,7 +16,7 @@ import psutil
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import Server, new_address
+from add_package.broker.server import RedisServer, new_address
 from add_package.cluster import json_lines
 from add_package.errors import Error, RedisUnavailable
 from add_package.worker.supervisor import Supervisor
@@ -68,10 +68,10 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
             has_answered = True
 
 
-def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, Server]:
+def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RedisServer]:
     """Starts Redis on a free port, and tries again if another program takes that port first."""
     address = new_address()
-    server = Server(address, folder)
+    server = RedisServer(address, folder)
     try:
         server.start()
     except OSError as error:

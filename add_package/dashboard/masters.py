@@ -97,7 +97,7 @@ class MasterTracker:
         ]
 
     def tile_map(self) -> dict[str, Any] | None:
-        """Returns the `TileMap.picture` to show, with its master and its age, if there is one."""
+        """Returns the `TileMap.as_report` to show, with its master and its age, if there is one."""
         if not (self._shown and self._shown.tile_map):
             return None
         return {

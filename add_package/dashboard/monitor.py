@@ -8,7 +8,7 @@ from typing import Any
 from add_package.broker.address import Address
 from add_package.broker.telemetry import TICK_SECONDS
 from add_package.broker.watcher import Watcher
-from add_package.cluster.commands.status import current, why_lost
+from add_package.cluster.commands.status import current_cluster, why_lost
 from add_package.dashboard.bottleneck import describe_bottleneck
 from add_package.dashboard.hosts import HostTracker
 from add_package.dashboard.masters import MasterTracker
@@ -38,7 +38,7 @@ class _ClusterTracker:
 
     def describe(self, expected: dict[str, str]) -> dict[str, Any]:
         """Takes a snapshot, and returns the state. `expected` is as for `HostTracker.hosts`."""
-        snapshot = self.watcher.look()
+        snapshot = self.watcher.snapshot()
         self._hosts.update(snapshot)
         self._masters.update(snapshot)
         workers, queue = self._hosts.workers(), self._masters.queue()
@@ -73,7 +73,7 @@ class Monitor:
     def _describe(self) -> dict[str, Any]:
         try:
             # `up` may have started another cluster since the last time, or added a host.
-            address, members = current()
+            address, members = current_cluster()
             if self._tracker and self._tracker.watcher.address != address:
                 self._tracker.watcher.close()
                 self._tracker = None

@@ -14,7 +14,7 @@ from add_package.wire import pickling
 log = logging.getLogger(__name__)
 
 
-class Options(NamedTuple):
+class LoaderOptions(NamedTuple):
     """The options of a DataLoader that say how its batches are loaded."""
 
     # It is False for a loader without automatic batching.
@@ -26,7 +26,7 @@ class Options(NamedTuple):
     timeout: float
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> "Options":
+    def of(cls, loader: DataLoader[Any]) -> "LoaderOptions":
         """Returns the options of `loader`."""
         return cls(
             is_batched=loader.batch_sampler is not None,
@@ -44,7 +44,7 @@ class Source(NamedTuple):
     # The data set, `collate_fn` and `worker_init_fn`. Each table is left out, by its number.
     pickled: bytes
     layout: Layout
-    options: Options
+    options: LoaderOptions
     seed: int
 
 

@@ -26,7 +26,7 @@ class Evaluation(Context):
     def evaluate(self, pending: PendingGraph, held: set[int]) -> Tensors:
         """Returns the values that the user's code holds, as plain PyTorch would have made them."""
         request, device = request_for(self, pending, held), device_of(pending)
-        self.report._trace.name_gap("record")
+        self.report._trace.span_since_last("record")
         with self.report._trace.span("plan"):
             plan = self.planner.choose(request, device)
         self.plans.append(plan)

@@ -217,6 +217,8 @@ def _output(
 ) -> Output:
     """Waits for the device, and returns what the sending thread will download from it."""
     total = total or _GradientSum()
-    tables = [{v: device.hand_over(x) for v, x in t.items()} for t in (values, total.gradients)]
+    tables = [
+        {v: device.prepare_download(x) for v, x in t.items()} for t in (values, total.gradients)
+    ]
     device.synchronize()
     return Output(TileResult(list(total.terms), replayed), (device, tables))

@@ -38,9 +38,12 @@ class Progress:
 
 def _is_interactive() -> bool:
     """Returns whether this is a notebook, or stderr is a terminal."""
-    from rich.console import Console
+    if "IPython" in sys.modules:  # A task may call this on a host that has no rich.
+        from rich.console import Console
 
-    return Console().is_jupyter or bool(sys.stderr and sys.stderr.isatty())
+        if Console().is_jupyter:
+            return True
+    return bool(sys.stderr and sys.stderr.isatty())
 
 
 def _new_bar(**options: Any) -> Any:

@@ -87,7 +87,7 @@ class Trace:
         finally:
             span.end = self._last_edge = time.perf_counter()
 
-    def name_gap(self, name: str) -> None:
+    def span_since_last(self, name: str) -> None:
         """Records the time since a span last began or ended as a span of its own."""
         if self.spans:
             start, self._last_edge = self._last_edge, time.perf_counter()

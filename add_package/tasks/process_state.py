@@ -14,7 +14,7 @@ import torch
 from add_package.system import working_folder
 from add_package.tasks.importer import Importer
 from add_package.tiling import precision
-from add_package.worker.stdio import open_output
+from add_package.worker.stdio import reset_output
 
 
 class ProcessState:
@@ -41,7 +41,7 @@ class ProcessState:
                 yield
             finally:
                 self._restore_torch()
-                open_output()
+                reset_output()
 
     def leave_folder(self) -> None:
         """Leaves the master's folder unless a task runs. Windows cannot delete a folder in use."""

@@ -32,8 +32,8 @@ def check_arguments(
         _check_scheduler(scheduler, optimizer)
     if cluster is not None and not isinstance(cluster, TaskExecutor):
         raise BadType(
-            f"cluster is {kind_of(cluster)}. train_epoch keeps a copy on each worker, and so needs "
-            "the result of ap.connect() or ap.local()."
+            f"cluster is {kind_of(cluster)}. train_epoch keeps a replica on each worker, and so "
+            "needs the result of ap.connect() or ap.local()."
         )
 
 

@@ -12,7 +12,7 @@ import numpy
 
 from add_package.broker.messages import Job, Policy, Result
 from add_package.data.loader_handle import Patience
-from add_package.data.source import Options
+from add_package.data.source import LoaderOptions
 from add_package.data.tables import Table
 from add_package.storage.disk_cache import Pieces
 from add_package.training.delta_compression import Delta
@@ -29,7 +29,7 @@ class DatasetDescription(NamedTuple):
     block_count: int
     # The digest of all tables, which names their blocks in a host's disk cache.
     digest: bytes
-    options: Options
+    options: LoaderOptions
     patience: Patience
 
 

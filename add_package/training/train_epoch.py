@@ -32,7 +32,7 @@ from add_package.training.coordinator.model_payload import ModelPayload
 from add_package.training.coordinator.model_sync import ModelSync
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.round_builder import RoundBuilder
-from add_package.training.coordinator.round_sizing import Workload
+from add_package.training.coordinator.round_sizing import EpochWork
 from add_package.training.coordinator.training_policy import current_policy
 from add_package.training.coordinator.warning_log import WarningLog
 from add_package.training.train_step import LossFunction, TrainStep
@@ -158,7 +158,7 @@ class _TrainingEpoch:
             planner.plain_batch_seconds = self._time_plain_loop(batches, planner)
         length = self._length or max(_ASSUMED_BATCHES, 2 * self.metrics.batches)
         weights = len(group.outer.weights)
-        workload = Workload(length, planner.plain_batch_seconds, planner.cpu_share, weights)
+        workload = EpochWork(length, planner.plain_batch_seconds, planner.cpu_share, weights)
         is_long = workload.seconds >= current_policy().shortest_epoch_seconds
         if is_long and length - self.metrics.batches >= 2:
             if not (objection := self._try_workers(replication, workload, batches, data)):
@@ -190,7 +190,7 @@ class _TrainingEpoch:
     def _try_workers(
         self,
         replication: _Replication,
-        workload: Workload,
+        workload: EpochWork,
         batches: Iterator[Any],
         data: DataPayload | None,
     ) -> str | None:

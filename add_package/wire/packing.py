@@ -10,7 +10,7 @@ from msgspec import msgpack
 from add_package.errors import Malformed
 
 
-class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True, forbid_unknown_fields=True):
     """The base of every typed message. It travels as its class's name and its fields in order."""
 
 

@@ -49,7 +49,7 @@ class Device:
             tensor = torch.empty_like(tensor, memory_format=formats[tensor.dim()]).copy_(tensor)
         return self.upload(tensor)
 
-    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+    def prepare_download(self, tensor: torch.Tensor) -> torch.Tensor:
         """Readies a result, on the computing thread, for another thread to `download`."""
         return tensor
 
@@ -104,7 +104,7 @@ class _Mps(Device):
 
     upload_weight = upload
 
-    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+    def prepare_download(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cpu()
 
     def synchronize(self) -> None:

@@ -6,7 +6,7 @@ from typing import TextIO
 _streams: dict[str, TextIO] = {}
 
 
-def open_output() -> None:
+def reset_output() -> None:
     """Points `sys.stdout` and `sys.stderr` at the log, line-buffered and in UTF-8.
 
     It runs at the start, and again after each task, which may have replaced or closed them.

@@ -28,10 +28,10 @@ def identity(value: Any) -> Any:
 @contextlib.contextmanager
 def own_redis() -> Iterator[str]:
     """Runs a private Redis, and gives its URL."""
-    from add_package.broker.server import Server, new_address
+    from add_package.broker.server import RedisServer, new_address
 
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(address := new_address(), Path(folder))
+        server = RedisServer(address := new_address(), Path(folder))
         server.start()
         try:
             yield f"redis://:{address.password}@{address}"

@@ -96,6 +96,11 @@ def test_a_message_that_lacks_a_field_is_refused(kind):
 
 
 @each_message
+def test_a_message_with_an_extra_field_is_refused(kind):
+    assert_refused([*unpack(pack(sample(kind))), 0], kind)
+
+
+@each_message
 def test_a_message_with_an_ill_typed_field_is_refused(kind):
     whole = unpack(pack(sample(kind)))
     for index, field in enumerate(structs.fields(kind), start=1):

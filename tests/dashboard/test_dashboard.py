@@ -182,7 +182,7 @@ def test_the_page_outlasts_its_cluster_its_redis_and_a_host(
 def test_the_page_tells_what_is_past_and_explains_its_words(chromium, dashboard, monkeypatch):
     host = hosts.Host("a", "id", "local", True, errors=["old", "new"], error_ages=[130, 1])
     tracker, masters = HostTracker(), MasterTracker()
-    tile_map = TileMap("step", range(4), None).picture()
+    tile_map = TileMap("step", range(4), None).as_report()
     reports = [report("gone", tile_map=tile_map), report("here", done={"round": 2})]
     for snapshot in (
         ClusterSnapshot(

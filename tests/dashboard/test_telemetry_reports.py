@@ -17,7 +17,7 @@ from add_package.worker.probe import ProbeJob, ProbeResult
 @pytest.fixture
 def telemetry():
     collector = TelemetryCollector(b"key", new_id())
-    collector.note_watcher(10**9)
+    collector.note_watched(10**9)
     return collector
 
 
@@ -53,7 +53,7 @@ def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():
     small = TileMap(
         "", [(row, column) for row in range(2) for column in range(3)], 3, {(1, 0): "a"}
     )
-    assert small.picture()["cells"] == [None, None, None, "a", None, None]
-    huge = TileMap("", range(10**6), 1000, dict.fromkeys(range(250_000), "a")).picture()
+    assert small.as_report()["cells"] == [None, None, None, "a", None, None]
+    huge = TileMap("", range(10**6), 1000, dict.fromkeys(range(250_000), "a")).as_report()
     assert (huge["columns"], huge["cells"]) == (40, ["a"] * 400 + [None] * 1200)
-    assert len(TileMap("", range(7), None).picture()["cells"]) == 7
+    assert len(TileMap("", range(7), None).as_report()["cells"]) == 7

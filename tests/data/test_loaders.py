@@ -16,7 +16,7 @@ from add_package.broker.worker_queue import Claim
 from add_package.data import loaders, messages, tables
 from add_package.data.loader_handle import Patience
 from add_package.data.loaders import LoadingFailed, ProcessLoader
-from add_package.data.source import Options, Source, parts_of
+from add_package.data.source import LoaderOptions, Source, parts_of
 from add_package.data.tables import Layout, Table, Tables
 from add_package.wire import pickling
 from add_package.worker.status_page import PAGE_BYTES, StatusPage
@@ -67,7 +67,7 @@ def begin(pool, folder):
         )
         shared = Tables(Layout([Table(table.shape, table.dtype)], 1), folder)
         shared.fill(0, table.tobytes())
-        source = Source(b"".join(pickled.buffers), shared.layout, Options.of(loader), seed=0)
+        source = Source(b"".join(pickled.buffers), shared.layout, LoaderOptions.of(loader), seed=0)
         pool.begin(source, shared, contextlib.nullcontext, patience)
         pool.request([]).wait_for_start()
         return shared

@@ -22,7 +22,7 @@ from add_package.execution.messages import TileJob
 from add_package.execution.stage_runner import StageRunner
 from add_package.wire.packing import pack
 from add_package.wire.signing import new_id, seal
-from faults import at_step, before, kill_all, slow_work, when_a_job_is_leased
+from faults import at_phase, before, kill_all, slow_work, when_a_job_is_leased
 from support import (
     EXACT,
     check,
@@ -41,7 +41,7 @@ from support import (
 @pytest.mark.parametrize("phase", [0, 1], ids=["forward", "backward"])
 def test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts(cluster, monkeypatch, phase):
     names = {worker.name for worker in cluster.workers()}
-    armed = at_step(
+    armed = at_phase(
         monkeypatch, phase, lambda: when_a_job_is_leased(cluster, lambda w: kill(w.pid))
     )
     model, x = slow_work()
@@ -65,7 +65,7 @@ def test_a_worker_killed_at_each_stage_of_two_barriers_changes_no_number(
         lambda _, tile, reply: holders.append(reply.worker_id),
     )
     pids = {worker.id: worker.pid for worker in cluster.workers()}
-    fired = at_step(monkeypatch, phase, lambda: kill(pids[holders[-1]]))
+    fired = at_phase(monkeypatch, phase, lambda: kill(pids[holders[-1]]))
     run = check(
         model, cluster, randn(4, 3, 24, 24), split=split, tile=1 if split == "batch" else 12
     )
@@ -101,7 +101,7 @@ def test_a_worker_that_hangs_is_replaced(cluster, monkeypatch):
         stopped.append(psutil.Process(worker.pid))
         stopped[0].suspend()
 
-    at_step(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, stop))
+    at_phase(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, stop))
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
     wait_until(lambda: not stopped[0].is_running())
@@ -121,7 +121,7 @@ def test_a_host_that_sleeps_loses_its_jobs_and_rejoins(cluster, center, monkeypa
             process.suspend()
 
     lid = threading.Thread(target=close_the_lid)
-    at_step(monkeypatch, 0, lid.start)
+    at_phase(monkeypatch, 0, lid.start)
     model, x = slow_work()
     assert check(model, cluster, x, split="batch", tile=1).retries > 0
     wait_until(lambda: sleeper not in cluster.workers())
@@ -177,7 +177,7 @@ def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkey
                             kill(worker.pid)
 
     killer = threading.Thread(target=kill_whoever_computes)
-    at_step(monkeypatch, 0, killer.start)
+    at_phase(monkeypatch, 0, killer.start)
     fast = ap.distribute(nn.Sequential(*[conv(64, 64, 7)] * 20), cluster, split="batch")
     try:
         with pytest.raises(ap.WorkerLost, match=r"2 times: \S+-\d (was killed|exited)"):
@@ -198,7 +198,7 @@ def test_ctrl_c_cancels_the_run_and_leaves_the_cluster_usable(cluster, request, 
     def press_ctrl_c(worker):
         signal.pthread_kill(main, signal.SIGINT)
 
-    at_step(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, press_ctrl_c))
+    at_phase(monkeypatch, 0, lambda: when_a_job_is_leased(cluster, press_ctrl_c))
     fast = ap.distribute(model, cluster, split="batch", tile=1)
     with pytest.raises(KeyboardInterrupt):
         fast(x.repeat(40, 1, 1, 1))
@@ -271,7 +271,7 @@ class TestWithTheUsersRedis:
         for fault in faults:
             for phase in (0, 1):
                 with monkeypatch.context() as patch:
-                    armed = at_step(patch, phase, lambda f=fault: when_a_job_is_leased(cluster, f))
+                    armed = at_phase(patch, phase, lambda f=fault: when_a_job_is_leased(cluster, f))
                     model, x = slow_work()
                     wait_for_workers(cluster, 2)
                     check(model, cluster, x, split="batch", tile=1)

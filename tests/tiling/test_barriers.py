@@ -9,7 +9,7 @@ from torch import nn
 
 import add_package as ap
 from add_package.bench.models import resnet18
-from faults import at_step, kill_all
+from faults import at_phase, kill_all
 from support import (
     EXACT,
     SPLITS,
@@ -147,7 +147,7 @@ def test_one_hashed_mask_serves_overlaps_backward_and_replays(cluster, hashed_ma
     expected = outcome(model, lambda x: model[2](model[0](x) * mask), [x])
     for split, tile in (("space", 6), ("batch", 1), ("channel", 1), ("auto", None), ("space", 8)):
         twin = copy.deepcopy(model)
-        fired = at_step(monkeypatch, 1, lambda: kill_all(cluster)) if tile == 8 else None
+        fired = at_phase(monkeypatch, 1, lambda: kill_all(cluster)) if tile == 8 else None
         actual = outcome(twin, ap.distribute(twin, cluster, split=split, tile=tile), [x])
         torch.testing.assert_close(actual, expected, **EXACT)
     assert fired

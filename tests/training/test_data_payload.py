@@ -1,4 +1,4 @@
-"""What train_epoch does with a loader, and how its data and changes travel."""
+"""What train_epoch does with a loader, and how its data travels."""
 
 import json
 import sys
@@ -7,19 +7,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 import add_package as ap
 import training_fixtures
-from add_package.planning import profiler
 from add_package.storage.disk_cache import DiskCache
-from add_package.training import delta_compression, train_epoch
-from add_package.training.coordinator import data_payload as packing
-from add_package.training.coordinator import round_builder, round_sizing
+from add_package.training.coordinator import data_payload, pickle_pieces, round_builder
 from add_package.wire import pickling
 from center_fixture import needs_root, needs_sshd
+from eager_policy import replication_of
 from emulated_hosts import EmulatedHosts
 from support import wait_until
 from training_fixtures import Counter, Numbers, loader, mean_target, sgd
@@ -67,7 +63,7 @@ def test_each_sample_of_the_loader_counts_once(cluster, spread, caplog, name):
     assert sum(batches for _, batches in spread) > 20 and "left out" not in caplog.text
 
 
-def test_no_two_copies_or_epochs_draw_the_same_numbers(cluster, spread, tmp_path):
+def test_no_two_replicas_or_epochs_draw_the_same_numbers(cluster, spread, tmp_path):
     model, batches = Counter(), loader(training_fixtures.Drawing(tmp_path), 2)
     for _ in range(2):
         ap.train_epoch(model, batches, mean_target, sgd(model), cluster)
@@ -80,14 +76,14 @@ def test_no_two_copies_or_epochs_draw_the_same_numbers(cluster, spread, tmp_path
 @pytest.fixture
 def sent(monkeypatch):
     """The blocks of data that travel, which are small and go one at a time."""
-    numbers, block = [], packing.DataPayload.block
+    numbers, block = [], data_payload.DataPayload.block
 
     def note(data, number, **options):
         numbers.append(number)
         return block(data, number, **options)
 
-    monkeypatch.setattr(packing.DataPayload, "block", note)
-    monkeypatch.setattr(packing, "_BLOCK_BYTES", 32 << 10)
+    monkeypatch.setattr(data_payload.DataPayload, "block", note)
+    monkeypatch.setattr(data_payload, "_BLOCK_BYTES", 32 << 10)
     monkeypatch.setattr(round_builder, "_DATA_BYTES", 1)
     return numbers
 
@@ -107,7 +103,7 @@ def test_data_travels_once_per_host_and_run_and_again_when_it_changes(
         model = model or Counter()
         loss = ap.train_epoch(model, loader(data, 4), mean_target, sgd(model), cluster)
         assert loss == pytest.approx(data.tensors[1].mean().item())
-        return all(p.has_all_data for p in train_epoch._memories[model].team.partners.values())
+        return all(replica.has_all_data for replica in replication_of(model).group)
 
     wait_until(partial(train, cluster, Counter()))
     spread.clear()
@@ -119,25 +115,20 @@ def test_data_travels_once_per_host_and_run_and_again_when_it_changes(
 
 
 def test_a_worker_starts_on_what_has_arrived(cluster, spread, sent, monkeypatch):
-    block = round_builder.RoundBuilder._blocks
+    block = round_builder.RoundBuilder._next_blocks
 
-    def withhold_half(briefing, partner):
-        return block(briefing, partner) if len(sent) < 15 or spread else {}
+    def withhold_half(builder, replica):
+        return block(builder, replica) if len(sent) < 15 or spread else {}
 
-    monkeypatch.setattr(round_builder.RoundBuilder, "_blocks", withhold_half)
+    monkeypatch.setattr(round_builder.RoundBuilder, "_next_blocks", withhold_half)
     data = wide()
     model, loss = count(loader(Subset(data, range(599, 99, -1)), 4), cluster)
     assert spread and model.seen == 500
     assert loss == pytest.approx(data.tensors[1][100:].mean().item())
 
 
-def test_a_master_without_a_worker_trains_while_the_data_travels(
-    cluster, spread, sent, monkeypatch
-):
-    member = profiler.Profiler._profile
-    monkeypatch.setattr(
-        profiler.Profiler, "_profile", lambda *a: member(*a)._replace(is_remote=True)
-    )
+def test_a_master_without_a_worker_trains_while_the_data_travels(cluster, spread, sent, pin_plan):
+    pin_plan(is_remote=True)
     data = wide(3000)
     model, loss = count(loader(data, 4), cluster)
     assert model.seen == 3000 and loss == pytest.approx(data.tensors[1].mean().item())
@@ -174,60 +165,34 @@ def test_a_mapped_file_travels_as_its_name(cluster, spread, sent, tmp_path):
     assert spread and sent == []
 
 
-def test_a_damaged_file_in_stock_is_fetched_again(tmp_path):
-    cut = packing.pieces.cut(pickling.dumps(value := np.arange(50_000)))
-    stock, fetched = DiskCache(tmp_path), []
+def test_a_damaged_file_in_the_disk_cache_is_fetched_again(tmp_path):
+    pieces, blobs = pickle_pieces.cut(pickling.dumps(value := np.arange(50_000)))
+    cache, fetched = DiskCache(tmp_path), []
 
     def fetch(refs):
         fetched.extend(refs)
-        return {blob.ref: blob.join() for blob in cut.blobs}
+        return {blob.ref: blob.join() for blob in blobs}
 
     for is_damaged, fetches in ((False, 1), (False, 1), (True, 2)):
         if is_damaged:
-            next(tmp_path.glob(f"*/{cut.blobs[0].ref.digest.hex()}")).write_bytes(b"?")
-        assert np.array_equal(pickling.loads(stock.assemble(cut.pieces, fetch)), value)
+            next(tmp_path.glob(f"*/{blobs[0].ref.digest.hex()}")).write_bytes(b"?")
+        assert np.array_equal(pickling.loads(cache.assemble(pieces, fetch)), value)
         assert len(fetched) == fetches
-
-
-@given(st.integers(1, 50_000), st.floats(0, 5), st.integers(0, 99), st.sampled_from([1, 0.001]))
-def test_a_change_fits_its_budget_and_only_ever_shrinks_what_is_owed(size, share, seed, density):
-    generator = torch.Generator().manual_seed(seed)
-    vector = torch.randn(size, generator=generator) ** 3
-    vector *= torch.rand(size, generator=generator) < density
-    change = delta_compression.shrink(vector, share * size)
-    owed = vector - delta_compression.expand(change, vector)
-    assert pickling.dumps(change).size < 1.5 * share * size + 600
-    assert (owed.abs() <= vector.abs()).all()
-    assert owed.abs().max() <= vector.abs().max() * (0 if share >= 4 else 0.01 if share >= 1 else 1)
-
-
-def test_what_is_carried_over_arrives_in_the_end():
-    owed = torch.randn(20_000)
-    for _ in range(150):
-        owed -= delta_compression.expand(delta_compression.shrink(owed, 1000), owed)
-    assert owed.abs().max() < 0.01
-
-
-def test_shares_make_all_copies_end_together():
-    assert round_sizing.fair_share(50, 1, 0, [(4, 0)]) == 40
-    assert round_sizing.fair_share(10, 1, 0, [(1, 4)]) == 7
-    assert round_sizing.fair_share(10, 1, 0, [(1, 99)]) == 10
-    assert round_sizing.fair_share(10, 1, 99, [(1, 0)]) == 0
 
 
 OVER_A_SLOW_LINK = """
 import json, sys, torch, add_package as ap, training_fixtures
-from add_package.training import epoch, pacing, partner
-pacing.SHORTEST_EPOCH_SECONDS = pacing.WORTH_SPREADING = 0
-pacing.can_keep_up, partner._GRACE_SECONDS = lambda *conditions: True, float("inf")
+from add_package.training.coordinator.training_policy import decided_by
+from eager_policy import EagerPolicy, replication_of
 torch.manual_seed(0)
 model, data = training_fixtures.cnn(16), training_fixtures.patterns(2048, 16)
 optimizer = training_fixtures.sgd(model, 0.005)
 for number in range(500):
     loss_fn = torch.nn.functional.cross_entropy
-    ap.train_epoch(model, training_fixtures.loader(data), loss_fn, optimizer)
-    partners = epoch._memories[model].team.partners.values()
-    if number > 2 and sum(p.is_measured and p.has_all_data for p in partners) == 3:
+    with decided_by(EagerPolicy()):
+        ap.train_epoch(model, training_fixtures.loader(data), loss_fn, optimizer)
+    replicas = replication_of(model).group
+    if number > 2 and sum(r.is_measured and r.has_all_data for r in replicas) == 3:
         break
 else:
     sys.exit("Some host never trained.")
@@ -238,17 +203,17 @@ print(training_fixtures.accuracy(model, data))
 @needs_root
 @needs_sshd
 def test_hosts_train_over_a_slow_link_and_keep_their_data_for_the_next_cluster(pytestconfig):
-    def stocked(hosts):
+    def cached_files(hosts):
         return {
             f: f.stat().st_ino for sshd in hosts.sshds[1:] for f in sshd.home.glob(".*/data-1/*-*")
         }
 
     with EmulatedHosts("20mbit") as hosts:
         hosts.env["PYTHONPATH"] = str(pytestconfig.rootpath / "tests")
-        stocks = []
+        listings = []
         for _ in range(2):
             hosts.up("--workers-per-host=1")
             assert json.loads(hosts.output(0, sys.executable, "-c", OVER_A_SLOW_LINK)) > 0.9
             hosts.down()
-            stocks.append(stocked(hosts))
-    assert len(stocks[0]) == 2 * 8 and stocks[1] == stocks[0]
+            listings.append(cached_files(hosts))
+    assert len(listings[0]) == 2 * 8 and listings[1] == listings[0]

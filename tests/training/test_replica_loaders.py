@@ -20,10 +20,9 @@ import add_package as ap
 import dataset_fixtures
 import training_fixtures
 from add_package import system
-from add_package.training import train_epoch
-from add_package.training.coordinator import data_payload as packing
-from add_package.training.coordinator import round_builder
+from add_package.training.coordinator import data_payload, round_builder
 from dataset_fixtures import GENERATORS, take_notes
+from eager_policy import replication_of
 from support import kill, wait_until
 from training_fixtures import loader, mean_target, sgd
 
@@ -230,7 +229,7 @@ def test_what_a_data_set_writes_to_its_arrays_lasts_no_longer_than_the_rest(coun
 @pytest.fixture
 def trickle(monkeypatch):
     """Blocks of data are small, and go one at a time."""
-    monkeypatch.setattr(packing, "_BLOCK_BYTES", 32 << 10)
+    monkeypatch.setattr(data_payload, "_BLOCK_BYTES", 32 << 10)
     monkeypatch.setattr(round_builder, "_DATA_BYTES", 1)
 
 
@@ -283,10 +282,10 @@ def test_data_sets_with_any_state_give_their_samples(
 def test_loader_processes_start_on_a_part_of_a_table_and_read_no_hole(
     model, cluster, spread, trickle, monkeypatch
 ):
-    blocks, sent = round_builder.RoundBuilder._blocks, []
+    blocks, sent = round_builder.RoundBuilder._next_blocks, []
 
-    def withhold_half(briefing, partner):
-        found = blocks(briefing, partner) if len(sent) < 22 or spread else {}
+    def withhold_half(builder, replica):
+        found = blocks(builder, replica) if len(sent) < 22 or spread else {}
         sent.extend(found)
         return found
 
@@ -300,7 +299,7 @@ def test_loader_processes_start_on_a_part_of_a_table_and_read_no_hole(
         (table[:, 0] + table[:, -1]).mean()
     )
     spread.clear()
-    monkeypatch.setattr(round_builder.RoundBuilder, "_blocks", withhold_half)
+    monkeypatch.setattr(round_builder.RoundBuilder, "_next_blocks", withhold_half)
     table = torch.from_numpy(table_of(600))
     assert mean_of(TensorDataset(torch.arange(600), table)) == pytest.approx(table.mean().item())
     assert spread
@@ -325,7 +324,7 @@ def test_a_loader_process_that_dies_or_hangs_is_named_and_replaced(
     if "timeout" in options and not FORKS:
         pytest.skip("the master's own loader would take longer to start")
     if "patience" in options:
-        monkeypatch.setattr(packing, "PATIENCE", packing.Patience(*options["patience"]))
+        monkeypatch.setattr(data_payload, "PATIENCE", data_payload.Patience(*options["patience"]))
     data = dataset_fixtures.Faulty(tmp_path, workers := cluster.workers(), fault)
     count(loader(data, 2, shuffle=False, num_workers=2, timeout=options.get("timeout", 0)))
     (note,) = take_notes(tmp_path, "fault")
@@ -344,7 +343,7 @@ def test_an_error_in_a_loader_process_is_named(model, cluster, spread, caplog, t
     assert "left out: KeyError: 'no such label' (in loader process" in caplog.text
 
 
-def test_no_loader_process_outlives_its_copy_its_master_or_its_worker(
+def test_no_loader_process_outlives_its_replica_its_master_or_its_worker(
     cluster, master, spread, tmp_path
 ):
     def start(cluster, model):
@@ -370,16 +369,16 @@ def test_no_loader_process_outlives_its_copy_its_master_or_its_worker(
     assert any(map(system.is_running, processes))
     master.shutdown()
     assert_end(processes)
-    assert kept in train_epoch._memories
+    assert replication_of(kept)
 
 
 def test_a_data_set_made_for_each_epoch_does_not_pile_up(cluster, spread):
-    model, stock = training_fixtures.Counter(), Path(cluster._queue.workers[0].shelf, "data-1")
+    model, cache = training_fixtures.Counter(), Path(cluster._queue.workers[0].host_cache, "data-1")
     for _ in range(6):
         table = torch.from_numpy(table_of(200))
         data = TensorDataset(torch.arange(200), table)
         data.notes = np.random.default_rng().bytes(table.nbytes)  # It travels in the pickle.
         ap.train_epoch(model, loader(data, 2), mean_target, sgd(model), cluster)
     assert spread
-    sizes = [path.stat().st_size for path in stock.iterdir() if not path.suffix]
+    sizes = [path.stat().st_size for path in cache.iterdir() if not path.suffix]
     assert table.nbytes < sum(sizes) < 3 * 2 * table.nbytes

@@ -16,9 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import add_package as ap
 import model_zoo
 import training_fixtures
-from add_package.planning import profiler
-from add_package.training.coordinator import data_payload as packing
-from add_package.training.coordinator import round_builder, round_sizing
+from add_package.training.coordinator import data_payload, round_builder
 from support import Net
 from training_fixtures import accuracy, cnn, loader, patterns, sgd
 
@@ -105,9 +103,9 @@ def test_a_model_with_a_pickle_of_its_own_learns(cluster, spread, caplog, kind):
 
 
 @pytest.mark.parametrize("kind", ["Cloning", "ThroughGlobal"])
-def test_a_copy_that_would_not_train_its_weights_is_caught(cluster, spread, caplog, kind):
+def test_a_replica_that_would_not_train_its_weights_is_caught(cluster, spread, caplog, kind):
     train(model := getattr(training_fixtures, kind)(), cluster, epochs=1)
-    assert spread == [] and "its copy would not learn" in caplog.text
+    assert spread == [] and "its replica would not learn" in caplog.text
     assert accuracy(model.net) > 0.8
 
 
@@ -259,16 +257,13 @@ def test_prodigy_keeps_its_step_size_and_learns(cluster, spread, caplog):
     assert accuracy(model) > 0.9 and not caplog.text
 
 
-def test_the_masters_groups_never_overwrite_a_copys_own(cluster, spread, caplog, monkeypatch):
+def test_the_masters_groups_never_overwrite_a_replicas_own(
+    cluster, spread, pin_plan, caplog, monkeypatch
+):
     """The master trains too, while the data travels, and so counts steps of its own."""
-    member = profiler.Profiler._profile
-    monkeypatch.setattr(
-        profiler.Profiler, "_profile", lambda *a: member(*a)._replace(is_remote=True)
-    )
-    monkeypatch.setattr(packing, "_BLOCK_BYTES", 32 << 10)
+    pin_plan(is_remote=True, bytes_per_second=1e15)  # The optimizer's state is always fetched.
+    monkeypatch.setattr(data_payload, "_BLOCK_BYTES", 32 << 10)
     monkeypatch.setattr(round_builder, "_DATA_BYTES", 1)
-    monkeypatch.setattr("add_package.training.coordinator.coordinator._STATE_SHARE", 1e9)
-    monkeypatch.setattr(round_sizing, "bytes_per_second", lambda *conditions: 1e9)
     model, data = cnn(), patterns(2048)
     data.tensors[0][0, 0, 0, 0] = os.getpid() % 1000 / 1000
     optimizer, batches = training_fixtures.Counting(model.parameters()), loader(data)

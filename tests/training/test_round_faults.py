@@ -13,8 +13,7 @@ import torch.nn.functional as F
 import add_package as ap
 import task_fixtures
 import training_fixtures
-from add_package.training.coordinator import replica_group, replica_handle
-from add_package.training.coordinator.metrics import EpochMetrics
+from eager_policy import on_each_round
 from support import wait_for_workers, wait_until
 from training_fixtures import Counter, Numbers, accuracy, cnn, is_first, loader, mean_target, sgd
 
@@ -27,17 +26,18 @@ def count(cluster, event, samples=400):
     training_fixtures.assert_saw_once(model, loss, range(samples))
 
 
-def after_batches(monkeypatch, spread, count, action):
-    """On the master's own thread."""
-    add, pending = EpochMetrics.add, [action]
+@pytest.fixture
+def after_batches(spread):
+    """`after_batches(count, action)` acts once, on the master's own thread. The list that it
+    returns is empty from then on."""
+    pending = []
 
-    def note(*parts):
-        add(*parts)
-        if sum(batches for _, batches in spread) >= count and pending:
-            pending.pop()()
+    def act_if_due(*merged_round):
+        if pending and sum(batches for _, batches in spread) >= pending[0][0]:
+            pending.pop()[1]()
 
-    monkeypatch.setattr(EpochMetrics, "add", note)
-    return pending
+    with on_each_round(act_if_due):
+        yield lambda count, action: pending.append((count, action)) or pending
 
 
 def test_a_killed_workers_samples_go_to_the_others(cluster, spread, tmp_path):
@@ -49,31 +49,20 @@ def test_a_killed_workers_samples_go_to_the_others(cluster, spread, tmp_path):
     assert (tmp_path / "died").exists()
 
 
-def test_a_worker_that_joins_catches_up(cluster, spread, monkeypatch):
-    late, candidates, model = cluster.workers()[0], replica_group.ReplicaGroup.candidates, cnn()
-
-    def without_the_late_one(*parts):
-        found = candidates(*parts)
-        return {m: s for m, s in found.items() if m.id != late.id or len(spread) > 40}
-
-    losses, add = [], EpochMetrics.add
-
-    def note(tally, worker, batches, samples, loss_sum):
-        losses.extend([loss_sum / samples] * (worker == late.name))
-        add(tally, worker, batches, samples, loss_sum)
-
-    monkeypatch.setattr(replica_group.ReplicaGroup, "candidates", without_the_late_one)
-    monkeypatch.setattr(replica_group.ReplicaGroup, "objection", lambda *parts: None)
-    monkeypatch.setattr(EpochMetrics, "add", note)
+def test_a_worker_that_joins_catches_up(cluster, spread, policy):
+    late, model, losses = cluster.workers()[0], cnn(), []
+    policy.min_replicas = 1
+    policy.can_keep_up = lambda worker, *figures: worker.id != late.id or len(spread) > 40
     optimizer = sgd(model)
-    wait_until(
-        lambda: ap.train_epoch(model, loader(), F.cross_entropy, optimizer, cluster) and losses
-    )
+    with on_each_round(lambda worker, _, loss: losses.extend([loss] * (worker == late.name))):
+        wait_until(
+            lambda: ap.train_epoch(model, loader(), F.cross_entropy, optimizer, cluster) and losses
+        )
     assert losses[0] < 0.7  # An untrained copy would have 1.4.
 
 
 @pytest.mark.skipif(os.name == "nt", reason="no SIGSTOP")
-def test_a_closed_lid_is_not_waited_for(cluster, spread, monkeypatch, tmp_path):
+def test_a_closed_lid_is_not_waited_for(cluster, spread, policy, tmp_path):
     meet = training_fixtures.waiting_for(2, tmp_path)
 
     def fall_asleep_once(index):
@@ -84,7 +73,7 @@ def test_a_closed_lid_is_not_waited_for(cluster, spread, monkeypatch, tmp_path):
 
     def start_the_clock():
         wait_until((tmp_path / "slept").exists)
-        monkeypatch.setattr(replica_handle, "_GRACE_SECONDS", 0.5)
+        policy.grace_seconds = 0.5
 
     threading.Thread(target=start_the_clock).start()
     try:
@@ -97,19 +86,17 @@ def test_a_closed_lid_is_not_waited_for(cluster, spread, monkeypatch, tmp_path):
 
 
 def test_a_redis_that_restarts_or_stays_away_loses_no_sample(
-    own_redis, spread, monkeypatch, caplog
+    own_redis, spread, after_batches, monkeypatch, caplog
 ):
     monkeypatch.setenv("ADD_PACKAGE_WAIT", "2")
     with ap.local(2, device="cpu", redis_url=own_redis.url) as cluster:
         wait_for_workers(cluster, 2)
-        pending = after_batches(
-            monkeypatch, spread, 9, lambda: (own_redis.stop(), own_redis.start())
-        )
+        pending = after_batches(9, lambda: (own_redis.stop(), own_redis.start()))
         count(cluster, None)
         assert not pending
         wait_for_workers(cluster, 2)
         spread.clear()
-        pending = after_batches(monkeypatch, spread, 9, own_redis.stop)
+        pending = after_batches(9, own_redis.stop)
         count(cluster, None)
         assert not pending and "This computer does the rest" in caplog.text
         own_redis.start()
@@ -147,8 +134,8 @@ def test_with_every_worker_held_by_a_task_the_master_trains(spread, caplog, tmp_
     assert spread == [] and "this computer finishes the epoch" in caplog.text
 
 
-def test_copies_that_wait_behind_long_tasks_are_given_up(
-    cluster, master, spread, caplog, monkeypatch, tmp_path
+def test_replicas_that_wait_behind_long_tasks_are_given_up(
+    cluster, master, spread, caplog, policy, tmp_path
 ):
     model, meet = training_fixtures.Counter(), training_fixtures.waiting_for(2, tmp_path)
     batches = loader(Numbers(400, meet), 4)
@@ -159,8 +146,7 @@ def test_copies_that_wait_behind_long_tasks_are_given_up(
     ]
     try:
         wait_until(lambda: all(task_fixtures.runs(tmp_path, name) for name in "ab"))
-        monkeypatch.setattr("add_package.training.coordinator.replica_handle._GRACE_SECONDS", 0)
-        monkeypatch.setattr("add_package.training.coordinator.membership._STANDSTILL_SECONDS", 0)
+        policy.grace_seconds = policy.standstill_seconds = 0
         model.seen.zero_()
         loss = ap.train_epoch(model, batches, mean_target, sgd(model), master)
     finally:
@@ -178,7 +164,7 @@ def test_a_bad_sample_raises_its_own_error(cluster, spread):
     assert spread
 
 
-def test_a_copy_that_diverges_is_reported_and_never_merged(cluster, spread, caplog, tmp_path):
+def test_a_replica_that_diverges_is_reported_and_never_merged(cluster, spread, caplog, tmp_path):
     model, loss_fn = cnn(), training_fixtures.poisoned(tmp_path, os.getpid(), times=1)
     optimizer = sgd(model)
     losses = [ap.train_epoch(model, loader(), loss_fn, optimizer, cluster) for _ in range(3)]
@@ -196,10 +182,10 @@ def test_a_copy_that_diverges_is_reported_and_never_merged(cluster, spread, capl
     assert accuracy(model) > 0.85
 
 
-def test_after_ctrl_c_the_model_holds_what_was_merged(cluster, spread, monkeypatch):
+def test_after_ctrl_c_the_model_holds_what_was_merged(cluster, spread, after_batches):
     model, batches = cnn(), loader(training_fixtures.patterns(4096))
     optimizer = sgd(model)
-    after_batches(monkeypatch, spread, 150, lambda: signal.raise_signal(signal.SIGINT))
+    after_batches(150, lambda: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -3,9 +3,9 @@
 import copy
 import gc
 import io
-import math
 import os
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -14,18 +14,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 import add_package as ap
 import training_fixtures
-from add_package.planning import profiler
-from add_package.training import delta_compression, train_epoch
-from add_package.training.coordinator import outer_optimizer, round_sizing
-from add_package.training.coordinator.metrics import EpochMetrics
+from add_package.training.coordinator import outer_optimizer
+from add_package.training.coordinator.training_policy import TrainingPolicy, decided_by
+from eager_policy import replication_of
 from support import wait_until
 from training_fixtures import accuracy, cnn, loader, patterns, plain_epoch, sgd
 
 LOSS = F.cross_entropy
+# The bytes per second that leave a round room for only a part of the weights.
+SLOW_LINK = 5e5
 
 
 def weights(model):
@@ -55,43 +56,45 @@ def test_one_worker_is_the_plain_loop(spread):
 
 
 @pytest.mark.parametrize("cause", ["short", "slow workers", "slow link"])
-def test_where_spreading_would_lose_it_is_the_plain_loop(cluster, monkeypatch, caplog, cause):
-    member = profiler.Profiler._profile
-    change = (
-        {"flops": 1e3} if cause == "slow workers" else {"bytes_per_second": 1, "is_remote": True}
-    )
-    monkeypatch.setattr(
-        profiler.Profiler, "_profile", lambda *parts: member(*parts)._replace(**change)
-    )
-    monkeypatch.setattr(round_sizing, "SHORTEST_EPOCH_SECONDS", 1e6 if cause == "short" else 0)
-    assert_is_the_plain_loop(cluster)
+def test_where_the_workers_would_lose_it_is_the_plain_loop(cluster, pin_plan, caplog, cause):
+    slow_link = {"bytes_per_second": 1, "is_remote": True}
+    pin_plan(**{"flops": 1e3} if cause == "slow workers" else slow_link)
+    policy = TrainingPolicy()
+    policy.shortest_epoch_seconds = 1e6 if cause == "short" else 0
+    with decided_by(policy):
+        assert_is_the_plain_loop(cluster)
     said = {"short": "", "slow workers": "the workers would take", "slow link": "over their link"}
     assert said[cause] in caplog.text
     assert caplog.text.count("This is the plain loop") == (cause != "short")
 
 
 def test_an_epoch_that_pays_is_spread_and_one_that_turns_out_slow_is_not_again(
-    cluster, spread, monkeypatch, caplog
+    cluster, spread, policy, pin_plan, caplog
 ):
-    monkeypatch.setattr(round_sizing, "WORTH_SPREADING", 1.25)
-    monkeypatch.setattr(train_epoch._Epoch, "_time_plain_loop", lambda *parts: 1e3)
-    monkeypatch.setattr(train_epoch, "_memories", {})
-    monkeypatch.setattr(profiler.Profiler, "master_flops", lambda *parts: 1.0)
-    model = cnn()
-    ap.train_epoch(model, loader(), LOSS, optimizer := sgd(model), cluster)
+    model, master = cnn(), os.getpid()
+
+    def slow_on_the_master(output, target):
+        time.sleep(0.02 * (os.getpid() == master))
+        return LOSS(output, target)
+
+    policy.min_speedup = TrainingPolicy.min_speedup
+    pin_plan(master=1.0)
+    ap.train_epoch(model, loader(), slow_on_the_master, optimizer := sgd(model), cluster)
     assert spread
     for _ in range(2):
-        train_epoch._memories[model].team.note_epoch(1e3)
+        replication_of(model).planner.note_epoch(1e3)
     spread.clear()
     ap.train_epoch(model, loader(), LOSS, optimizer, cluster)
     assert not spread and "the workers would take" in caplog.text
 
 
-@pytest.mark.parametrize("link", [None, 1e4], ids=["everything", "sparse"])
-def test_copies_learn_from_data_that_is_sorted_by_class(cluster, spread, monkeypatch, link):
-    if link:
-        monkeypatch.setattr(round_sizing, "bytes_per_second", lambda *conditions: link)
-    monkeypatch.setattr(outer_optimizer, "_RISING_BATCHES", 100)
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["everything", "sparse"])
+def test_replicas_learn_from_data_that_is_sorted_by_class(
+    cluster, spread, pin_plan, monkeypatch, is_sparse
+):
+    if is_sparse:
+        pin_plan(bytes_per_second=SLOW_LINK)
+    monkeypatch.setattr(outer_optimizer, "_WARMUP_BATCHES", 100)
     model = cnn().eval()
     optimizer = sgd(model)
     losses = [ap.train_epoch(model, loader(), LOSS, optimizer, cluster) for _ in range(5)]
@@ -158,8 +161,8 @@ def test_frozen_layers_groups_and_modes_are_honoured(cluster, spread):
     assert spread and changed == ["5.weight", "5.bias"]
 
 
-def test_what_the_user_changes_between_calls_takes_effect(cluster, spread, monkeypatch):
-    monkeypatch.setattr(outer_optimizer, "_RISING_BATCHES", 1)
+def test_what_the_user_changes_between_calls_takes_effect(cluster, spread, pin_plan, monkeypatch):
+    monkeypatch.setattr(outer_optimizer, "_WARMUP_BATCHES", 1)
     model, data = cnn().double(), patterns()
     data.tensors = data.tensors[0].double(), data.tensors[1]
     model[1].eval()
@@ -177,7 +180,7 @@ def test_what_the_user_changes_between_calls_takes_effect(cluster, spread, monke
         assert train(loss_fn) == pytest.approx(expected, rel=1e-9)
         torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
 
-    monkeypatch.setattr(round_sizing, "bytes_per_second", lambda *conditions: 1e4)
+    pin_plan(bytes_per_second=SLOW_LINK)
     train()
     optimizer.param_groups[0]["lr"] = 0.0
     assert_stands_still()
@@ -195,7 +198,7 @@ def test_what_the_user_changes_between_calls_takes_effect(cluster, spread, monke
     assert model[0].weight.equal(fresh["0.weight"]) and not model[5].weight.equal(fresh["5.weight"])
 
 
-def test_a_scheduler_steps_once_per_batch_and_reaches_the_copies(cluster, spread):
+def test_a_scheduler_steps_once_per_batch_and_reaches_the_replicas(cluster, spread):
     model = nn.Linear(1, 1, bias=False).double()
     optimizer, data = torch.optim.SGD(model.parameters(), 1.0), torch.ones(200, 1).double()
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: float(step == 150))
@@ -207,7 +210,7 @@ def test_a_scheduler_steps_once_per_batch_and_reaches_the_copies(cluster, spread
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_reaches_the_copies(cluster, spread, dtype):
+def test_autocast_reaches_the_replicas(cluster, spread, dtype):
     def loss_fn(output, target):
         assert output.dtype == dtype
         return LOSS(output, target)
@@ -218,7 +221,7 @@ def test_autocast_reaches_the_copies(cluster, spread, dtype):
     assert sum(batches for _, batches in spread) > 55 and accuracy(model) > 0.9
 
 
-def test_hooks_and_a_loss_with_parameters_reach_the_copies(cluster, spread):
+def test_hooks_and_a_loss_with_parameters_reach_the_replicas(cluster, spread):
     class Loss(nn.Module):
         def __init__(self):
             super().__init__()
@@ -298,95 +301,13 @@ def test_a_moving_average_and_a_pointer_come_back(cluster, spread):
     )
 
 
-@pytest.mark.parametrize("copies", [2, 3, 8])
-@pytest.mark.parametrize(
-    ("momentum", "batches"), [(0, 1), (0.9, 1), (0.9, 3), (0.9, 12), (0.98, 2)]
-)
-def test_late_pulls_are_stable_wherever_the_plain_loop_is(copies, momentum, batches):
-    """Each weight has a quadratic loss of its own, and rate times curvature goes up to 1.5."""
-    curvature = torch.logspace(-3, 0.17, 60, dtype=torch.float64)
-    merged = outer_optimizer.OuterOptimizer([torch.ones_like(curvature)])
-    merged.batches, merged.memory = 10_000, 1 / (1 - momentum)
-    told = [1 + torch.randn_like(curvature) / 10 for _ in range(copies)]
-    places, moves = [x.clone() for x in told], [0] * copies
-    pulls = [[0, 0] for _ in range(copies)]
-    for turn in range(400 * copies):
-        i = turn % copies
-        start = places[i] = places[i] + pulls[i].pop(0)
-        for _ in range(batches):
-            moves[i] = momentum * moves[i] + curvature * places[i]
-            places[i] = places[i] - moves[i]
-        merged.add(delta_compression.shrink(places[i] - start, math.inf), told[i], batches, copies)
-        pulls[i].append(
-            delta_compression.expand(merged.pull(told[i], math.inf, batches, copies), curvature)
-        )
-    assert merged.weights.abs().max() < 0.7 and torch.stack(places).abs().max() < 0.7
-
-
-def test_the_copies_are_freed_with_the_model(cluster, spread):
+def test_the_replicas_are_freed_with_the_model(cluster, spread):
     model = cnn()
     ap.train_epoch(model, loader(), LOSS, sgd(model), cluster)
-    held = {partner.hold.digest for partner in train_epoch._memories[model].team.partners.values()}
-    wait_until(lambda: held <= cluster._queue._store._live)
+    held = {replica.keep_alive.digest for replica in replication_of(model).group}
+    wait_until(lambda: held <= cluster._queue._jobs.blobs._live)
     del model
-    wait_until(lambda: gc.collect() is not None and not held & cluster._queue._store._live)
-
-
-def test_the_bar_shows_loss_speed_and_shares():
-    tally = EpochMetrics(4)
-    tally.add_step(torch.tensor(2.0), 10)
-    assert str(tally).startswith("loss 2.0000, ") and str(tally).endswith("on this computer")
-    tally.add("b-0", 1, 10, 10.0)
-    tally.add("a-0", 2, 20, 10.0)
-    assert str(tally).startswith("loss 1.0000, ")
-    assert str(tally).endswith(" samples/s, averaged, not exact: a-0 50%, b-0 25%")
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(patterns())
-
-
-class OwnLoader(DataLoader):
-    def __iter__(self):
-        return super().__iter__()
-
-
-def of_batches(form):
-    return lambda model: {"loader": loader(collate_fn=form)}
-
-
-REFUSED = {
-    "iterable data set": lambda model: {"loader": DataLoader(Stream())},
-    "not a DataLoader": lambda model: {"loader": [patterns()[:4]]},
-    "__iter__ of its own": lambda model: {"loader": OwnLoader(patterns())},
-    "gave a tuple of 3.*collate_fn": of_batches(lambda samples: (1, 2, 3)),
-    "gave a dict": of_batches(lambda samples: {"x": 1, "y": 2}),
-    "gave a Tensor": of_batches(lambda samples: torch.ones(2)),
-    "gave no batch": lambda model: {"loader": loader(batch_size=999, drop_last=True)},
-    "does not belong": lambda model: {"optimizer": sgd(copy.deepcopy(model))},
-    "LBFGS needs a closure": lambda model: {"optimizer": torch.optim.LBFGS(model.parameters())},
-    "is frozen": lambda model: {"model": model.requires_grad_(False)},
-    "the class SGD": lambda model: {"optimizer": torch.optim.SGD},
-    "the class CrossEntropyLoss": lambda model: {"loss_fn": nn.CrossEntropyLoss},
-    "not an nn.Module": lambda model: {"model": model.forward},
-    "needs the result of ap.connect": lambda model: {"cluster": "localhost"},
-    "another optimizer": lambda model: {"scheduler": lr_scheduler.StepLR(sgd(model), 1)},
-    r"scheduler.step\(loss\)": lambda model: {
-        "scheduler": lr_scheduler.ReduceLROnPlateau(sgd(model))
-    },
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_bad_input_is_refused_before_anything_travels(master, spread, monkeypatch, message):
-    monkeypatch.setattr(master._queue, "submit", lambda job: pytest.fail("a job was sent"))
-    model = cnn()
-    before = weights(model)
-    given = {"model": model, "loader": loader(), "loss_fn": LOSS, "optimizer": sgd(model)}
-    with pytest.raises(ap.Error, match=message):
-        ap.train_epoch(**given | {"cluster": master} | REFUSED[message](model))
-    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    wait_until(lambda: gc.collect() is not None and not held & cluster._queue._jobs.blobs._live)
 
 
 def test_a_data_set_that_cannot_be_pickled_is_named(cluster, spread):
@@ -405,7 +326,7 @@ def test_a_mistake_raises_what_pytorch_raises(cluster, spread):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [None, torch.float16])
 @pytest.mark.parametrize("is_on_gpu", [False, True])
-def test_copies_learn_on_a_gpu(spread, is_on_gpu, dtype):
+def test_replicas_learn_on_a_gpu(spread, is_on_gpu, dtype):
     device, master = ap.device(), os.getpid()
 
     def loss_fn(output, target):

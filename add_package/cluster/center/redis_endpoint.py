@@ -9,7 +9,7 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.address import Address
-from add_package.broker.server import CERTIFICATE, Server, find_program
+from add_package.broker.server import CERTIFICATE, RedisServer, find_program
 from add_package.errors import Error, RedisUnavailable
 
 # The set-up scripts open these in the firewall.
@@ -27,7 +27,7 @@ class RedisEndpoint:
         self._folder, self._port = system.center_folder(), port
         self._pin = _write_certificate(self._folder / CERTIFICATE)
         self._proxy_address: Address | None = None
-        self.server: Server | None = None
+        self.server: RedisServer | None = None
         if users_url:
             self.address = Address.of_server(users_url)
             return
@@ -41,7 +41,7 @@ class RedisEndpoint:
             self._start(plain, False)
 
     def _start(self, address: Address, public: bool) -> None:
-        self.address, self.server = address, Server(address, self._folder)
+        self.address, self.server = address, RedisServer(address, self._folder)
         self.server.is_public = public
         self.server.start()
 
@@ -68,7 +68,7 @@ class RedisEndpoint:
             )
         return self._proxy_address
 
-    def _listen_to_network(self, server: Server) -> None:
+    def _listen_to_network(self, server: RedisServer) -> None:
         server.stop()
         server.is_public = True
         try:

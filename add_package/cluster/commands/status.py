@@ -18,7 +18,7 @@ _WORKER_FIELDS = "name", "host", "pid", "device", "jobs_done"
 _HIDDEN_FIELDS = "id", "errors", "error_ages"
 
 
-def current() -> tuple[Address, dict[str, KnownHost]]:
+def current_cluster() -> tuple[Address, dict[str, KnownHost]]:
     """Returns the address that `connect` would find, and its SSH hosts if this is its center."""
     if os.environ.get("ADD_PACKAGE_URL"):
         return states.find_address(), {}

@@ -36,7 +36,7 @@ class DataPayload:
     """A data set as it travels. Each epoch packs it anew, because the user may have changed it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset, self.options = loader.dataset, source.Options.of(loader)
+        self._dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)
         self._parts = source.parts_of(loader)
         # Whether a replica may start on a part of the blocks. A `worker_init_fn` runs only once.
         self.may_start_early = self._parts[2] is None
@@ -55,7 +55,7 @@ class DataPayload:
     def is_of(self, loader: DataLoader[Any]) -> bool:
         """Returns whether this was packed from that loader's very objects, with its options."""
         is_same = all(map(operator.is_, self._parts, source.parts_of(loader)))
-        return is_same and self.options == source.Options.of(loader)
+        return is_same and self.options == source.LoaderOptions.of(loader)
 
     def _pack(self) -> None:
         self._tables: list[Table] = []

@@ -8,7 +8,7 @@ from add_package.broker.lanes import PYTHON
 from add_package.planning.profiler import WorkerProfile, profiler_of
 from add_package.training.coordinator import round_sizing
 from add_package.training.coordinator.replica_group import ReplicaGroup
-from add_package.training.coordinator.round_sizing import Workload
+from add_package.training.coordinator.round_sizing import EpochWork
 from add_package.training.coordinator.training_policy import current_policy
 
 # After this many plain epochs, the workers get another try. They may have been slow only for a
@@ -21,7 +21,7 @@ class EpochPlanner:
 
     def __init__(self, group: ReplicaGroup) -> None:
         self.group = group
-        # The plain loop's figures for a `Workload`. The first is None until it is measured.
+        # The plain loop's figures for a `EpochWork`. The first is None until it is measured.
         self.plain_batch_seconds: float | None = None
         self.cpu_share = 1.0
         # Whether the model or the data set travels with bytecode.
@@ -52,7 +52,7 @@ class EpochPlanner:
             self._probed_workers = present
             self._timings.clear()
 
-    def candidates(self, workload: Workload) -> dict[WorkerProfile, float]:
+    def candidates(self, workload: EpochWork) -> dict[WorkerProfile, float]:
         """Returns the workers that can hold a replica, each with its seconds per batch."""
         group, profiler = self.group, profiler_of(self.group.transport)
         ready = {worker.id: worker for worker in group.transport.workers if worker.ready}
@@ -84,11 +84,11 @@ class EpochPlanner:
                 found[worker] = seconds
         return found
 
-    def objection(self, workload: Workload) -> str | None:
+    def objection(self, workload: EpochWork) -> str | None:
         """Returns why the plain loop is the better choice, or None if the workers are."""
         candidates, policy = self.candidates(workload), current_policy()
         if len(candidates) < policy.min_replicas:
-            return "fewer than two workers can hold a copy and keep it in touch over their link"
+            return "fewer than two workers can hold a replica and keep it in touch over their link"
         seconds = round_sizing.epoch_seconds(workload.batches, candidates.values())
         if len(self._timings) == self._timings.maxlen:
             seconds = min(self._timings) * workload.batches
@@ -99,6 +99,6 @@ class EpochPlanner:
             self._timings.clear()
             self.group.drop_all()
         return (
-            f"the workers would take {seconds:.3g} s for an epoch, against {workload.seconds:.3g} s "
-            "here, and averaged copies need more epochs"
+            f"the workers would take {seconds:.3g} s for an epoch, against {workload.seconds:.3g} "
+            "s here, and averaged copies need more epochs"
         )

@@ -13,7 +13,7 @@ from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, 
 from add_package.training.coordinator.batch_queue import BatchQueue
 from add_package.training.coordinator.epoch_planner import EpochPlanner
 from add_package.training.coordinator.replica_handle import ReplicaHandle
-from add_package.training.coordinator.round_sizing import Workload
+from add_package.training.coordinator.round_sizing import EpochWork
 from add_package.training.coordinator.training_policy import current_policy
 from add_package.training.messages import RoundFailed
 
@@ -29,7 +29,7 @@ _UPDATE_SECONDS = 0.5
 class Membership:
     """Adds a replica for each worker that can hold one, and drops those that fail or are late."""
 
-    def __init__(self, planner: EpochPlanner, batches: BatchQueue, workload: Workload) -> None:
+    def __init__(self, planner: EpochPlanner, batches: BatchQueue, workload: EpochWork) -> None:
         self._planner, self._group = planner, planner.group
         self.batches, self._workload = batches, workload
         # The ids of workers, and the names of hosts.
@@ -87,7 +87,8 @@ class Membership:
     def _handle_divergence(self, replica: ReplicaHandle) -> None:
         self._divergences += 1
         self._group.outer.restart_warmup()
-        text = f"The copy on {replica.worker.name} diverged to NaN or infinity, and was not merged."
+        name = replica.worker.name
+        text = f"The replica on {name} diverged to NaN or infinity, and was not merged."
         if self._divergences >= _MAX_DIVERGENCES:
             raise Error(
                 f"{text} That happened {self._divergences} times in this epoch. The model has "
@@ -131,7 +132,7 @@ class Membership:
 
     def drop(self, replica: ReplicaHandle) -> None:
         """Drops a replica, and puts its unfinished batches back in the queue."""
-        log.info("train_epoch: dropped the copy on %s.", replica.worker.name)
+        log.info("train_epoch: dropped the replica on %s.", replica.worker.name)
         self.had_fault = True
         self._drops[replica.worker.name] += 1
         self._group.drop(replica)

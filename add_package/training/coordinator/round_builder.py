@@ -14,7 +14,7 @@ from add_package.training.coordinator.data_payload import DataPayload
 from add_package.training.coordinator.model_payload import ModelPayload
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import PendingRound, ReplicaHandle
-from add_package.training.coordinator.round_sizing import Workload, delta_bytes_per_second
+from add_package.training.coordinator.round_sizing import EpochWork, delta_bytes_per_second
 from add_package.training.delta_compression import Delta
 from add_package.training.messages import EpochSetup, RoundJob, RoundRequest, pack_indices
 from add_package.training.train_step import TrainStep
@@ -43,7 +43,7 @@ class RoundBuilder:
     data: DataPayload
     # The sources of the user's own modules.
     modules: Blob
-    workload: Workload
+    workload: EpochWork
     seed: int = field(default_factory=lambda: int(torch.randint(1 << 62, (), device="cpu")))
 
     def submit_round(

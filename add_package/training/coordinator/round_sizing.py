@@ -24,7 +24,7 @@ _OWN_SHARE, _LINK_SHARE = 0.35, 0.7
 _CENTER_SHARE = 0.02
 
 
-class Workload(NamedTuple):
+class EpochWork(NamedTuple):
     """The size of an epoch, and what it costs in the plain loop on the master."""
 
     batches: int
@@ -41,7 +41,7 @@ class Workload(NamedTuple):
         return self.batches * self.batch_seconds
 
 
-def guess_batch_seconds(workload: Workload, flops_ratio: float, thread_ratio: float) -> float:
+def guess_batch_seconds(workload: EpochWork, flops_ratio: float, thread_ratio: float) -> float:
     """Estimates a worker's pace, from how many times its FLOP/s and its threads the master has."""
     # A training step gains far less from threads than the probe does.
     slowdown = flops_ratio / math.sqrt(max(thread_ratio, 1))

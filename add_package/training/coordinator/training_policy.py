@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from add_package.planning.profiler import WorkerProfile
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import ReplicaHandle
-from add_package.training.coordinator.round_sizing import Workload, delta_bytes_per_second
+from add_package.training.coordinator.round_sizing import EpochWork, delta_bytes_per_second
 
 # With fewer bytes per weight and batch than this, a replica only drifts away. It lets a round of
 # 12 batches send about half a percent of the weights.
@@ -34,7 +34,7 @@ class TrainingPolicy:
     standstill_seconds = 30.0
 
     def can_keep_up(
-        self, worker: WorkerProfile, workers: Sequence[WorkerProfile], load: Workload, batch: float
+        self, worker: WorkerProfile, workers: Sequence[WorkerProfile], load: EpochWork, batch: float
     ) -> bool:
         """Returns whether a worker's link carries enough, if a batch takes it `batch` seconds."""
         rate = delta_bytes_per_second(worker, workers)

@@ -17,7 +17,7 @@ class WrongWeights(Exception):
 
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"its copy would not learn, because {what}. Check that the model's __reduce__, "
+            f"its replica would not learn, because {what}. Check that the model's __reduce__, "
             "__getstate__ and __setstate__ keep its parameters, and that forward reaches its "
             "layers through self and not through a module's global"
         )

@@ -1,0 +1,32 @@
+"""The rule that merges replicas, on a loss whose answer is known."""
+
+import math
+
+import pytest
+import torch
+
+from add_package.training.coordinator import outer_optimizer
+from add_package.training.delta_compression import compress, decompress
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 8])
+@pytest.mark.parametrize(
+    ("momentum", "batches"), [(0, 1), (0.9, 1), (0.9, 3), (0.9, 12), (0.98, 2)]
+)
+def test_late_pulls_are_stable_wherever_the_plain_loop_is(replicas, momentum, batches):
+    """Each weight has a quadratic loss of its own, and rate times curvature goes up to 1.5."""
+    curvature = torch.logspace(-3, 0.17, 60, dtype=torch.float64)
+    merged = outer_optimizer.OuterOptimizer([torch.ones_like(curvature)])
+    merged.batches, merged.momentum_steps = 10_000, 1 / (1 - momentum)
+    told = [1 + torch.randn_like(curvature) / 10 for _ in range(replicas)]
+    places, moves = [x.clone() for x in told], [0] * replicas
+    pulls = [[0, 0] for _ in range(replicas)]
+    for turn in range(400 * replicas):
+        i = turn % replicas
+        start = places[i] = places[i] + pulls[i].pop(0)
+        for _ in range(batches):
+            moves[i] = momentum * moves[i] + curvature * places[i]
+            places[i] = places[i] - moves[i]
+        merged.merge(compress(places[i] - start, math.inf), told[i], batches, replicas)
+        pulls[i].append(decompress(merged.pull(told[i], math.inf, batches, replicas), curvature))
+    assert merged.weights.abs().max() < 0.7 and torch.stack(places).abs().max() < 0.7
