@@ -106,9 +106,10 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_the_modules_that_are_named_exist():
+    folders = (ROOT, ROOT / "add_package", ROOT / "add_package/training")
     for name in ("architecture.md", "contributing.md"):
-        for module in re.findall(r"`((?!add_package)\w+/[\w/]+\.py)`", read(name)):
-            assert (ROOT / "add_package" / module).exists() or (ROOT / module).exists(), module
+        for module in re.findall(r"`((?!add_package)\w+/[\w/]+\.(?:py|lua))`", read(name)):
+            assert any((folder / module).exists() for folder in folders), module
 
 
 def test_every_redis_key_is_described():
