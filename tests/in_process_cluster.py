@@ -9,9 +9,9 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
-from add_package.broker.jobs import Reply
 from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
+from add_package.broker.submission import Reply
 from add_package.broker.transport import Transport
 from add_package.errors import WorkerError
 from add_package.execution.tile_handler import TileHandler

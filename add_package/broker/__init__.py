@@ -10,7 +10,7 @@ The master keeps each job until it has the result, so Redis may lose anything at
 
 What travels:
 messages       the typed messages between a master and a worker, and each job's policy
-jobs           a job as its master keeps it, and the alignment of workers' clocks
+submission     a job as its master keeps it, and the alignment of workers' clocks
 transport      the interface that carries jobs, through Redis or another Executor
 lanes          which workers may take a job
 

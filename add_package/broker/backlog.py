@@ -8,8 +8,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from add_package.broker.jobs import Submission
 from add_package.broker.lanes import TILES
+from add_package.broker.submission import Submission
 
 # The most open jobs in one lane. Each heartbeat goes through all of them, so more would slow it.
 # Fewer would leave workers short of full batches of quick tasks.

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.connection import Command, RedisConnection
-from add_package.broker.jobs import KeepAlive, Submission
 from add_package.broker.keys import EXPIRY_MS, chunk_field
 from add_package.broker.messages import INLINE_BYTES, REPLY_HEADER
 from add_package.broker.outbox import Outbox
 from add_package.broker.roster import Worker
+from add_package.broker.submission import KeepAlive, Submission
 from add_package.storage import files
 from add_package.storage.host_cache import HostCache
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref

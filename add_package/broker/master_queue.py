@@ -23,12 +23,12 @@ from add_package.broker.availability import Availability
 from add_package.broker.blob_store import read_budget
 from add_package.broker.connection import CommandRefused, RedisConnection
 from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
-from add_package.broker.jobs import TILE_FAMILY, Completions, Submission
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
 from add_package.broker.messages import MARK
 from add_package.broker.open_jobs import OpenJobs
 from add_package.broker.outage import Outage, configured_wait
+from add_package.broker.submission import TILE_FAMILY, Completions, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import Error, RedisUnavailable, ShutDown
 from add_package.storage.host_cache import HostCache

@@ -77,7 +77,7 @@ class JobRecord(Message, frozen=True):
 class Times(NamedTuple):
     """When each part of a job began and ended, by its worker's `perf_counter`.
 
-    That clock has nothing in common with the master's. See `jobs.clock_offset`.
+    That clock has nothing in common with the master's. See `submission.clock_offset`.
     """
 
     fetching: float

@@ -11,7 +11,6 @@ from add_package.broker.backlog import Backlog
 from add_package.broker.blob_store import BlobStore
 from add_package.broker.connection import Command, RedisConnection
 from add_package.broker.inbox import Received
-from add_package.broker.jobs import Reply, Submission
 from add_package.broker.lanes import TILES
 from add_package.broker.messages import (
     INLINE_BYTES,
@@ -24,6 +23,7 @@ from add_package.broker.messages import (
     to_worker,
 )
 from add_package.broker.outbox import Outbox
+from add_package.broker.submission import Reply, Submission
 from add_package.broker.telemetry import TelemetryCollector
 from add_package.errors import Error, Malformed, TimeLimit, WorkerError, WorkerLost
 from add_package.wire.limits import RECORD_BYTES
@@ -73,6 +73,7 @@ class OpenJobs:
     def _push(self, submission: Submission, first: bool) -> Command | None:
         if submission.id not in self.by_id or submission.id in self.sent:
             return None
+        submission.host_folder = self.blobs.host_folder
         if len(record := self._record(submission)) > RECORD_BYTES:
             text = f"{submission.name} names too many stored values. Store fewer."
             self.fail([submission], Error(text))
@@ -88,7 +89,7 @@ class OpenJobs:
     def _record(self, submission: Submission) -> bytes:
         job, small = submission.job, (b for b in submission.inputs if b.size <= INLINE_BYTES)
         inline = {blob.ref.digest: blob.chunk(0) for blob in small}
-        record = JobRecord(Raw(pack(job)), inline, job.policy.time_limit, self.blobs.host_folder)
+        record = JobRecord(Raw(pack(job)), inline, job.policy.time_limit, submission.host_folder)
         return seal(self._connection.address.key, to_worker(self._master), submission.id, record)
 
     def _list(self, submission: Submission) -> str:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from add_package import system
-from add_package.broker.jobs import Reply, Submission, clock_offset
 from add_package.broker.messages import Times
+from add_package.broker.submission import Reply, Submission, clock_offset
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.signing import seal

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from add_package.broker.jobs import Completions, Submission
 from add_package.broker.roster import Worker
+from add_package.broker.submission import Completions, Submission
 
 
 class Transport(ABC):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from add_package.broker.connection import Command, RedisConnection, expiring
-from add_package.broker.jobs import TILE_FAMILY
 from add_package.broker.keys import chunk_field
 from add_package.broker.messages import (
     INLINE_BYTES,
@@ -25,6 +24,7 @@ from add_package.broker.messages import (
     to_master,
     to_worker,
 )
+from add_package.broker.submission import TILE_FAMILY
 from add_package.errors import Error, Malformed
 from add_package.wire.blob import CHUNK_BYTES, Blob, Reassembly, Ref
 from add_package.wire.signing import new_id, seal, unseal

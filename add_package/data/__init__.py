@@ -8,6 +8,7 @@ loader_process  the program of a loader process
 messages        what a worker and a loader process tell each other
 spawning        starts a process that cannot outlive its worker
 rng             pickles random generators, so that each copy draws its own numbers
-handles         pickles a data set that has opened its files, as it was before it did
-assignments     reads which attributes a class's methods assign, for `handles`
+open_files      pickles a data set that has opened its files, as it was before it did
+attribute_assignments
+                reads which attributes a class's methods assign, for `open_files`
 """

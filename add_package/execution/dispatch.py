@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from add_package.broker.jobs import Completions, Reply, Submission
+from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import Error
 from add_package.reporting.last_run import LastRun

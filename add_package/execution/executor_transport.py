@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-from add_package.broker.jobs import Completions, Reply, Submission
 from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
+from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import WorkerError
 from add_package.execution import executor_worker

@@ -8,7 +8,7 @@ counts exactly once, whichever workers die or wake up late.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from add_package.broker.jobs import KeepAlive, Reply, Submission
+from add_package.broker.submission import KeepAlive, Reply, Submission
 from add_package.errors import OutOfMemory
 from add_package.execution.context import Context
 from add_package.execution.dispatch import Dispatcher

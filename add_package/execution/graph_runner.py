@@ -52,7 +52,7 @@ class GraphRunner:
             # Nothing else may refer to a tensor while a deferred one takes its place.
             known |= {
                 origins[v]: Leaf(
-                    pending.on_value(origins[v], found.pop(v)) if pending else found[v]
+                    pending.set_value(origins[v], found.pop(v)) if pending else found[v]
                 )
                 for v in list(found)
             }

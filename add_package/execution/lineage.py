@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
-from add_package.broker.jobs import KeepAlive, Submission
+from add_package.broker.submission import KeepAlive, Submission
 from add_package.execution.context import Context
 from add_package.execution.messages import PreloadJob, TileJob
 from add_package.planning.plan import Placement

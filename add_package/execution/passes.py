@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 
-from add_package.broker.jobs import Submission
+from add_package.broker.submission import Submission
 from add_package.execution.context import Context
 from add_package.execution.grad_reduce import GradientReducer
 from add_package.execution.lineage import Lineage

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from add_package.storage.memory_cache import MemoryCache
-from add_package.tiling.inference import Shortcuts, shortcuts
+from add_package.tiling.inference_kernels import Shortcuts, shortcuts
 from add_package.tiling.program import Program
 from add_package.tiling.regions import Part
 from add_package.tiling.rules.convolution import CONVOLUTIONS

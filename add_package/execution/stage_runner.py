@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from add_package.broker.jobs import Reply, Submission
+from add_package.broker.submission import Reply, Submission
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from add_package.broker.jobs import Reply
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.roster import Worker
+from add_package.broker.submission import Reply
 from add_package.broker.transport import Transport
 from add_package.interrupts import shielded
 from add_package.tiling import cost

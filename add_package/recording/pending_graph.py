@@ -49,7 +49,7 @@ class PendingGraph:
 
     A value is the index of a node in `graph`, and is the key of every table here. The recorder
     calls `record` for each op, then `close`, and hands the graph to `RecordedCall.evaluate`, which
-    passes each result to `on_value`.
+    passes each result to `set_value`.
     """
 
     recorder: "Recorder"
@@ -173,7 +173,7 @@ class PendingGraph:
         self._deferred.clear()
         return set(self.unsettled)
 
-    def on_value(self, value: int, tensor: torch.Tensor) -> torch.Tensor:
+    def set_value(self, value: int, tensor: torch.Tensor) -> torch.Tensor:
         """Settles the deferred tensors of a computed value, and returns the tensor to go on with.
 
         The latest takes the place of `tensor`, and the others become views of it. That works only

@@ -125,7 +125,7 @@ class Recorder(TorchFunctionMode):
                 self.recomputation.trigger_from(values.values())
             for value in list(pending.unsettled):
                 if isinstance(values[value], torch.Tensor):
-                    pending.on_value(value, values.pop(value))
+                    pending.set_value(value, values.pop(value))
                 else:  # `infer_into` has kept it out of memory, so the next graph takes it in.
                     (deferred,) = pending.unsettled.pop(value)
                     node = pending.graph[value]

@@ -1,6 +1,6 @@
 """Records what the master and each worker did when during one call, on the master's clock.
 
-A worker's times are on a clock of its own. `broker.jobs.clock_offset`, which the dashboard uses
+A worker's times are on a clock of its own. `clock_offset`, which the dashboard uses
 too, finds the offset between the two from all of that worker's jobs, as NTP does. A job begins
 after the master has sent it, and ends before the master has its result:
 
@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from add_package.broker.jobs import Reply, Submission, clock_offset
 from add_package.broker.messages import Times
+from add_package.broker.submission import Reply, Submission, clock_offset
 
 MASTER = "master"
 FETCH, COMPUTE, SEND = "fetch", "compute", "send"

@@ -1,6 +1,7 @@
 """Implements the standard `Executor` interface over one cluster's queue."""
 
 import numbers
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -148,7 +149,8 @@ def check_options(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:
         raise BadOption(f"time_limit is {time_limit!r}. Give seconds above 0, or None.")
     if gpu not in (True, False):
         raise BadOption(f"gpu is {gpu!r}. Give True or False.")
-    retries = TaskOptions().retries if retries is None else int(retries)
+    # A message holds no larger number, and this many are as good as unlimited.
+    retries = TaskOptions().retries if retries is None else min(int(retries), sys.maxsize)
     return TaskOptions(retries, float(time_limit or 0), bool(gpu))
 
 

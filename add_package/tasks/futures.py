@@ -11,8 +11,8 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
 
-from add_package.broker.jobs import Reply, Submission
 from add_package.broker.master_queue import MasterQueue
+from add_package.broker.submission import Reply, Submission
 from add_package.errors import Error
 from add_package.tasks.task_codec import TaskCodec, decode
 

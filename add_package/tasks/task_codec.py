@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from add_package.broker.jobs import Reply, Submission
 from add_package.broker.lanes import PYTHON, Needs
 from add_package.broker.messages import DEFAULT_REPLAYS
+from add_package.broker.submission import Reply, Submission
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
 from add_package.storage.host_cache import HostCache

@@ -1,18 +1,18 @@
 """Pure arithmetic, with no I/O: from PyTorch calls to tiles, and running one tile.
 
-    graph      the nodes of a recorded computation
-    capture    turns a PyTorch call into nodes
-    rule       what tiling must know about an op; `rules/` has one for each
-    regions    boxes within a tensor
-    axes       finds the dimensions that a split cuts
-    partition  divides a graph into segments
-    fusion     grows one run of layers, and lays its grid
-    sizing     chooses the size of tiles
-    program    a run with its grid, and the regions that each tile needs
-    cost       the effort, bytes and memory of a node, a run and a tile
-    execute    runs a tile, stage by stage, forward and backward
-    inference  faster kernels for when no gradient is wanted
-    precision  PyTorch's switches that change a result
+    graph              the nodes of a recorded computation
+    capture            turns a PyTorch call into nodes
+    rule               what tiling must know about an op; `rules/` has one for each
+    regions            boxes within a tensor
+    axes               finds the dimensions that a split cuts
+    partition          divides a graph into segments
+    fusion             grows one run of layers, and lays its grid
+    sizing             chooses the size of tiles
+    program            a run with its grid, and the regions that each tile needs
+    cost               the effort, bytes and memory of a node, a run and a tile
+    execute            runs a tile, stage by stage, forward and backward
+    precision          PyTorch's switches that change a result
+    inference_kernels  faster kernels for when no gradient is wanted
 
 Every plan is exact: an op that cannot make a part of a dimension makes all of it. The planner
 decides only how much work is done twice.

@@ -6,7 +6,7 @@ import torch
 
 from add_package.errors import Error
 from add_package.tiling.graph import Node
-from add_package.tiling.inference import Kernel, Shortcuts
+from add_package.tiling.inference_kernels import Kernel, Shortcuts
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Part, Region, sizes, whole
 from add_package.tiling.rule import RULES, Reduction

@@ -93,7 +93,7 @@ class RoundReport(NamedTuple):
     delta: Delta | None
     # The buffers that this epoch has changed, by their index in `TrainStep.buffers`.
     buffers: dict[int, Any]
-    seconds_per_batch: float
+    batch_seconds: float
     # How long it waited for this round.
     idle_seconds: float
     # The blocks that it has, and those that it found in its host's disk cache.

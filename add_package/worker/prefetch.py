@@ -8,7 +8,7 @@ their family has shown that it pays, and are given back when one of them takes u
 import threading
 from typing import NamedTuple
 
-from add_package.broker.jobs import TILE_FAMILY
+from add_package.broker.submission import TILE_FAMILY
 from add_package.broker.worker_queue import Claim, ClaimRequest
 
 # A batch holds this much work, and this many tasks at most. Larger ones would save more round

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from add_package.broker.jobs import Completions, Reply, Submission
 from add_package.broker.messages import DEFAULT_REPLAYS, Job, Policy, Result
+from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import Error
 from add_package.wire.blob import Blob, Ref

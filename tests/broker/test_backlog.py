@@ -2,7 +2,7 @@
 
 from add_package.broker import backlog as backlog_module
 from add_package.broker.backlog import Backlog
-from add_package.broker.jobs import Submission
+from add_package.broker.submission import Submission
 
 
 def filled(**names_by_thread):

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import add_package as ap
-from add_package.broker.jobs import Completions, Submission
+from add_package.broker.submission import Completions, Submission
 from add_package.training.messages import RoundFailed, RoundJob
 from add_package.wire.blob import Blob
 from add_package.worker.probe import ProbeJob

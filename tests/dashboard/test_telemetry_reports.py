@@ -5,8 +5,8 @@ import time
 import pytest
 
 from add_package.broker import roster
-from add_package.broker.jobs import Reply, Submission
 from add_package.broker.messages import Times
+from add_package.broker.submission import Reply, Submission
 from add_package.broker.telemetry import TelemetryCollector, TelemetryReport
 from add_package.broker.tile_map import TileMap
 from add_package.wire.blob import Blob

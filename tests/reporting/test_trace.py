@@ -11,9 +11,9 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import add_package as ap
-from add_package.broker.jobs import Reply, Submission
 from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
+from add_package.broker.submission import Reply, Submission
 from add_package.reporting.last_run import LastRun
 from add_package.wire.blob import Ref
 from add_package.worker.probe import ProbeJob

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import add_package as ap
+from add_package.broker.blob_store import BlobStore
 from support import python, wait_until
 from task_fixtures import hold, identity, nap, note, release, runs, square, unheard_of
 
@@ -56,6 +57,17 @@ def test_a_cancelled_task_never_runs_and_a_running_one_cannot_be_cancelled(maste
     release(tmp_path)
     assert [future.result() for future in waiting[1::2]] == list(range(1, 20, 2))
     assert [len(runs(tmp_path, number)) for number in range(20)] == [0, 1] * 10
+
+
+def test_a_task_can_be_cancelled_after_the_centers_workers_have_changed(master, busy, monkeypatch):
+    waiting = master.submit(int)
+    wait_until(lambda: len(master._queue._jobs.sent) == len(busy) + 1)
+    monkeypatch.setattr(BlobStore, "host_folder", "another")
+    assert waiting.cancel()
+
+
+def test_any_number_of_retries_is_accepted(master):
+    assert master.options(retries=10**20).submit(int).result() == 0
 
 
 @pytest.mark.parametrize("cancel", [False, True])

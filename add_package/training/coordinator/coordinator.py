@@ -7,7 +7,7 @@ import queue
 import time
 from functools import partial
 
-from add_package.broker.jobs import Reply, Submission
+from add_package.broker.submission import Reply, Submission
 from add_package.errors import Error
 from add_package.training import optimizer_state
 from add_package.training.coordinator import buffer_merge, round_sizing

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from add_package.data import source
-from add_package.data.handles import Unopener
 from add_package.data.loader_handle import Patience
+from add_package.data.open_files import Unopener
 from add_package.data.rng import RngStreams
 from add_package.data.tables import Table
 from add_package.errors import CannotTravel

@@ -21,7 +21,7 @@ class EpochPlanner:
 
     def __init__(self, group: ReplicaGroup) -> None:
         self.group = group
-        # The plain loop's figures for a `EpochWork`. The first is None until it is measured.
+        # The plain loop's figures for an `EpochWork`. The first is None until it is measured.
         self.plain_batch_seconds: float | None = None
         self.cpu_share = 1.0
         # Whether the model or the data set travels with bytecode.
@@ -100,5 +100,5 @@ class EpochPlanner:
             self.group.drop_all()
         return (
             f"the workers would take {seconds:.3g} s for an epoch, against {workload.seconds:.3g} "
-            "s here, and averaged copies need more epochs"
+            "s here, and averaging needs more epochs"
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from add_package.broker.jobs import Completions
+from add_package.broker.submission import Completions
 from add_package.broker.transport import Transport
 from add_package.training.coordinator.data_payload import DataPayload
 from add_package.training.coordinator.outer_optimizer import OuterOptimizer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from add_package.broker.jobs import KeepAlive, Submission
+from add_package.broker.submission import KeepAlive, Submission
 from add_package.planning.profiler import WorkerProfile
 from add_package.training.coordinator.batch_queue import Batch
 from add_package.training.messages import DatasetDescription, RoundReport
@@ -76,11 +76,11 @@ class ReplicaHandle:
         self.batches_trained += report.batches
         if report.batches:
             weight = 0.5 if self.is_measured else 1
-            self.batch_seconds += weight * (report.seconds_per_batch - self.batch_seconds)
+            self.batch_seconds += weight * (report.batch_seconds - self.batch_seconds)
             self.is_measured = True
         if done.is_routine and report.batches:
             # Wi-Fi carries less than a probe suggests once all hosts talk at the same time.
-            waited = report.idle_seconds > _IDLE_SHARE * report.batches * report.seconds_per_batch
+            waited = report.idle_seconds > _IDLE_SHARE * report.batches * report.batch_seconds
             factor = _THROTTLE_DOWN if waited else _THROTTLE_UP
             self.throttle = min(max(self.throttle * factor, _MIN_THROTTLE), 1.0)
         self.blocks = report.blocks

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from add_package.broker.jobs import Submission
+from add_package.broker.submission import Submission
 from add_package.data.rng import derive_seed
 from add_package.tiling import precision
 from add_package.training import optimizer_state

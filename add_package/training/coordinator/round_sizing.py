@@ -1,6 +1,6 @@
 """The arithmetic of an epoch on the workers: how long it and its rounds take, and what they send.
 
-A `pace` is one replica's seconds per batch.
+In these formulas, a `pace` is one replica's `batch_seconds`.
 """
 
 import math

@@ -45,26 +45,26 @@ class Replica:
         precision.apply(setup.precision)
         os.environ.update(setup.environment, KERAS_TORCH_DEVICE=str(device))
         skeleton, forms, self._first_constants = pickling.loads(pickle)
-        self._parameters: list[nn.Parameter] = (
-            previous._parameters
+        self._trained: list[nn.Parameter] = (
+            previous._trained
             if previous
             else [nn.Parameter(torch.zeros(shape, dtype=t, device=device)) for shape, t in forms]
         )
         # These have full precision, whatever the parameters have. The residual is the part of
         # their change that the link has had no room for yet (error feedback).
-        self._weights: torch.Tensor = previous._weights if previous else to_vector(self._parameters)
+        self._weights: torch.Tensor = previous._weights if previous else to_vector(self._trained)
         self._residual: torch.Tensor = previous._residual if previous else self._weights.clone()
         if setup.discard_residual:
             self._weights -= self._residual
             self._residual.zero_()
 
         self._constants = [_moved(tensor, device) for tensor in self._first_constants]
-        slots = [*self._parameters, *self._constants]
+        slots = [*self._trained, *self._constants]
         with rng.seeded(setup.seed) as self._generators:
             (model, loss_fn, *_), optimizer, hooks, _ = pickling.loads(skeleton, slots.__getitem__)
         # This comes after the unpickling, which imports the user's modules, and they may set seeds.
         rng.seed_globals(setup.seed)
-        _replace_hooks(self._parameters, hooks)
+        _replace_hooks(self._trained, hooks)
         self._groups: param_groups.GroupTracker = param_groups.GroupTracker(optimizer)
         if setup.optimizer_state is not None:
             optimizer_state.load(optimizer, setup.optimizer_state)
@@ -73,7 +73,7 @@ class Replica:
             param_groups.update(optimizer, previous._groups.own_changes())
         scaler = previous._train_step.scaler if previous else None
         self._train_step: TrainStep = TrainStep(model, loss_fn, optimizer, setup.autocast, scaler)
-        weight_checks.check_held(self._train_step, self._parameters)
+        weight_checks.check_held(self._train_step, self._trained)
         memory_format.arrange(model, optimizer, channels_last=setup.may_use_channels_last)
         self._side_effects = SideEffects(self._train_step, hooks)
         self._buffer_ids = set(map(id, self._train_step.buffers()))
@@ -87,8 +87,8 @@ class Replica:
         data.batches.wait_for_start()  # That time says nothing about this replica's speed.
         if request.pull:
             self._weights += decompress(request.pull, self._weights)
-        from_vector(self._parameters, self._weights)
-        before = to_vector(self._parameters)
+        from_vector(self._trained, self._weights)
+        before = to_vector(self._trained)
 
         losses, counts, times = [], [], [time.perf_counter()]
         is_pinned = data.pin_memory and self._device.type == "cuda"
@@ -109,7 +109,7 @@ class Replica:
         delta, buffers = None, {}
         if losses:
             buffers = _changed(self._train_step.buffers(), self._first_buffers)
-            moved = to_vector(self._parameters) - before
+            moved = to_vector(self._trained) - before
             if not all(
                 t.isfinite().all() for t in (moved, torch.tensor(values), *buffers.values())
             ):
@@ -125,7 +125,7 @@ class Replica:
             loss_sum=sum(loss * count for loss, count in zip(values, counts, strict=True)),
             delta=delta,
             buffers=buffers,
-            seconds_per_batch=seconds,
+            batch_seconds=seconds,
             idle_seconds=idle_seconds,
             blocks=data.blocks,
             cached_blocks=data.cached_blocks,
@@ -134,8 +134,8 @@ class Replica:
 
     def _first_step(self, batch: Any) -> tuple[torch.Tensor, int]:
         """Runs a step that also checks the weights, and whether the model takes their layout."""
-        step, known = self._train_step, set(map(id, [*self._parameters, *self._constants]))
-        check = partial(weight_checks.check_used, trained=self._parameters, known=known)
+        step, known = self._train_step, set(map(id, [*self._trained, *self._constants]))
+        check = partial(weight_checks.check_used, trained=self._trained, known=known)
         self._has_stepped, states = True, list(map(rng.get_state, self._generators))
         try:
             return step.run(batch, check)

@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from add_package.data.assignments import UNKNOWN, Assignments, assignments_of
+from add_package.data.attribute_assignments import UNKNOWN, Assignments, assignments_of
 
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__call__")
 # The `repr` of the values with which a guard such as `is_open` starts.

@@ -57,6 +57,8 @@ class Submission:
     bytes_sent: int = field(default=0, init=False)
     # No worker had it before this time, by `perf_counter`.
     sent_at: float = field(default_factory=time.perf_counter, init=False)
+    # The folder of the host cache that its record names. Only the very same record retracts it.
+    host_folder: str = field(default="", init=False)
     # What became of each worker that went down while it ran this job, by the claim's token.
     crashes: dict[str, str] = field(default_factory=dict, init=False)
     # How often the host that held it fell silent.
