@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from functools import partial
 
@@ -43,6 +44,7 @@ def no_process_is_left():
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """No test may find, or disturb, a cluster of the person who runs it."""
+    assert gc.isenabled()  # See quick_start.py.
     monkeypatch.setenv("ADD_PACKAGE_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("ADD_PACKAGE_URL", raising=False)
     torch.manual_seed(0)
