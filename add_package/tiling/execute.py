@@ -113,7 +113,7 @@ class TileRun:
         _release(node, self._uses, self._parts)
         rule = RULES[node.op]
         if isinstance(rule, Reduction) and value in self._program.barriers:
-            return rule.partial(node, parts[0])
+            return rule.partial(node, parts)
         part = _compute(node, parts, layout.held[value], self._shortcuts.get(value))
         if value in self._uses:
             self._parts[value] = part

@@ -56,13 +56,18 @@ class SplitSpec:
         return is_whole and (self.is_tile_fixed or self.fits_uncut)
 
     def is_barrier(self, value: int, axes: Sequence[int] | None = None) -> bool:
-        """Says whether the node reduces its operand along all the (given) axes that cut it."""
+        """Says whether the node reduces its first operand along all the (given) axes that cut it.
+
+        One whose own result those axes cut, as they do attention's, needs the operand whole.
+        """
         node = self.graph[value]
         rule = RULES[node.op]
         if not isinstance(rule, Reduction):
             return False
         cut = self.cuttable(node.args[0])
         dims = {dim for axis, dim in cut.items() if axes is None or axis in axes}
+        if len(node.args) > 1 and any(axes is None or a in axes for a in self.cuttable(value)):
+            return False
         return bool(dims) and dims <= set(rule.reduced(node, self.graph[node.args[0]].shape))
 
 

@@ -14,7 +14,7 @@ import torch
 from add_package.errors import Malformed
 from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape, operand_shapes
 from add_package.tiling.regions import Region, bounding_box, volume, whole
-from add_package.tiling.rule import RULES, work_back
+from add_package.tiling.rule import RULES, Reduction, work_back
 
 # A program from the network with more nodes than this is refused. Real models have thousands.
 _MAX_NODES = 1_000_000
@@ -144,7 +144,9 @@ class Program:
                 if value in held:
                     held[value] = whole(node.shape)
                 if value in owned:
-                    reads[value] = [owned[value]]
+                    rule, shapes = RULES[node.op], operand_shapes(self.graph, value)
+                    assert isinstance(rule, Reduction)
+                    reads[value] = rule.partial_reads(node, shapes, owned[value])
             elif value in held and not node.is_leaf:
                 shapes = operand_shapes(self.graph, value)
                 held[value], reads[value] = work_back(node, shapes, held[value])

@@ -17,6 +17,8 @@ class AxisLink(NamedTuple):
 
     dim: int
     span: Callable[[int, int], Span] = lambda start, stop: (start, stop)
+    # Whether a span that reaches beyond one end of the operand goes on at the other.
+    wraps: bool = False
 
 
 class Axis(NamedTuple):
@@ -83,10 +85,14 @@ class Reduction(Rule):
     """An op that can be a barrier: each tile runs it on the elements that it owns."""
 
     def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
-        """Returns the operand's dimensions along which `combine` can join partial results."""
+        """Returns the first operand's dimensions along which `combine` can join partials."""
         raise NotImplementedError
 
-    def partial(self, node: Node, part: Part) -> torch.Tensor:
+    def partial_reads(self, node: Node, shapes: list[Shape], owned: Region) -> list[Region]:
+        """Returns what a tile reads of each operand, given the part of the first that it owns."""
+        return [owned]
+
+    def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
         """Reduces the elements that one tile owns."""
         raise NotImplementedError
 
@@ -95,8 +101,13 @@ class Reduction(Rule):
         raise NotImplementedError
 
 
-def work_back(node: Node, shapes: list[Shape], wanted: Region) -> tuple[Region, list[Region]]:
-    """Returns the region that the op computes to cover `wanted`, and its operands' regions."""
+def work_back(
+    node: Node, shapes: list[Shape], wanted: Region, may_wrap: bool = False
+) -> tuple[Region, list[Region]]:
+    """Returns the region that the op computes to cover `wanted`, and its operands' regions.
+
+    With `may_wrap`, an operand's region may reach beyond its ends, where it repeats.
+    """
     out = list(whole(node.shape))
     needs = [list(whole(shape)) for shape in shapes]
     for dim, axis in RULES[node.op].axes(node, shapes).items():
@@ -105,6 +116,12 @@ def work_back(node: Node, shapes: list[Shape], wanted: Region) -> tuple[Region, 
         if span != out[dim]:
             out[dim] = span
             for link, need, shape in zip(axis.links, needs, shapes, strict=True):
-                if link:
-                    need[link.dim] = clamp(link.span(*span), shape[link.dim])
+                if not link:
+                    continue
+                read = link.span(*span)
+                within = clamp(read, shape[link.dim])
+                if not link.wraps:
+                    need[link.dim] = within
+                elif may_wrap or read == within:
+                    need[link.dim] = read
     return tuple(out), [tuple(need) for need in needs]

@@ -9,6 +9,7 @@ pointwise       activations, arithmetic and casts
 pooling         pooling and unpooling
 rearranging     views and concatenation
 resampling      padding, interpolation and pixel shuffle
+rolling         cyclic shifts
 torch_calls     lets a rule repeat the user's own call on a part
 """
 
@@ -22,4 +23,5 @@ from add_package.tiling.rules import (  # noqa: F401
     pooling,
     rearranging,
     resampling,
+    rolling,
 )

@@ -44,7 +44,7 @@ def extreme(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Opera
     return [call.add("pointwise", operands, described)]
 
 
-@captures("norm normalize roll")
+@captures("norm normalize")
 @captures("vector_norm", within="linalg")
 def with_dim_second(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
     """Captures an op whose `dim` is the second argument after its input."""
@@ -117,8 +117,8 @@ class Total(Reduction, op="total"):
     def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
         return node.attrs[0]
 
-    def partial(self, node: Node, part: Part) -> torch.Tensor:
-        return self._reduce(node, part, torch.promote_types(node.dtype, torch.float32))
+    def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
+        return self._reduce(node, parts[0], torch.promote_types(node.dtype, torch.float32))
 
     def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         return (partials * shares if node.attrs[1] else partials).sum(0).to(node.dtype)

@@ -180,13 +180,13 @@ class Moments(Reduction, op="moments"):
         return {1: Axis([scaled(0, samples, 1)]), 2: Axis([scaled(1, channels, 1)])}
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        return self.partial(node, parts[0])
+        return self.partial(node, parts)
 
     def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
         return [*([0] if node.attrs[0] == shape[0] else []), *range(2, len(shape))]
 
-    def partial(self, node: Node, part: Part) -> torch.Tensor:
-        samples, channels = node.attrs
+    def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
+        (samples, channels), (part,) = node.attrs, parts
         if _is_per_channel(part.tensor, samples, channels, node.dtype):
             return _ChannelMoments.apply(part.tensor)[:, None]
         x = part.tensor.to(node.dtype).unflatten(1, (-1, channels))
