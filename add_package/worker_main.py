@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from add_package import system
 from add_package.broker.address import Address
+from add_package.broker.border_queue import BorderQueue
 from add_package.broker.connection import RedisConnection
 from add_package.broker.lanes import PYTHON, lanes_served
 from add_package.broker.worker_queue import WorkerQueue
@@ -65,6 +66,7 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     # The imports are here so that a missing or broken torch is reported to the supervisor.
     import torch
 
+    from add_package.execution.exchange.band_handler import BandHandler
     from add_package.execution.tile_handler import TileHandler
     from add_package.storage.disk_cache import DiskCache
     from add_package.storage.host_cache import HostCache
@@ -100,10 +102,12 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     loading = folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
     shutil.rmtree(loading, ignore_errors=True)  # This worker's last process left that there.
     rounds = RoundHandler(worker_id, device.torch, disk_cache, tasks, loading, status_page.waiting)
-    handlers = TileHandler(device, memory), tasks, rounds, ProbeHandler(device)
+    address, tiles = Address.of_cluster(settings["url"]), TileHandler(device, memory)
+    borders = BorderQueue(address, worker_id)
+    bands = BandHandler(worker_id, device, memory, tiles.programs, borders, loading)
+    handlers = tiles, bands, tasks, rounds, ProbeHandler(device)
 
     lanes = lanes_served(PYTHON, assignment.device, settings["is_relief"])
-    address = Address.of_cluster(settings["url"])
     inward, outward = (
         WorkerQueue(RedisConnection(address, timeout=30), name, worker_id, lanes) for _ in range(2)
     )

@@ -4,6 +4,7 @@ Everything from the planner to the tile handler runs as it ships, and every job,
 is encoded and decoded. Only the queue is missing.
 """
 
+import queue
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from add_package.broker.roster import Worker
 from add_package.broker.submission import Reply
 from add_package.broker.transport import Transport
 from add_package.errors import WorkerError
+from add_package.execution.exchange.band_handler import BandHandler
+from add_package.execution.exchange.messages import BandJob
 from add_package.execution.tile_handler import TileHandler
 from add_package.wire.packing import pack, unpack
 from add_package.worker.devices import Device
@@ -32,24 +35,53 @@ class Inputs(JobInputs):
         return {ref: self._blobs[ref].join() for ref in refs}
 
 
+class Borders:
+    """Stands in for `BorderQueue`."""
+
+    def __init__(self, lists, worker):
+        self._lists, self._own = lists, lists[worker]
+
+    def push(self, chunks):
+        for worker, chunk in chunks:
+            self._lists[worker].put(chunk)
+        return [self.length(worker) for worker, _ in chunks]
+
+    def length(self, worker):
+        return self._lists[worker].qsize()
+
+    def pop(self):
+        return [self._own.get()]
+
+
 class InProcessCluster(ThreadPoolExecutor, Transport):
     """`ap.distribute` takes it as a cluster. Its thread keeps the caller's modes from the tiles."""
 
-    def __init__(self):
+    def __init__(self, workers=2, memory=MEMORY):
         super().__init__(1)
         self.workers = [
-            Worker(name, "here", 0, "cpu", name, ready=True, memory=MEMORY, is_at_center=True)
-            for name in ("here-0", "here-1")
+            Worker(name, "here", 0, "cpu", name, ready=True, memory=memory, is_at_center=True)
+            for name in (f"here-{number}" for number in range(workers))
         ]
         device = Device("cpu")
-        self._handlers = {
-            w.id: (TileHandler(device, MEMORY), ProbeHandler(device)) for w in self.workers
-        }
+        self.borders = {worker.id: queue.SimpleQueue() for worker in self.workers}
+        self._handlers = {}
+        for name in self.borders:
+            tiles, borders = TileHandler(device, memory), Borders(self.borders, name)
+            bands = BandHandler(name, device, memory, tiles.programs, borders)
+            self._handlers[name] = tiles, bands, ProbeHandler(device)
+        # Bands wait for each other, so each worker computes them on a thread of its own.
+        self._threads = {name: ThreadPoolExecutor(1) for name in self.borders}
         self._turns = cycle(self._handlers)
 
     def submit(self, submission, reply_to):
         submission.reply_to = reply_to
-        super().submit(self._run, submission, submission.pin or next(self._turns))
+        worker = submission.pin or next(self._turns)
+        thread = self._threads[worker] if isinstance(submission.job, BandJob) else super()
+        thread.submit(self._run, submission, worker)
+
+    def shutdown(self, *args, **kwargs):
+        for thread in (*self._threads.values(), super()):
+            thread.shutdown(*args, **kwargs)
 
     def cancel(self, submissions):
         pass

@@ -23,9 +23,9 @@ from add_package.api.wrapper import Distributed
 from add_package.errors import BadOption, BadType, Error
 from add_package.execution.context import Context
 from add_package.execution.evaluation import device_of, note_where, request_for
+from add_package.execution.exchange.band_passes import passes_for
+from add_package.execution.feedback import TileTooLarge
 from add_package.execution.graph_runner import smaller_placements
-from add_package.execution.passes import Passes
-from add_package.execution.stage_runner import TileTooLarge
 from add_package.planning.plan import Placement
 from add_package.recording.deferred import is_pending, promise_of
 from add_package.recording.pending_graph import PendingGraph
@@ -250,7 +250,7 @@ class _OutOfCoreContext(Context):
             inputs = {value: known[origins[value]] for value in program.inputs}
             outputs = {value: known[origins[value]] for value in program.outputs}
             try:
-                Passes(self, placement, weights).forward(inputs, {}, outputs)
+                passes_for(self, placement, weights).forward(inputs, {}, outputs)
             except TileTooLarge:
                 smaller = smaller_placements(self, request, placement.segment, torch.device("cpu"))
                 self._run_segments(pending, request, smaller, known)

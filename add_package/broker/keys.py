@@ -1,7 +1,7 @@
 """Names every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raise this whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 4
+PROTOCOL = 5
 # A worker or a master that was silent for this long is gone, and its leases or jobs do not count.
 # Less would take a busy computer or a Wi-Fi hiccup for dead. More would hold up a dead one's jobs.
 LEASE_MS = 10_000
@@ -32,6 +32,8 @@ KEYS = {
     "waiting": "waiting",
     # List that a waiting worker blocks on, as a doorbell. A lost wake-up costs only a timeout.
     "bell": "bell:{worker}",
+    # List: signed chunks of the borders that other workers send to this one.
+    "borders": "borders:{worker}",
     # Sorted set: master id -> the end of its lease. Workers see only masters of their protocol.
     "masters": f"masters:{PROTOCOL}",
     # Hash: master id -> the bytes of the common budget that it has reserved.

@@ -8,8 +8,9 @@ import torch
 
 from add_package import torch_compat
 from add_package.errors import Error
+from add_package.execution.exchange.band_passes import BandPasses
+from add_package.execution.feedback import TileTooLarge
 from add_package.execution.passes import Passes
-from add_package.execution.stage_runner import TileTooLarge
 from add_package.interrupts import guarded, interruptible
 from add_package.recording.checkpointing import hidden_from_hooks
 from add_package.recording.pending_graph import Guard, Leaf
@@ -111,7 +112,7 @@ class RemoteSegment:
 
     def __init__(
         self,
-        passes: Passes,
+        passes: Passes | BandPasses,
         leaves: dict[int, Leaf],
         guards: dict[int, list[Guard]],
         in_smaller_tiles: Callable[[dict[int, Leaf]], Tensors],
@@ -120,7 +121,7 @@ class RemoteSegment:
         self.report, self.program = passes.report, passes.program
         self._leaves, self._guards, self._in_smaller_tiles = leaves, guards, in_smaller_tiles
         self._trained = [value for value in leaves if self.program.graph[value].grad]
-        self._passes: Passes | None = passes
+        self._passes: Passes | BandPasses | None = passes
         # The values whose part of the graph a backward pass has freed.
         self._freed: set[int] = set()
 

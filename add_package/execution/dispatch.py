@@ -3,7 +3,7 @@
 import math
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -84,12 +84,13 @@ class Dispatcher:
         yield Answer(rivals[0], outcome, is_backup)
         self._last_reply = time.monotonic()
 
-    def cancel(self) -> None:
-        """Cancels the jobs that have no answer."""
-        if self._rivals:
-            self._report.bytes_sent += sum(submission.bytes_sent for submission in self._rivals)
-            self._transport.cancel(list(self._rivals))
-            self._rivals.clear()
+    def cancel(self, among: Iterable[Submission] | None = None) -> None:
+        """Cancels the jobs that have no answer: those `among` some, or all."""
+        if chosen := [s for s in (self._rivals if among is None else among) if s in self._rivals]:
+            self._report.bytes_sent += sum(submission.bytes_sent for submission in chosen)
+            self._transport.cancel(chosen)
+            for submission in chosen:
+                del self._rivals[submission]
 
     def race_stragglers(self) -> None:
         """Gives each late job a backup on a worker that is free, as MapReduce does."""

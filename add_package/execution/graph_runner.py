@@ -11,8 +11,8 @@ import torch
 from add_package import torch_compat
 from add_package.execution.autograd import RemoteSegment, run_checkpointed, run_on_master
 from add_package.execution.context import Context
-from add_package.execution.passes import Passes
-from add_package.execution.stage_runner import TileTooLarge
+from add_package.execution.exchange.band_passes import passes_for
+from add_package.execution.feedback import TileTooLarge
 from add_package.planning.plan import Placement, Plan
 from add_package.recording.pending_graph import Leaf, PendingGraph
 from add_package.tiling.execute import Tensors
@@ -86,7 +86,7 @@ class GraphRunner:
         is_longest = placement is max(self._plan.placements, key=lambda other: other.seconds)
         snapshots = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
         calibration = self._plan.calibration if is_longest else None
-        passes = Passes(context, placement, snapshots, calibration)
+        passes = passes_for(context, placement, snapshots, calibration)
         in_smaller_tiles = partial(self._in_smaller_tiles, placement.segment)
         with contextlib.suppress(TileTooLarge):
             return RemoteSegment(passes, leaves, guards, in_smaller_tiles).run(strides, devices)

@@ -4,36 +4,22 @@ With its lineage, any worker can redo any phase of a tile, as with Spark's RDDs.
 serves a worker that is lost, one that is busy, one that is short of memory, and `retain_graph`.
 """
 
-import weakref
 from collections.abc import Collection
-from typing import NamedTuple
 
 from add_package.broker.submission import KeepAlive, Submission
 from add_package.execution.context import Context
-from add_package.execution.messages import PreloadJob, TileJob
+from add_package.execution.messages import PreloadJob, TileJob, history_blob
+from add_package.execution.run_blobs import RunBlobs
 from add_package.planning.plan import Placement
 from add_package.recording.snapshots import Snapshot
-from add_package.tiling import precision
-from add_package.tiling.program import Program, Tile
-from add_package.tiling.regions import Region, whole
+from add_package.tiling.program import Tile
 from add_package.wire.blob import Blob
-from add_package.wire.tensors import encode
 
 # Weights or gradients of this size travel in a job of their own, beside the tiles. On gigabit they
 # then take a few times as long as an empty job does.
 WORTH_A_JOB_BYTES = 1 << 20
 # All weights should have arrived after this share of the forward stages. The rest is slack.
 _PRELOADING_SHARE = 0.6
-
-_program_blobs: weakref.WeakKeyDictionary[Program, Blob] = weakref.WeakKeyDictionary()
-
-
-class WeightSet(NamedTuple):
-    """The parts of a program's weights that a tile needs, by value."""
-
-    manifest: Blob
-    blobs: dict[int, Blob]
-    regions: dict[int, Region]
 
 
 class Lineage:
@@ -42,13 +28,8 @@ class Lineage:
     def __init__(self, context: Context, placement: Placement, weights: dict[int, Snapshot]):
         segment, forecast = placement.segment, placement.forecast
         assert forecast
-        self._context, self.program = context, segment.program
-        program, wire = self.program, context.options.wire
-        if program not in _program_blobs:
-            _program_blobs[program] = encode(program.to_data())
-        self._program_blob, self._run = _program_blobs[program], KeepAlive()
-        self._precision = precision.read()
-        self._wire = str(wire).removeprefix("torch.") if wire else None
+        program = self.program = segment.program
+        self._blobs = RunBlobs(context, program, weights)
         self._history: dict[Tile, list[Blob]] = {tile: [] for tile in program.tiles}
         # How many stages have had their weights sent ahead.
         self._preloaded = 0
@@ -60,18 +41,11 @@ class Lineage:
         if len(program.schedule) > 1 or not self.shares_weights:
             self.holders = {t: p.id for p, own in forecast.tiles.items() for t in own if p.id}
         if self.shares_weights:
-            regions = {value: whole(program.graph[value].shape) for value in weights}
-            self.weights = dict.fromkeys(program.tiles, self._weight_set(weights, regions))
+            self.weights = dict.fromkeys(program.tiles, self._blobs.weight_set())
         else:
             self.weights = {
-                tile: self._weight_set(weights, program.layout(tile).held) for tile in program.tiles
+                t: self._blobs.weight_set(program.layout(t).held) for t in program.tiles
             }
-
-    def _weight_set(self, weights: dict[int, Snapshot], held: dict[int, Region]) -> WeightSet:
-        regions = {value: held[value] for value in weights if value in held}
-        blobs = {value: weights[value].blob(region) for value, region in regions.items()}
-        manifest = self._context.weights.manifest(self.program, regions, blobs)
-        return WeightSet(manifest, blobs, regions)
 
     def record(self, tile: Tile, phase: int, given: Blob) -> None:
         """Notes what a phase is given, and forgets the later phases of an earlier backward pass."""
@@ -87,14 +61,17 @@ class Lineage:
     ) -> Submission:
         """Returns the job for a recorded phase. `TileJob` explains the other arguments."""
         weights, history = self.weights[tile], self._history[tile][: phase + 1]
+        blobs, earlier = self._blobs, history_blob([blob.ref for blob in history[:-1]])
         job = TileJob(
-            program=self._program_blob.ref,
+            program=blobs.program.ref,
             manifest=weights.manifest.ref,
-            precision=self._precision,
-            wire=self._wire,
-            run=self._run.digest,
+            precision=blobs.precision,
+            wire=blobs.wire,
+            run=blobs.run.digest,
             tile=tile,
-            history=[blob.ref for blob in history],
+            phase=phase,
+            given=history[-1].ref,
+            history=earlier.ref,
             sum_name=sum_name.digest if sum_name else b"",
             summed=tuple(summed),
             send_sum=send_sum,
@@ -102,9 +79,9 @@ class Lineage:
         return Submission(
             job,
             inputs=history[-1:],
-            spare=history[:-1],
-            shared=self._shared(weights, phase + 1),
-            keep_alive=[self._run, sum_name] if sum_name else [self._run],
+            spare=[earlier, *history[:-1]] if phase else [],
+            shared=blobs.shared(weights, phase + 1),
+            keep_alive=[blobs.run, sum_name] if sum_name else [blobs.run],
             pin=self.holders.get(tile),
         )
 
@@ -125,14 +102,9 @@ class Lineage:
         by_worker = {worker: self.weights[tile] for tile, worker in self.holders.items()}
         return [
             Submission(
-                PreloadJob(self._program_blob.ref, weights.manifest.ref, stages),
-                shared=self._shared(weights, stages),
+                PreloadJob(self._blobs.program.ref, weights.manifest.ref, stages),
+                shared=self._blobs.shared(weights, stages),
                 pin=worker,
             )
             for worker, weights in by_worker.items()
         ]
-
-    def _shared(self, weights: WeightSet, stages: int) -> list[Blob]:
-        """Returns the blobs that a worker needs for this many stages, and keeps in its cache."""
-        values = (v for v in self.program.weights_before(stages) if v in weights.blobs)
-        return [self._program_blob, weights.manifest, *(weights.blobs[value] for value in values)]

@@ -4,10 +4,16 @@ from typing import Any
 
 from add_package.broker.messages import DEFAULT_REPLAYS, Job, Policy, Result
 from add_package.tiling.program import Tile
-from add_package.wire.blob import Ref
+from add_package.wire.blob import Blob, Ref
+from add_package.wire.packing import pack
 
 # One phase of one tile, as a term of a sum of weight gradients.
 Term = tuple[int, Tile]
+
+
+def history_blob(given: list[Ref]) -> Blob:
+    """Returns the list of what each phase of a tile was given."""
+    return Blob([pack(given)])
 
 
 class TileResult(Result, frozen=True):
@@ -40,8 +46,11 @@ class TileJob(Job, frozen=True):
     # A worker keeps the tile's state under these two.
     run: bytes
     tile: Tile
-    # What each phase of the tile was given. The last is the phase to compute.
-    history: list[Ref]
+    # The phase to compute, and what it is given.
+    phase: int
+    given: Ref
+    # The `history_blob` of the earlier phases, which only a worker that replays them fetches.
+    history: Ref
     # The weight gradients of the `summed` phases are added to the worker's sum of this name.
     sum_name: bytes = b""
     summed: tuple[int, ...] = ()

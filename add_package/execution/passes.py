@@ -8,7 +8,6 @@ of each barrier into a total, which the next stage is given:
 Backward is the same in reverse, with the gradients of those totals and partials.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -24,11 +23,10 @@ from add_package.interrupts import interruptible
 from add_package.planning.plan import Calibration, Placement
 from add_package.recording.snapshots import Snapshot
 from add_package.reporting.last_run import TileDone
-from add_package.tiling.execute import Tensors
+from add_package.tiling.execute import Tensors, combine, uncombine
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.program import Program, Tile
-from add_package.tiling.regions import slices, volume, whole
-from add_package.tiling.rule import RULES, Reduction
+from add_package.tiling.regions import slices, whole
 from add_package.wire.blob import Blob, LazyBlob
 from add_package.wire.tensors import encode, memory_order, narrowed
 
@@ -71,7 +69,7 @@ class Passes:
 
         def output(value: int, like: torch.Tensor) -> torch.Tensor:
             if value not in outputs:
-                outputs[value] = _allocate(program.graph[value], strides.get(value), like)
+                outputs[value] = allocate(program.graph[value], strides.get(value), like)
             return outputs[value]
 
         for stage, computed in enumerate(program.stages):
@@ -85,7 +83,7 @@ class Passes:
                     output(value, part)[slices(region)] = part.to(node.dtype)
                     self.report._tiles.append(TileDone(reply.worker_name, region, node.shape))
             barriers = (value for value in computed if value in program.barriers)
-            totals = {value: self._combine(value, self._partials[value]) for value in barriers}
+            totals = {value: combine(program, value, self._partials[value]) for value in barriers}
             for value in totals.keys() & program.outputs:
                 region = whole(program.graph[value].shape)
                 output(value, totals[value])[slices(region)] = totals[value]
@@ -117,14 +115,16 @@ class Passes:
             computed = program.stages[program.schedule[phase]]
             of_outputs = {v: output_gradients[v] for v in computed if v in output_gradients}
             barriers = [value for value in computed if value in program.barriers and value in sums]
-            of_partials = {value: self._uncombine(value, sums.pop(value)) for value in barriers}
+            of_partials = {
+                v: uncombine(program, v, self._partials[v], sums.pop(v)) for v in barriers
+            }
             reducer.collect_if_large()
             jobs = self._backward_jobs(phase, of_outputs, of_partials, reducer)
             for tile, reply, shares, weight_gradients in self._runner.run(phase, jobs):
                 reducer.note((phase, tile), reply, weight_gradients)
                 for value, share in shares.items():
                     if value not in sums:
-                        sums[value] = _allocate(program.graph[value], None, share).zero_()
+                        sums[value] = allocate(program.graph[value], None, share).zero_()
                     sums[value][slices(program.layout(tile).held[value])].add_(share)
         with self.report._trace.span("gather weight gradients"):
             return sums | reducer.gather()
@@ -146,32 +146,14 @@ class Passes:
             self._lineage.record(tile, phase, encode(given))
             yield reducer.tile_job(tile, phase)
 
-    def _combine(self, barrier: int, partials: dict[Tile, torch.Tensor]) -> torch.Tensor:
-        """Returns a barrier's total. The tiles' order is fixed, so that rounding is too."""
-        program = self.program
-        node, tiles = program.graph[barrier], sorted(partials)
-        rule, elements = RULES[node.op], math.prod(program.graph[node.args[0]].shape)
-        assert isinstance(rule, Reduction)
-        stacked = torch.stack([partials[tile] for tile in tiles])
-        shares = [volume(program.layout(tile).owned[barrier]) / elements for tile in tiles]
-        weights = torch.tensor(shares, dtype=torch.float64, device="cpu")
-        return rule.combine(node, stacked, weights.view(-1, *[1] * len(node.shape)))
-
-    def _uncombine(self, barrier: int, gradient: torch.Tensor) -> dict[Tile, torch.Tensor]:
-        """Returns the gradient of each tile's partial, given that of the barrier's total."""
-        leaves = {tile: p.detach().requires_grad_() for tile, p in self._partials[barrier].items()}
-        with torch.enable_grad():
-            total = self._combine(barrier, leaves)
-        gradients = torch.autograd.grad(total, list(leaves.values()), gradient)
-        return dict(zip(leaves, gradients, strict=True))
-
 
 def _cut_inputs(program: Program, wire: torch.dtype | None, inputs: Tensors, tile: Tile) -> Blob:
     held = program.layout(tile).held
     return encode({v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held})
 
 
-def _allocate(node: Node, strides: Shape | None, like: torch.Tensor) -> torch.Tensor:
+def allocate(node: Node, strides: Shape | None, like: torch.Tensor) -> torch.Tensor:
+    """Returns room for a whole value, with these strides or else in the layout of `like`."""
     if strides is None:
         return torch.empty_permuted(node.shape, memory_order(like), dtype=node.dtype, device="cpu")
     return torch.empty_strided(node.shape, strides, dtype=node.dtype, device="cpu")

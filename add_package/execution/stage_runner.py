@@ -1,16 +1,15 @@
 """Runs one phase of all of a run's tiles, and tells the planner what their timings show."""
 
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from add_package.broker.submission import Reply, Submission
 from add_package.broker.tile_map import TileMap
-from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context
 from add_package.execution.dispatch import Dispatcher
+from add_package.execution.feedback import Feedback
 from add_package.execution.lineage import Lineage
 from add_package.execution.messages import NoMemory
 from add_package.execution.scheduler import ANY_WORKER, Scheduler
@@ -19,10 +18,6 @@ from add_package.reporting.progress import Progress
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.wire.tensors import decode
-
-
-class TileTooLarge(Error):
-    """A tile did not fit. The profiler has been told, so the next plan has smaller ones."""
 
 
 class TileOutput(NamedTuple):
@@ -46,35 +41,28 @@ class StageRunner:
     ) -> None:
         """`calibration` is the plan's, if this run is the one that should correct it."""
         assert placement.forecast
-        self._placement, self._lineage, self._calibration = placement, lineage, calibration
+        self._placement, self._lineage = placement, lineage
+        self._feedback = Feedback(context, placement, calibration)
         self._transport, self._report = context.transport, context.report
         self._profiler = context.planner.profiler
         self._program, self._forecast = placement.segment.program, placement.forecast
         self._footprint = self._forecast.footprint
-        # The seconds of computing so far: what a replay of each tile would cost, and what each
-        # worker has spent, with how many typical tiles' worth it has done.
+        # What a replay of each tile would cost: the seconds that it has computed so far.
         self._invested: dict[Tile, float] = defaultdict(float)
-        self._took: dict[str, float] = defaultdict(float)
-        self._load: dict[str, float] = defaultdict(float)
-        self._seconds = 0.0
-        # Whether a replay or a race has made the timings useless.
-        self._is_disturbed = False
 
     @contextlib.contextmanager
     def one_pass(self, name: str, phases: int, *, is_last: bool) -> Iterator[None]:
         """Encloses the calls of `run` for one pass. An error or Ctrl-C cancels all its jobs."""
-        started, self._done = time.perf_counter(), 0
+        self._done = 0
         self._progress = Progress(name, phases * len(self._program.tiles), "tile")
         self._preloads = self._dispatcher = Dispatcher(self._transport, self._report)
         try:
-            yield
+            with self._feedback.one_pass(is_last):
+                yield
         finally:
             self._dispatcher.cancel()
             self._preloads.cancel()
             self._progress.close()
-        self._seconds += time.perf_counter() - started
-        if is_last:
-            self._learn()
 
     def run(self, phase: int, jobs: Iterator[Submission]) -> Iterator[TileOutput]:
         """Sends `jobs`, one for each tile in order, and yields the outputs in any order.
@@ -110,25 +98,18 @@ class StageRunner:
     def _receive(self) -> Iterator[TileOutput]:
         """Yields the next tile's output, if one comes within a moment."""
         self._progress.show(self._done)
-        try:
-            for submission, reply, is_backup in self._dispatcher.receive():
-                tile, pin = self._assigned.pop(submission)
-                if isinstance(reply.result, NoMemory):
-                    raise self._too_large(reply.worker_name, reply.result.free_bytes)
-                if self._scheduler:
-                    self._scheduler.note_done(pin)
-                if is_backup and pin and pin != reply.worker_id:
-                    self._is_disturbed = True
-                    self._profiler.note_straggler(pin)
-                self._note(tile, reply)
-                assert reply.payload
-                yield TileOutput(tile, reply, *decode(reply.payload))
-        except WorkerLost as error:
-            poorest = min(self._forecast.tiles, key=lambda profile: profile.memory)
-            if self._footprint.peak < poorest.memory / 8:
-                raise
-            # With a tile that large, the worker was most likely killed for its memory.
-            raise self._too_large(poorest.name, poorest.memory) from error
+        for submission, reply, is_backup in self._dispatcher.receive():
+            tile, pin = self._assigned.pop(submission)
+            if isinstance(reply.result, NoMemory):
+                raise self._feedback.too_large(reply.worker_name, reply.result.free_bytes)
+            if self._scheduler:
+                self._scheduler.note_done(pin)
+            if is_backup and pin and pin != reply.worker_id:
+                self._feedback.is_disturbed = True
+                self._profiler.note_straggler(pin)
+            self._note(tile, reply)
+            assert reply.payload
+            yield TileOutput(tile, reply, *decode(reply.payload))
 
     def _new_scheduler(self) -> Scheduler | None:
         """Returns None where the tiles stay with the workers that the plan has given them."""
@@ -150,39 +131,17 @@ class StageRunner:
         is_picture = split == "space" and len(program.grid) > 1
         return TileMap(title, program.tiles, program.grid[-1] if is_picture else None)
 
-    def _too_large(self, worker: str, free: int) -> TileTooLarge:
-        """Lowers a worker's memory. The planner uses half of that, so tiles will at least halve."""
-        peak = self._footprint.peak
-        self._profiler.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
-        return TileTooLarge()
-
     def _note(self, tile: Tile, reply: Reply) -> None:
         """Enters a finished job in the report, the lineage and the timings."""
-        report, name, worker = self._report, reply.worker_name, reply.worker_id
+        worker, phases = reply.worker_id, len(self._program.schedule)
         self._done += 1
-        self._tile_map.done[tile] = name
-        report.jobs_by_worker[name] = report.jobs_by_worker.get(name, 0) + 1
-        report._computed += reply.compute_seconds
-        report._transferred += reply.fetch_seconds
+        self._tile_map.done[tile] = reply.worker_name
+        self._feedback.count_job(reply, reply.compute_seconds)
         if reply.result.replayed:
-            self._is_disturbed, holder = True, self._lineage.holders.get(tile)
+            self._feedback.is_disturbed, holder = True, self._lineage.holders.get(tile)
             if self._transport.keeps_state and all(w.id != holder for w in self._transport.workers):
-                report.retries += 1
-        elif len(self._program.schedule) > 1:
+                self._report.retries += 1
+        elif phases > 1:
             self._invested[tile] += reply.compute_seconds
         self._lineage.holders[tile] = worker
-        self._took[worker] += reply.compute_seconds
-        self._load[worker] += self._forecast.loads[tile] / len(self._program.schedule)
-
-    def _learn(self) -> None:
-        """Gives the profiler and the calibration each worker's time, as forecast and as it was."""
-        timings = {
-            profile: (self._load[profile.id] * seconds, self._took[profile.id])
-            for profile, seconds in self._forecast.compute_seconds.items()
-            if profile.id in self._took
-        }
-        if not self._is_disturbed:
-            self._profiler.note(timings)
-            if self._calibration:
-                self._calibration.note(self._placement, self._seconds, timings)
-        self._is_disturbed = True  # A second backward pass shows nothing new.
+        self._feedback.note(worker, reply.compute_seconds, self._forecast.loads[tile] / phases)

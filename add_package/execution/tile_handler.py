@@ -1,6 +1,6 @@
 """The worker's side of tiles: it computes one phase of one tile, and sums weight gradients.
 
-A job lists what each phase of its tile was given so far, and asks for the last one's result. A
+A job asks for one phase of its tile, and names the list of what the earlier ones were given. A
 worker that ran the earlier phases goes on from there. Any other replays them first, so the state
 that a worker holds is never more than a cache.
 """
@@ -19,15 +19,17 @@ from add_package.execution.messages import (
     Term,
     TileJob,
     TileResult,
+    history_blob,
 )
 from add_package.execution.program_cache import LoadedProgram, ProgramCache
 from add_package.storage.memory_cache import MemoryCache
 from add_package.tiling import precision
-from add_package.tiling.execute import Tensors, TileRun
+from add_package.tiling.execute import Tensors, TileRun, add_gradients
 from add_package.tiling.graph import WEIGHT
 from add_package.tiling.program import Tile
 from add_package.tiling.regions import volume
 from add_package.wire.blob import Blob, Ref
+from add_package.wire.packing import unpack
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.devices import Device, is_out_of_memory
 from add_package.worker.handler import Handler, JobInputs, LiveDigests, Output
@@ -62,16 +64,9 @@ class _GradientSum:
 
     def add(self, term: Term, gradients: Tensors, filters: set[int]) -> None:
         """Adds a term, unless it has that one already."""
-        if term in self.terms:
-            return
-        for value, gradient in gradients.items():
-            if value in self.gradients:
-                self.gradients[value].add_(gradient)
-            else:
-                # Autograd may hand out one tensor as several gradients, but never a filter's.
-                dtype = torch.promote_types(gradient.dtype, torch.float32)
-                self.gradients[value] = gradient.to(dtype, copy=value not in filters)
-        self.terms.add(term)
+        if term not in self.terms:
+            add_gradients(self.gradients, gradients, filters)
+            self.terms.add(term)
 
 
 class _Prepared(NamedTuple):
@@ -89,7 +84,7 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
 
     def __init__(self, device: Device, memory: int, *, keeps_state: bool = True) -> None:
         """`memory` is this worker's share of the device's, in bytes."""
-        self._device, self._programs = device, ProgramCache(device, memory // 4)
+        self._device, self.programs = device, ProgramCache(device, memory // 4)
         self._state_bytes, self._recovers_at = memory // 2 if keeps_state else -1, 0.0
         self._states = MemoryCache(self._state_bytes, outlives_masters=False)
         self._sums = MemoryCache(memory // 4, outlives_masters=False)
@@ -97,13 +92,15 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
     def prepare(self, job: AnyJob, inputs: JobInputs) -> _Prepared | None:
         """Brings a tile's weights and inputs to the device. It returns None if they do not fit."""
         if isinstance(job, PreloadJob):
-            self._programs.load(job.program, job.manifest, job.stages, inputs)
+            self.programs.load(job.program, job.manifest, job.stages, inputs)
         if not isinstance(job, TileJob):
             return None
         try:
-            loaded = self._programs.load(job.program, job.manifest, len(job.history), inputs)
+            loaded = self.programs.load(job.program, job.manifest, job.phase + 1, inputs)
             state = self._resume(job, loaded)
-            refs = job.history[len(state.done) if state else 0 :]
+            refs = [job.given]
+            if job.phase and not state:
+                refs[:0] = unpack(inputs.fetch([job.history])[job.history], list[Ref])
             blobs, upload = inputs.fetch(refs), loaded.device.upload
             phases = [(r, {v: upload(x) for v, x in decode(blobs[r]).items()}) for r in refs]
         except Exception as error:
@@ -130,14 +127,15 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
         return encode([{value: device.download(x) for value, x in t.items()} for t in tables])
 
     def sweep(self, live_digests: LiveDigests) -> None:
-        for cache in (self._programs.cache, self._states, self._sums):
+        for cache in (self.programs.cache, self._states, self._sums):
             cache.sweep(live_digests)
 
     def _resume(self, job: TileJob, loaded: LoadedProgram) -> _TileState | None:
         """Returns the tile's state, if this worker has one that the job can go on from."""
         state: _TileState | None = self._states.pop((job.run, job.tile))
-        is_backward = len(job.history) > len(loaded.program.stages)
-        if not state or state.done != job.history[:-1] or (is_backward and not state.grad):
+        if not state or history_blob(state.done).ref != job.history:
+            return None
+        if job.phase >= len(loaded.program.stages) and not state.grad:
             return None
         return None if any(phase < len(state.done) for phase in job.summed) else state
 
@@ -165,7 +163,7 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
                 values = state.run.backward(program.schedule[phase], given)
                 weights = {v: values.pop(v) for v in list(values) if program.graph[v].op == WEIGHT}
                 if phase in job.summed:
-                    self._add_to_sum(job, master, phase, weights, loaded.filters)
+                    self._add_to_sum(job, master, phase, weights, program.filters)
             state.done.append(ref)
         goes_on = len(state.done) < len(program.schedule if state.grad else program.stages)
         if goes_on and self._has_room(loaded, state.size):

@@ -49,6 +49,26 @@ class Conditions(NamedTuple):
     weights_share: float
 
 
+class Traffic(NamedTuple):
+    """The bytes of activations that one call moves, by direction and cause."""
+
+    # To the workers, and back from them, in the forward pass.
+    inputs: float
+    outputs: float
+    # The same for the gradients of the outputs, and of the inputs, in the backward pass.
+    output_gradients: float
+    input_gradients: float
+    # Between the workers, in both passes.
+    borders: float = 0
+
+    @classmethod
+    def of(cls, program: Program, inputs: float, outputs: float, wire_share: float) -> "Traffic":
+        """Returns the traffic of a program whose tiles together have these inputs and outputs."""
+        inputs, outputs = inputs * wire_share, outputs * wire_share
+        has_gradient = program.has_backward and any(program.graph[v].grad for v in program.inputs)
+        return cls(inputs, outputs, outputs * program.has_backward, inputs * has_gradient)
+
+
 class Forecast(NamedTuple):
     """One segment's seconds along the critical path, and the assignment of tiles behind them."""
 
@@ -69,6 +89,7 @@ class Forecast(NamedTuple):
     # The bytes of the typical tile, and each tile's work as a multiple of that one's.
     footprint: cost.Footprint
     loads: dict[Tile, float]
+    traffic: Traffic
     # The seconds that earlier calls took beyond their forecast.
     excess: float = 0.0
 
@@ -133,7 +154,9 @@ def forecast(
     lost = max(1 - _KEPT_SHARE * p.memory / max(load * state, 1) for p, load in busy.items())
     replays = computing * max(lost, 0) * (phases - 1) * _FORWARD_SHARE
     seconds = computing, activations, weights, round_trips, replays
-    return Forecast(*seconds, tiles, {p: each[p] for p in tiles}, compute, factor, size, loads)
+    count, used = sum(loads.values()), {p: each[p] for p in tiles}
+    traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire_share)
+    return Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
 
 
 def _assign(

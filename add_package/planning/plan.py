@@ -57,7 +57,7 @@ class Calibration:
         # How many times the cost model's estimate the workers, and the master, took to compute.
         self.compute, self.local = deque[float](maxlen=_TIMINGS), deque[float](maxlen=_TIMINGS)
         # The share of its forecast that a segment took beyond it, for reasons other than computing.
-        # Segments with the same split and number of workers are taken to miss alike.
+        # Segments that are cut in the same way, for as many workers, are taken to miss alike.
         self._excess = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_TIMINGS))
         self._warm: weakref.WeakSet[Program] = weakref.WeakSet()
 
@@ -84,7 +84,7 @@ class Calibration:
     def corrected(self, segment: Segment, forecast: Forecast) -> Forecast:
         """Adds the excess of such segments. An untried kind gets the least that any has had."""
         least = max(min(map(median_low, self._excess.values()), default=0), 0)
-        excess = median_low(self._excess.get((segment.split, len(forecast.tiles)), [least]))
+        excess = median_low(self._excess.get(_kind(segment, forecast), [least]))
         return forecast._replace(excess=excess * forecast.seconds)
 
     def note(
@@ -109,7 +109,11 @@ class Calibration:
             # Slower computing hides more of the activations' transfer.
             hidden = max(min(forecast.compute * (ratio - 1), forecast.activations), 0)
             excess = seconds / (explained - hidden) - 1
-            self._excess[segment.split, len(forecast.tiles)].append(excess)
+            self._excess[_kind(segment, forecast)].append(excess)
+
+
+def _kind(segment: Segment, forecast: Forecast) -> Hashable:
+    return segment.split, bool(segment.exchange), len(forecast.tiles)
 
 
 @dataclass(frozen=True)

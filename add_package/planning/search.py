@@ -15,7 +15,7 @@ import torch
 
 from add_package import system
 from add_package.errors import OutOfMemory
-from add_package.planning import forecast
+from add_package.planning import exchange_forecast, forecast
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
 from add_package.reporting.last_run import readable_size
@@ -53,6 +53,9 @@ _FEW_SAMPLES, _LARGE_SAMPLE_BYTES = 4, 16 << 20
 # The sizes of tile that a space split tries, as multiples of the usual one. Each doubles the sides
 # of the one before, and so has less halo but fits the cache less well.
 _SPACE_SCALES = (1, 4, 16)
+# An explicit split moves at most this many times the fewest bytes through the master that it could.
+# The links are not timed for it, so its forecasts must not be trusted with a slow one.
+_MOST_TRAFFIC_RATIO = 1.3
 
 Workers = Sequence[WorkerProfile]
 
@@ -101,7 +104,7 @@ class Search:
         if self._is_trivial:
             return self._local_plan(_TOO_LIGHT)
         if request.split:
-            return self._plan(self._fitted(request, _evened(self._profiles)))
+            return self._plan(self._as_asked())
         try:
             best = self._fastest()
         except OutOfMemory as error:
@@ -128,6 +131,35 @@ class Search:
     def _local_plan(self, reason: str, refused: Sequence[Placement] = ()) -> Plan:
         segments = partition(self._request._replace(local_from=0))
         return self._plan([self._on_master(segment, reason) for segment in segments], refused)
+
+    def _as_asked(self) -> list[Placement]:
+        """Fits the user's own split. Tiles exchange their borders if that is quicker, or if
+        recomputing them would send activations or large halos through the master."""
+        request, profiles = self._request, _evened(self._profiles) or [NOMINAL_WORKER]
+        found, failure = [], None
+        for sizing in [request.sizing, *self._exchanges(profiles)][
+            : 1 + 2 * (request.split == "space")
+        ]:
+            try:
+                found.append(self._fitted(request._replace(sizing=sizing), profiles))
+            except OutOfMemory as error:
+                failure = error
+        if failure and not found:
+            raise failure
+        least = min(map(_bytes_through_master, found))
+        lean = (p for p in found if _bytes_through_master(p) <= _MOST_TRAFFIC_RATIO * least)
+        return min(lean, key=total_seconds)
+
+    def _exchanges(self, profiles: Workers) -> list[TileSizing]:
+        """Returns the ways to exchange borders: waiting for them, or with tiles to hide them."""
+        if not self._keeps_tiles or self._request.norm_group:
+            return []
+        sizings = [TileSizing(exchange=exchange_forecast.prices(profiles, overlaps=False))]
+        if any(profile.is_remote for profile in profiles) and not self._request.tile:
+            prices = exchange_forecast.prices(profiles, overlaps=True)
+            least = exchange_forecast.OVERLAPPING_TILES
+            sizings.append(TileSizing(exchange=prices, least_tiles=least))
+        return sizings
 
     def _fastest(self) -> list[Placement]:
         """Returns the candidate with the best forecast, or the last plan if that is nearly as good.
@@ -164,8 +196,10 @@ class Search:
     def _candidates(self) -> Iterator[tuple[Request, Workers]]:
         for profiles in self._worker_sets():
             tails = {None, self._local_tail(profiles) if self._may_stay else None}
-            for tail, (split, scale) in product(tails, _splits(self._request, len(profiles))):
-                sizing = TileSizing(scale=scale)
+            ways = [(s, TileSizing(scale=n)) for s, n in _splits(self._request, len(profiles))]
+            if any(split == "space" for split, _ in ways):
+                ways += [("space", sizing) for sizing in self._exchanges(profiles)]
+            for tail, (split, sizing) in product(tails, ways):
                 yield self._request._replace(split=split, local_from=tail, sizing=sizing), profiles
 
     def _worker_sets(self) -> list[Workers]:
@@ -213,7 +247,9 @@ class Search:
 
     def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
         """Partitions the graph into tiles that fit these workers' memory, and places them."""
-        profiles = profiles or [NOMINAL_WORKER]
+        profiles = (
+            exchange_forecast.in_band_order(profiles) if request.sizing.exchange else profiles
+        )
         smallest, speeds = min(profiles, key=lambda p: p.memory), [p.flops for p in profiles]
         units, limit = _SHARE_UNITS * len(profiles), smallest.memory * _TILE_MEMORY
         shares = tuple(max(round(units * speed / sum(speeds)), 1) for speed in speeds)
@@ -228,7 +264,7 @@ class Search:
         memory, before = 2 ** int(math.log2(limit + 1)), math.inf
         while True:
             segments = partition(request._replace(sizing=sizing._replace(memory=memory)))
-            programs = (segment.program for segment in segments if segment.split)
+            programs = (program for segment in segments for program in segment.tiled_programs)
             need = max((cost.footprint(p, cost.typical_tile(p)).peak for p in programs), default=0)
             if need <= limit or (need >= before and need > _HOPELESS_RATIO * memory):
                 break
@@ -243,7 +279,11 @@ class Search:
     def _place(self, segment: Segment, profiles: Workers) -> Placement:
         if not segment.split:
             return self._on_master(segment, segment.reason)
-        expected = forecast.forecast(segment.program, profiles, self._conditions)
+        program, conditions = segment.program, self._conditions
+        if segment.exchange:
+            expected = exchange_forecast.forecast(program, segment.exchange, profiles, conditions)
+        else:
+            expected = forecast.forecast(program, profiles, conditions)
         return Placement(segment, self._calibration.corrected(segment, expected))
 
     def _on_master(self, segment: Segment, reason: str) -> Placement:
@@ -254,6 +294,10 @@ class Search:
         """Moves a segment to the master if that is faster."""
         local = self._on_master(placement.segment, _TOO_LIGHT)
         return local if local.seconds < placement.seconds else placement
+
+
+def _bytes_through_master(placements: Sequence[Placement]) -> float:
+    return sum(each.traffic.inputs + each.traffic.outputs for each in forecasts_of(placements))
 
 
 def _evened(profiles: Workers) -> Workers:

@@ -34,6 +34,8 @@ class LastRun:
     jobs_by_worker: dict[str, int] = field(default_factory=dict)
     bytes_sent: int = 0
     bytes_received: int = 0
+    # The borders and statistics that workers sent each other, past the master.
+    bytes_between_workers: int = 0
     # Each op that ran on the master, and why.
     on_master: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
@@ -95,10 +97,14 @@ class LastRun:
         ops_by_reason = defaultdict(list)
         for op, reason in self.on_master.items():
             ops_by_reason[reason].append(op)
+        traffic = f"sent {readable_size(self.bytes_sent)}"
+        traffic += f", received {readable_size(self.bytes_received)}"
+        if self.bytes_between_workers:
+            traffic += f", {readable_size(self.bytes_between_workers)} between workers"
         return [
             f"{self.jobs} jobs in {self.seconds:.3f} s, {self.retries} retried",
             f"workers did {self.remote_fraction:.0%} of the convolutions",
-            f"sent {readable_size(self.bytes_sent)}, received {readable_size(self.bytes_received)}",
+            traffic,
             *(
                 f"on the master: {', '.join(ops)}, because {reason}"
                 for reason, ops in ops_by_reason.items()

@@ -41,6 +41,10 @@ class MemoryCache:
             self._entries[key] = entry._replace(master=master)
             return entry.value
 
+    def values(self) -> list[Any]:
+        with self._lock:
+            return [entry.value for entry in self._entries.values()]
+
     def pop(self, key: Key) -> Any:
         """Removes a value and returns it, or None."""
         with self._lock:

@@ -7,6 +7,7 @@
     axes               finds the dimensions that a split cuts
     partition          divides a graph into segments
     fusion             grows one run of layers, and lays its grid
+    exchange/          cuts a run into stages, between which tiles swap their borders
     sizing             chooses the size of tiles
     program            a run with its grid, and the regions that each tile needs
     cost               the effort, bytes and memory of a node, a run and a tile

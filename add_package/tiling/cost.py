@@ -41,7 +41,7 @@ GPU = Machine(per_cached_byte=25, per_byte=25, per_op=2e8, double=30)
 # those count as cached together with their halos.
 _CACHE_BYTES = 6 << 20
 # An op holds its operand, the padded or reordered copy that its kernel makes, and its result.
-_VALUES_PER_OP = 3
+VALUES_PER_OP = 3
 # The ops whose results are views, and so cost nothing.
 VIEW_OPS = ("reshape", "permute", "slice", "expand", "detach")
 
@@ -73,7 +73,7 @@ class RunBytes(NamedTuple):
     @property
     def peak(self) -> int:
         """Estimates the run's memory: its largest op, and all that is kept for backward."""
-        return _VALUES_PER_OP * self.largest_value + self.all_values * self.has_backward
+        return VALUES_PER_OP * self.largest_value + self.all_values * self.has_backward
 
 
 class Footprint(NamedTuple):
@@ -144,9 +144,15 @@ def footprint(program: Program, tile: Tile) -> Footprint:
     outputs = sum(owned[value] for value in program.outputs if value not in program.barriers)
     weights = sum(sizes[value] for value in program.weights)
     trained = sum(sizes[value] for value in program.weights if graph[value].grad)
-    kept = sizes.total() - weights if program.has_backward else 0
+    kept = kept_bytes(program, tile) if program.has_backward else 0
     # A trained weight has the tile's gradient, and the worker's sum of those.
     return Footprint(inputs, outputs, weights, trained, kept, most + kept + weights + 2 * trained)
+
+
+def kept_bytes(program: Program, tile: Tile) -> int:
+    """Returns about how much a tile keeps for its backward pass: all values but the weights."""
+    sizes = _held_bytes(program, tile)
+    return sizes.total() - sum(sizes[value] for value in program.weights)
 
 
 def typical_tile(program: Program) -> Tile:
@@ -163,7 +169,7 @@ def typical_tile(program: Program) -> Tile:
 
 def share(program: Program, tile: Tile) -> float:
     """Returns a tile's share of the program's work, without its halos."""
-    value, region = max(program.layout(tile).owned.items(), key=lambda item: volume(item[1]))
+    value, region = max(program.owned(tile).items(), key=lambda item: volume(item[1]))
     return volume(region) / math.prod(program.divided_shape(value))
 
 

@@ -1,5 +1,6 @@
 """Runs a program: one tile of it on a worker, or all of it at once on the master."""
 
+import math
 from collections import Counter
 
 import torch
@@ -8,7 +9,7 @@ from add_package.errors import Error
 from add_package.tiling.graph import Node
 from add_package.tiling.inference_kernels import Kernel, Shortcuts
 from add_package.tiling.program import Program, Tile
-from add_package.tiling.regions import Part, Region, sizes, whole
+from add_package.tiling.regions import Part, Region, sizes, volume, whole
 from add_package.tiling.rule import RULES, Reduction
 
 Tensors = dict[int, torch.Tensor]
@@ -46,6 +47,41 @@ def _release(node: Node, uses: Counter[int], parts: dict[int, Part]) -> None:
         uses[arg] -= 1
         if not uses[arg]:
             del parts[arg]
+
+
+def combine(program: Program, barrier: int, partials: dict[Tile, torch.Tensor]) -> torch.Tensor:
+    """Returns a barrier's total. The tiles' order is fixed, so that rounding is too."""
+    node, tiles = program.graph[barrier], sorted(partials)
+    rule, elements = RULES[node.op], math.prod(program.divided_shape(barrier))
+    assert isinstance(rule, Reduction)
+    stacked = torch.stack([partials[tile] for tile in tiles])
+    shares = [volume(program.owned(tile)[barrier]) / elements for tile in tiles]
+    weights = torch.tensor(shares, dtype=torch.float64, device="cpu")
+    # On the CPU, because some GPUs lack float64.
+    total = rule.combine(node, stacked.cpu(), weights.view(-1, *[1] * len(node.shape)))
+    return total.to(stacked.device)
+
+
+def uncombine(
+    program: Program, barrier: int, partials: dict[Tile, torch.Tensor], gradient: torch.Tensor
+) -> dict[Tile, torch.Tensor]:
+    """Returns the gradient of each tile's partial, given that of the barrier's total."""
+    leaves = {tile: partial.detach().requires_grad_() for tile, partial in partials.items()}
+    with torch.enable_grad():
+        total = combine(program, barrier, leaves)
+    gradients = torch.autograd.grad(total, list(leaves.values()), gradient)
+    return dict(zip(leaves, gradients, strict=True))
+
+
+def add_gradients(sums: Tensors, gradients: Tensors, filters: set[int]) -> None:
+    """Adds a tile's weight gradients to `sums`, which are at least float32."""
+    for value, gradient in gradients.items():
+        if value in sums:
+            sums[value].add_(gradient)
+        else:
+            # Autograd may hand out one tensor as several gradients, but never a filter's.
+            dtype = torch.promote_types(gradient.dtype, torch.float32)
+            sums[value] = gradient.to(dtype, copy=value not in filters)
 
 
 class TileRun:

@@ -86,6 +86,8 @@ class Run:
     def extended(self, value: int) -> "Run | None":
         """Returns this run with one more node, or None if it should end before that node."""
         spec, node = self.spec, self.spec.graph[value]
+        if spec.sizing.exchange:
+            return self  # Such a run never has to end, and `exchange/staging.py` lays its grids.
         cut_axes = spec.cuttable(value)
         is_barrier = spec.is_barrier(value)
         halo = {} if is_barrier else self._halo(value, cut_axes)
@@ -117,7 +119,7 @@ class Run:
             inherited = self.halos.get(arg, dict.fromkeys(self.spec.cuttable(arg), 0.0))
             for axis, before in inherited.items():
                 link = followed.get((cut_axes.get(axis, -1), arg, labels[arg][axis]))
-                if link:
+                if link and not link.wraps:
                     added = _added_halo(
                         link, graph[arg].shape[link.dim], node.shape[cut_axes[axis]]
                     )

@@ -1,7 +1,7 @@
 """A recorded computation: a sequence of nodes, in which a value is named by its node's index."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -56,3 +56,27 @@ def ancestors(graph: Graph, values: Iterable[int], *, by_gradient: bool = False)
         if value in found:
             found.update(arg for arg in graph[value].args if graph[arg].grad or not by_gradient)
     return found
+
+
+def subgraph(
+    graph: Graph, group: Sequence[int], constants: Set[int]
+) -> tuple[tuple[Node, ...], list[int]]:
+    """Makes a graph of its own from a group of values, and says where each node comes from.
+
+    It includes the `constants` that the group needs. Any other operand becomes an input.
+    """
+    computed = set(group)
+    operands = {arg for value in group for arg in graph[value].args}
+    pending = list(operands & constants)
+    while pending:
+        computed.add(value := pending.pop())
+        pending += [arg for arg in graph[value].args if arg not in computed]
+    origins = sorted(computed | operands)
+    place = {value: index for index, value in enumerate(origins)}
+    nodes = tuple(
+        graph[value]._replace(args=tuple(place[arg] for arg in graph[value].args))
+        if value in computed
+        else graph[value]._replace(op=INPUT, args=(), attrs=())
+        for value in origins
+    )
+    return nodes, origins

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from add_package.tiling.axes import Split, label
 from add_package.tiling.cost import VIEW_OPS, flops
+from add_package.tiling.exchange.stages import Exchange
+from add_package.tiling.exchange.staging import Staging
 from add_package.tiling.fusion import Run, SplitSpec
-from add_package.tiling.graph import INPUT, Graph, Node, ancestors
+from add_package.tiling.graph import INPUT, Graph, Node, ancestors, subgraph
 from add_package.tiling.program import Program
 from add_package.tiling.sizing import TileSizing
 
@@ -56,10 +58,20 @@ class Segment:
     split: Split | None
     # Why the master computes it. It is empty for views, which cost nothing.
     reason: str = ""
+    # The stages of a run whose tiles exchange their borders. Its own program is then uncut.
+    exchange: Exchange | None = None
 
     def on_master(self, reason: str) -> "Segment":
         """Returns this segment as one that the master computes. Views still need no reason."""
-        return replace(self, split=None, reason=reason if self.split or self.reason else "")
+        reason = reason if self.split or self.reason else ""
+        return replace(self, split=None, reason=reason, exchange=None)
+
+    @property
+    def tiled_programs(self) -> list[Program]:
+        """Lists the programs that are cut into tiles: its own, or those of its stages."""
+        if self.exchange:
+            return list(dict.fromkeys(stage.program for stage in self.exchange.stages[1:]))
+        return [self.program] if self.split else []
 
 
 # A search partitions a graph some tens of times, and the next search asks for the same again.
@@ -160,28 +172,36 @@ def _segment(
 ) -> Segment:
     """Makes a program of its own from a group of values. What it reads of others becomes input."""
     graph = request.graph
-    operands = {arg for value in group for arg in graph[value].args}
-    constants = ancestors(graph, operands & spec.constants)
-    origins = sorted({*group, *operands, *constants})
+    nodes, origins = subgraph(graph, group, spec.constants)
     place = {value: index for index, value in enumerate(origins)}
-    computed = {*group, *constants}
-    nodes = tuple(
-        graph[value]._replace(args=tuple(place[arg] for arg in graph[value].args))
-        if value in computed
-        else graph[value]._replace(op=INPUT, args=(), attrs=())
-        for value in origins
-    )
     uncut = Program(nodes, tuple(place[value] for value in outputs))
     if not request.all_remote and all(graph[value].op in VIEW_OPS for value in group):
         return Segment(uncut, origins, None)
     if isinstance(run, str):
         return Segment(uncut, origins, None, run)
+    if request.sizing.exchange:
+        labels = [spec.labels[value] for value in origins]
+        constants = frozenset(place[value] for value in origins if value in spec.constants)
+        own = replace(spec, graph=nodes, labels=labels, constants=constants)
+        exchange = Staging(own, uncut.outputs).exchange()
+        fused = None if exchange and len(exchange.stages) > 2 else _fused(spec, group)
+        if not fused:  # A run of one stage is quicker as plain tiles.
+            return Segment(uncut, origins, spec.split, exchange=exchange)
+        run = fused
     grid, barriers, cuts = run.grid(outputs)
     sizing, placed = request.sizing, {place[value]: cut for value, cut in cuts.items()}
     is_kept = sizing.keeps_tiles and run.nbytes.all_values < _PAUSE_MAX_VALUE_BYTES * sizing.workers
     pause = _pause(nodes) if is_kept and not barriers and spec.split != "channel" else None
     program = Program(nodes, uncut.outputs, tuple(place[v] for v in barriers), grid, placed, pause)
     return Segment(program, origins, spec.split)
+
+
+def _fused(spec: SplitSpec, group: list[int]) -> Run | None:
+    """Returns the run in which tiles recompute their halos, if one can hold the whole group."""
+    run: Run | None = Run(replace(spec, sizing=spec.sizing._replace(exchange=None, least_tiles=1)))
+    for value in group:
+        run = run and run.extended(value)
+    return run
 
 
 def _pause(graph: Graph) -> int | None:

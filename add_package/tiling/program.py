@@ -4,6 +4,7 @@ A barrier divides the run into stages. In each, a tile computes what it can and 
 partials; the totals come back with the next stage.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -15,6 +16,7 @@ from add_package.errors import Malformed
 from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape, operand_shapes
 from add_package.tiling.regions import Region, bounding_box, volume, whole
 from add_package.tiling.rule import RULES, Reduction, work_back
+from add_package.tiling.rules.convolution import CONVOLUTIONS
 
 # A program from the network with more nodes than this is refused. Real models have thousands.
 _MAX_NODES = 1_000_000
@@ -53,6 +55,8 @@ class Program:
     # A value at which a stage begins without a barrier. Late layers have most of the weights,
     # which can then travel, as can their gradients, while the early layers compute.
     pause: int | None = None
+    # Whether an input's region may reach beyond its ends. Only an exchange can supply that.
+    inputs_wrap: bool = False
     _layouts: dict[Tile, TileLayout] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -62,6 +66,13 @@ class Program:
     @cached_property
     def weights(self) -> list[int]:
         return [value for value, node in enumerate(self.graph) if node.op == WEIGHT]
+
+    @cached_property
+    def filters(self) -> set[int]:
+        """The weights that nothing but one convolution reads."""
+        reads = Counter(arg for node in self.graph for arg in node.args)
+        found = (node.args[1] for node in self.graph if node.op in CONVOLUTIONS)
+        return {value for value in found if reads[value] == 1}
 
     @cached_property
     def stages(self) -> list[list[int]]:
@@ -107,21 +118,22 @@ class Program:
     @cached_property
     def tiles(self) -> list[Tile]:
         """Lists the places of the grid that own anything."""
-        return [tile for tile in product(*map(range, self.grid)) if self._owned(tile)]
+        return [tile for tile in product(*map(range, self.grid)) if self.owned(tile)]
 
     def layout(self, tile: Tile) -> TileLayout:
         """Returns the region of every value that a tile needs."""
         if tile not in self._layouts:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[tile] = self._work_back(self._owned(tile))
+            self._layouts[tile] = self._work_back(self.owned(tile))
         return self._layouts[tile]
 
     def divided_shape(self, value: int) -> Shape:
         """Returns the shape that tiles own parts of: an output's own, or a barrier's operand's."""
         return self.graph[self.graph[value].args[0] if value in self.barriers else value].shape
 
-    def _owned(self, tile: Tile) -> dict[int, Region]:
+    def owned(self, tile: Tile) -> dict[int, Region]:
+        """Returns a tile's part of each output, and of each barrier's operand."""
         owned = {}
         for value, cuts in self.cuts.items():
             region = list(whole(self.divided_shape(value)))
@@ -149,7 +161,8 @@ class Program:
                     reads[value] = rule.partial_reads(node, shapes, owned[value])
             elif value in held and not node.is_leaf:
                 shapes = operand_shapes(self.graph, value)
-                held[value], reads[value] = work_back(node, shapes, held[value])
+                may_wrap = self.inputs_wrap and self.graph[node.args[0]].op == INPUT
+                held[value], reads[value] = work_back(node, shapes, held[value], may_wrap)
             for arg, region in zip(node.args, reads.get(value, ()), strict=False):
                 held[arg] = bounding_box(held.get(arg, region), region)
         return TileLayout(owned, held, reads)

@@ -42,6 +42,12 @@ def clamp(span: Span, size: int) -> Span:
     return start, min(max(span[1], start + 1), size)
 
 
+def empty_like(tensor: torch.Tensor, region: Region) -> torch.Tensor:
+    """Returns room for a region, with the tensor's dtype, device and order of dimensions."""
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    return torch.empty_permuted(sizes(region), order, dtype=tensor.dtype, device=tensor.device)
+
+
 class Part(NamedTuple):
     """The elements in `region` of a tensor of `shape`."""
 

@@ -22,6 +22,14 @@ _MOST_STRIPS = 7
 _FINE_PIECES = 128
 
 
+class ExchangePrices(NamedTuple):
+    """What an exchange of borders costs, in the effort that all workers could do meanwhile."""
+
+    per_exchange: float
+    # For each byte that crosses between two bands.
+    per_byte: float
+
+
 class TileSizing(NamedTuple):
     """What the size of tiles depends on: the workers, and the planner's choice of scale."""
 
@@ -35,6 +43,10 @@ class TileSizing(NamedTuple):
     memory: float = math.inf
     # Whether a worker can hold a tile between its stages. If not, the master does the barriers.
     keeps_tiles: bool = True
+    # With prices, tiles exchange their borders. Without, they recompute them.
+    exchange: ExchangePrices | None = None
+    # A worker has at least this many tiles, where the weights allow it.
+    least_tiles: int = 1
 
     def fewest_tiles(self, run: RunBytes) -> int:
         """Returns the smallest number of tiles with which a run fits in memory."""
@@ -44,6 +56,7 @@ class TileSizing(NamedTuple):
         """Returns the number of tiles that is fastest and fits, as a multiple of the workers."""
         target = (_GPU_TILE_BYTES if self.all_gpus else CPU_TILE_BYTES) * self.scale
         count = run.largest_value / (target * (_STAGED_FACTOR if has_barriers else 1))
+        count = max(count, self.least_tiles * self.workers)
         # Every tile reads all the weights, which must not become most of its work.
         count = min(count, run.all_values / max(run.weights, 1))
         if run.has_backward and not (self.all_gpus or has_barriers):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import add_package as ap
+from exchange_fixtures import exchanging
+from in_process_cluster import InProcessCluster
 from support import SPLITS, Net, check, outcome, randn, randomize
 
 CHANNELS = 4
@@ -69,6 +72,11 @@ def crops(draw, rank):
     return Net(lambda self, x: F.pad(x[index], pads, value=0.25))
 
 
+def rolls(rank):
+    dims = tuple(range(-rank, 0))
+    return ints(-9, 9, rank).map(lambda shifts: Net(lambda self, x: x.roll(shifts, dims)))
+
+
 def norms(rank):
     batch_norm = getattr(nn, f"BatchNorm{rank}d")
     return st.sampled_from(
@@ -86,7 +94,7 @@ def norms(rank):
 
 
 def layers(rank):
-    return st.one_of(convolutions(rank), pools(rank), resizes(rank), crops(rank), norms(rank))
+    return st.one_of(kind(rank) for kind in (convolutions, pools, resizes, crops, rolls, norms))
 
 
 def run_graph(self, x):
@@ -100,10 +108,10 @@ def run_graph(self, x):
     return values[-1], values[self.second_output % len(values)] * 2
 
 
-def check_random(cluster, data, rank, model):
+def check_random(cluster, data, rank, model, splits=(*SPLITS, "space", "space")):
     shape = data.draw(ints(1, [60, 24, 9][rank - 1], rank), label="size")
     x = randn(data.draw(st.integers(1, 4), label="samples"), CHANNELS, *shape)
-    split = data.draw(st.sampled_from([*SPLITS, "space", "space"]))
+    split = data.draw(st.sampled_from(splits))
     sizes = ints(3, 12, rank) if split == "space" else st.integers(1, 3)
     model = randomize(model.double())
     try:
@@ -126,13 +134,29 @@ def test_pooling_and_resizing_are_exact(in_process, data, rank):
     check_random(in_process, data, rank, data.draw(pools(rank) | resizes(rank)))
 
 
-@given(st.data(), st.sampled_from([1, 2, 2, 3]))
-def test_a_random_graph_is_exact(in_process, data, rank):
+def random_graph(data, rank):
     chosen = [data.draw(convolutions(rank)), *data.draw(st.lists(layers(rank), max_size=5))]
     wire = st.tuples(st.sampled_from([0, 0, 0, 1]), st.integers(0, 5), st.integers(0, 3))
     wiring, second = [data.draw(wire) for _ in chosen], data.draw(st.integers(1, 6))
-    model = Net(run_graph, layers=nn.ModuleList(chosen), wiring=wiring, second_output=second)
-    check_random(in_process, data, rank, model)
+    return Net(run_graph, layers=nn.ModuleList(chosen), wiring=wiring, second_output=second)
+
+
+@given(st.data(), st.sampled_from([1, 2, 2, 3]))
+def test_a_random_graph_is_exact(in_process, data, rank):
+    check_random(in_process, data, rank, random_graph(data, rank))
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_a_random_graph_is_exact_wherever_its_tiles_exchange(workers):
+    @given(st.data(), st.sampled_from([1, 2, 2, 3]))
+    def test(data, rank):
+        ends = data.draw(st.none() | st.lists(st.booleans(), min_size=1, max_size=8), label="ends")
+        grid = data.draw(st.integers(1, 5), label="tiles"), data.draw(ints(1, 4, workers))
+        with exchanging(ends and (lambda place: ends[place % len(ends)]), *grid):
+            check_random(cluster, data, rank, random_graph(data, rank), ["space"])
+
+    with InProcessCluster(workers) as cluster:
+        test()
 
 
 @given(st.data(), st.sampled_from([2, 2, 3]), st.booleans())

@@ -54,7 +54,7 @@ local function forget_worker(worker)
   redis.call('ZREM', workers_key(), worker)
   redis.call('HDEL', roster_key(), worker)
   redis.call('HDEL', waiting_key(), worker)
-  redis.call('DEL', bell_key(worker))
+  redis.call('DEL', bell_key(worker), borders_key(worker))
 end
 
 -- A lease is the worker's id followed by the claim's token, 16 characters each.

@@ -1,0 +1,84 @@
+"""Tells the report and the planner what one run has shown: its timings, and a lack of memory."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from add_package.broker.submission import Reply
+from add_package.errors import Error, WorkerLost
+from add_package.execution.context import Context
+from add_package.planning.plan import Calibration, Placement
+
+# A worker that dies of a tile which needs more than this share of its memory was most likely killed
+# for that memory.
+_SUSPICIOUS_SHARE = 1 / 8
+
+
+class TileTooLarge(Error):
+    """A tile did not fit. The profiler has been told, so the next plan has smaller ones."""
+
+
+class Feedback:
+    """Collects the timings of one run, over its passes."""
+
+    def __init__(
+        self, context: Context, placement: Placement, calibration: Calibration | None
+    ) -> None:
+        """`calibration` is the plan's, if this run is the one that should correct it."""
+        assert placement.forecast
+        self._placement, self._forecast = placement, placement.forecast
+        self._report, self._profiler = context.report, context.planner.profiler
+        self._calibration = calibration
+        # What each worker has spent on computing, and how many typical tiles' worth it has done.
+        self._took: dict[str, float] = defaultdict(float)
+        self._load: dict[str, float] = defaultdict(float)
+        self._seconds = 0.0
+        # Whether a replay or a race has made the timings useless.
+        self.is_disturbed = False
+
+    @contextlib.contextmanager
+    def one_pass(self, is_last: bool) -> Iterator[None]:
+        """Times a pass. After the last one, the planner learns from the timings."""
+        started = time.perf_counter()
+        try:
+            yield
+        except WorkerLost as error:
+            poorest = min(self._forecast.tiles, key=lambda profile: profile.memory)
+            if self._forecast.footprint.peak < poorest.memory * _SUSPICIOUS_SHARE:
+                raise
+            raise self.too_large(poorest.name, poorest.memory) from error
+        self._seconds += time.perf_counter() - started
+        if is_last:
+            self._learn()
+
+    def count_job(self, reply: Reply, computed: float) -> None:
+        """Enters a finished job in the report, with the seconds in which it really computed."""
+        report, name = self._report, reply.worker_name
+        report.jobs_by_worker[name] = report.jobs_by_worker.get(name, 0) + 1
+        report._computed += computed
+        report._transferred += reply.fetch_seconds
+
+    def note(self, worker: str, seconds: float, load: float) -> None:
+        """Notes that a worker took these seconds for that many typical tiles."""
+        self._took[worker] += seconds
+        self._load[worker] += load
+
+    def too_large(self, worker: str, free: int) -> TileTooLarge:
+        """Lowers a worker's memory. The planner uses half of that, so tiles will at least halve."""
+        peak = self._forecast.footprint.peak
+        self._profiler.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
+        return TileTooLarge()
+
+    def _learn(self) -> None:
+        """Gives the profiler and the calibration each worker's time, as forecast and as it was."""
+        timings = {
+            profile: (self._load[profile.id] * seconds, self._took[profile.id])
+            for profile, seconds in self._forecast.compute_seconds.items()
+            if profile.id in self._took
+        }
+        if not self.is_disturbed:
+            self._profiler.note(timings)
+            if self._calibration:
+                self._calibration.note(self._placement, self._seconds, timings)
+        self.is_disturbed = True  # A second backward pass shows nothing new.
