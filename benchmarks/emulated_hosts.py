@@ -5,6 +5,9 @@
 starts a cluster on them with init_compute.py, runs the command on the center, and removes it all.
 The links meet at a bridge in a fourth namespace, so nothing routes out. The hosts share this
 machine's file system and name.
+
+With `--rate wifi`, the hosts share one Wi-Fi cell instead (wifi_cell.py). It has 200 Mbit/s of
+airtime, which is 100 between two hosts. `wifi:4mbit` gives it another airtime.
 """
 
 import argparse
@@ -18,12 +21,16 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sshd import Sshd, make_key
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 _PERIOD_US = 10_000
+_WIFI = "wifi:200mbit"
+# From this airtime on, the hosts send frames of up to 64 kB. Crossing once then takes one at most
+# 5 ms, which is about as long as Wi-Fi lets an aggregate of frames last.
+_AGGREGATING_AIRTIME = 100e6
 _CALIBRATION = """
 import time, torch
 from add_package.bench.models import resnet18
@@ -41,6 +48,23 @@ def _run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
+class Rate(NamedTuple):
+    """The speed of each cable, or the airtime of the Wi-Fi cell."""
+
+    bits_per_second: float
+    is_wifi: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        spelled_out = _WIFI if text.lower() == "wifi" else text.lower()
+        match = re.fullmatch(r"(wifi:)?(\d*\.?\d+)([kmg])bit", spelled_out)
+        if not match or not float(match[2]):
+            raise ValueError(
+                f"{text!r} is no rate. Give one like 10mbit, 1gbit, wifi or wifi:4mbit."
+            )
+        return cls(float(match[2]) * {"k": 1e3, "m": 1e6, "g": 1e9}[match[3]], bool(match[1]))
+
+
 class EmulatedHosts:
     """Host 0 is the center. `quota` is in cores; None leaves the CPU unlimited."""
 
@@ -48,6 +72,8 @@ class EmulatedHosts:
         self._rate, self._quota = rate, quota
         self._name = f"ap{secrets.token_hex(3)}"
         self.namespaces = [f"{self._name}-{index}" for index in range(3)]
+        self._switch = f"{self._name}-switch"
+        self._cell: subprocess.Popen[str] | None = None
         self._cleanup = contextlib.ExitStack()
         self._groups: list[Path] = []
 
@@ -147,27 +173,65 @@ class EmulatedHosts:
         return quota, seconds
 
     def _connect(self, cleanup: contextlib.ExitStack) -> None:
-        switch = f"{self._name}-switch"
+        switch = self._switch
         for name in (switch, *self.namespaces):
             _run(f"ip netns add {name}")
             cleanup.callback(_run, f"ip netns delete {name}")
         _run(f"ip -n {switch} link add bridge0 up type bridge")
         for index, (name, address) in enumerate(zip(self.namespaces, ADDRESSES, strict=True)):
             _run(f"ip -n {switch} link add port{index} type veth peer name eth0 netns {name}")
-            _run(f"ip -n {switch} link set port{index} up master bridge0")
+            _run(f"ip -n {switch} link set port{index} up")
             _run(f"ip -n {name} address add {address}/24 dev eth0")
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
         self.set_rate(self._rate)
 
     def set_rate(self, rate: str) -> None:
-        number, unit = re.fullmatch(r"([\d.]+)([kmg])bit", rate.lower()).groups()
-        bytes_per_second = float(number) * {"k": 1e3, "m": 1e6, "g": 1e9}[unit] / 8
-        burst = int(min(max(bytes_per_second / 50, 4 << 10), 256 << 10))
-        shaping = f"tbf rate {rate} burst {burst} latency 50ms"
+        """Changes the links' speed, or between cable and Wi-Fi. Open connections stay open."""
+        bits_per_second, is_wifi = Rate.parse(rate)
+        if is_wifi:
+            self._set_airtime(bits_per_second)
+        burst = int(min(max(bits_per_second / 8 / 50, 4 << 10), 256 << 10))
+        cable = f"tbf rate {bits_per_second:.0f}bit burst {burst} latency 50ms"
         for index, name in enumerate(self.namespaces):
-            for side, device in ((f"{self._name}-switch", f"port{index}"), (name, "eth0")):
+            bridge, shaping = (f"radio{index}", "noqueue") if is_wifi else ("bridge0", cable)
+            _run(f"ip -n {self._switch} link set port{index} master {bridge}")
+            for side, device in ((self._switch, f"port{index}"), (name, "eth0")):
                 _run(f"tc -n {side} qdisc replace dev {device} root {shaping}")
+        self._set_aggregation(is_wifi and bits_per_second >= _AGGREGATING_AIRTIME)
+
+    def _set_aggregation(self, is_on: bool) -> None:
+        """Makes TCP send large frames, since the cell's CPU time goes by the frame.
+
+        Linux sends them where round trips take under 2**tcp_tso_rtt_log microseconds; its default
+        is 9. A kernel before 5.18 lacks the setting, and the cell then needs more CPU.
+        """
+        setting = "/proc/sys/net/ipv4/tcp_tso_rtt_log"
+        script = f"test ! -e {setting} || echo {20 if is_on else 9} > {setting}"
+        for name in self.namespaces:
+            subprocess.run(["nsenter", f"--net=/run/netns/{name}", "sh", "-c", script], check=True)
+
+    def _set_airtime(self, bits_per_second: float) -> None:
+        self._cell = self._cell or self._start_cell()
+        print(bits_per_second, file=self._cell.stdin, flush=True)
+        if not self._cell.stdout.readline():
+            raise RuntimeError("The Wi-Fi cell has ended. Its error is printed above.")
+
+    def _start_cell(self) -> subprocess.Popen[str]:
+        """Gives each host a bridge of its own to a tap device, and starts the cell on those."""
+        if not Path("/dev/net/tun").exists():
+            raise RuntimeError("Wi-Fi needs /dev/net/tun. Run `modprobe tun`, or choose a cable.")
+        taps = [f"tap{index}" for index in range(len(self.namespaces))]
+        for index, tap in enumerate(taps):
+            _run(f"ip -n {self._switch} link add radio{index} up type bridge")
+            _run(f"ip -n {self._switch} tuntap add {tap} mode tap")
+            _run(f"ip -n {self._switch} link set {tap} up master radio{index}")
+        # It is outside the quotas, and goes first, so that busy hosts do not add to its delay.
+        enter = ["nice", "-n", "-15", "nsenter", f"--net=/run/netns/{self._switch}"]
+        command = [*enter, sys.executable, Path(__file__).with_name("wifi_cell.py"), *taps]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        cell = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
+        return self._cleanup.enter_context(cell)
 
     def _limit(self, cleanup: contextlib.ExitStack) -> None:
         assert self._quota
@@ -198,11 +262,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--rate", default="1gbit", help="of each link, such as 10mbit or 1gbit")
+    parser.add_argument("--rate", default="1gbit", help="such as 10mbit, 1gbit, wifi or wifi:4mbit")
     parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
     parser.add_argument("--link", choices=["direct", "tunnel"], default="direct")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
+    try:
+        Rate.parse(options.rate)
+    except ValueError as error:
+        parser.error(str(error))
     if sys.platform != "linux" or os.geteuid() != 0:
         sys.exit("The emulated hosts need Linux and root.")
     with EmulatedHosts(options.rate, options.quota or 0.35) as hosts:
