@@ -1,6 +1,5 @@
 """The center's part of three_hosts.py: it times one row's contestants, when told to."""
 
-import contextlib
 import importlib.util
 import os
 import sys
@@ -12,8 +11,8 @@ import add_package as ap
 from add_package.bench.scaling import shares
 from add_package.bench.timing import median_seconds
 from add_package.bench.workloads import PIXELS, WORKS, check, difference, tuned
-from add_package.cluster import json_lines
 from emulated_hosts import ADDRESSES
+from harness import answer_orders
 from peers import torch_peers
 
 # The samples that BatchNorm sees together.
@@ -93,7 +92,5 @@ def contest(name: str, names: list[str], rounds: int, warm_ups: int) -> list[dic
 
 if __name__ == "__main__":
     torch_peers.join(0)
-    with contextlib.suppress(KeyboardInterrupt):
-        while order := json_lines.receive(sys.stdin.buffer):
-            json_lines.send(sys.stdout.buffer, rows=contest(**order))
+    answer_orders(contest)
     os._exit(0)

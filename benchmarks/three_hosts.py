@@ -7,13 +7,9 @@ It takes about 20 minutes. Each row is saved as soon as it is done. Ray runs onl
 rows, because it uses some of each host's CPU quota even when idle.
 """
 
-import argparse
 import contextlib
 import importlib.util
-import os
-import signal
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +18,9 @@ from typing import NamedTuple
 from add_package import system
 from add_package.bench.results import BenchResults
 from add_package.bench.workloads import WORKS
-from add_package.cluster import json_lines
 from emulated_hosts import ADDRESSES, EmulatedHosts
+from harness import Center, calibrated_hosts, is_chosen, option_parser
 
-HERE = Path(__file__).resolve().parent
 OURS, TILE, DDP = "add_package", "add_package, norm=tile", "DistributedDataParallel"
 
 
@@ -84,7 +79,6 @@ def start_ray(hosts: EmulatedHosts) -> None:
 
 def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[dict]]:
     hosts.env |= {
-        "PYTHONPATH": str(HERE),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "disabled",
         # Tiles then travel with their calls. Through its object store, each waits for a pull.
@@ -92,9 +86,7 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
     }
     for rank in (1, 2):
         hosts.start(rank, [sys.executable, "-m", "peers.torch_peers", str(rank)])
-    center = hosts.start(
-        0, [sys.executable, HERE / "contest.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    )
+    center = Center(hosts, "contest.py")
     hosts.up()
     needs_ray = bool(importlib.util.find_spec("ray"))
     for heat in heats:
@@ -103,20 +95,14 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
         if "Ray" in heat.names and needs_ray:
             start_ray(hosts)
             needs_ray = False
-        json_lines.send(
-            center.stdin.buffer,
-            name=heat.work,
-            names=heat.names,
-            rounds=heat.rounds,
-            warm_ups=heat.warm_ups,
+        rows = center.ask(
+            heat.title, name=heat.work, names=heat.names, rounds=heat.rounds, warm_ups=heat.warm_ups
         )
-        if not (answer := json_lines.receive(center.stdout.buffer)):
-            sys.exit(f"{heat.title} failed.")
-        plain = next((row["seconds"] for row in answer["rows"] if row["who"] == "plain"), None)
+        plain = next((row["seconds"] for row in rows if row["who"] == "plain"), None)
         yield [
             {"work": heat.title, **row, "is_peer": OURS not in row["who"]}
             | ({"speedup": plain / row["seconds"]} if plain and "seconds" in row else {})
-            for row in answer["rows"]
+            for row in rows
         ]
 
 
@@ -130,28 +116,13 @@ def describe(row: dict) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--only", nargs="+", default=[""], help="rows whose title has one of these")
-    parser.add_argument("--without", nargs="+", default=[], help="contestants to leave out")
-    parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
-    parser.add_argument("--out", type=Path, default=Path("three-hosts"))
-    options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the hosts are removed.
-    if sys.platform != "linux" or os.geteuid() != 0:
-        sys.exit("The emulated hosts need Linux and root.")
+    options = option_parser(__doc__, "three-hosts").parse_args()
     heats = [
         heat._replace(names=[name for name in heat.names if name not in options.without])
         for heat in HEATS
-        if any(word in heat.title + "." for word in options.only)
+        if is_chosen(heat.title, options.only)
     ]
-    with (
-        EmulatedHosts(quota=options.quota or 0.35) as hosts,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        quota = options.quota or hosts.calibrate()[0]
-        print(f"Each host has {quota:.2f} core.", flush=True)
+    with contextlib.suppress(KeyboardInterrupt), calibrated_hosts(options.quota) as (hosts, quota):
         results = BenchResults(options.out, lambda row: row["who"], quota=quota)
         for rows in run(heats, hosts, quota):
             print(rows[0]["work"], *map(describe, rows), sep="\n", flush=True)
