@@ -1,9 +1,28 @@
 """The networks that the benchmarks time."""
 
+import importlib
+import sys
+from functools import cache
 from itertools import pairwise
+from types import ModuleType
 
 import torch
 from torch import nn
+
+
+@cache
+def vision() -> ModuleType:
+    """Imports and returns `torchvision.models`, even where its compiled ops do not load."""
+    try:
+        return importlib.import_module("torchvision.models")
+    except RuntimeError:
+        # Its compiled detection ops do not load beside every build of torch. No model here
+        # calls them, but the import wants them declared.
+        for name in [name for name in sys.modules if name.startswith("torchvision")]:
+            del sys.modules[name]
+        for op in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{op}", "(Tensor a, Tensor b, float c) -> Tensor")
+        return importlib.import_module("torchvision.models")
 
 
 def denoiser() -> nn.Sequential:
@@ -105,3 +124,60 @@ class UNet(nn.Module):
         for upsample, block in zip(self.upsample, self.up, strict=True):
             x = block(torch.cat([skipped.pop(), upsample(x)], 1))
         return self.head(x)
+
+
+# ESRGAN scales each residual branch by this, and it is also the slope of its leaky ReLU.
+_RESIDUAL_SCALE = _SLOPE = 0.2
+
+
+def _conv_3x3(before: int, after: int, gain: float = 1.0) -> nn.Conv2d:
+    """Builds a convolution with the initial weights of He et al. (2015), times `gain`."""
+    conv = nn.Conv2d(before, after, 3, padding=1)
+    nn.init.normal_(conv.weight, std=gain * (2 / (9 * before)) ** 0.5)
+    return conv
+
+
+class _DenseBlock(nn.Module):
+    """Five 3x3 convolutions, each of which reads the input and all earlier outputs."""
+
+    def __init__(self, features: int, growth: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_conv_3x3(features + i * growth, growth) for i in range(4))
+        self.fuse = _conv_3x3(features + 4 * growth, features)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        maps = [x]
+        for layer in self.layers:
+            known = torch.cat(maps, 1) if len(maps) > 1 else x
+            maps.append(nn.functional.leaky_relu(layer(known), _SLOPE, inplace=True))
+        return self.fuse(torch.cat(maps, 1))
+
+
+class _Shortcut(nn.Module):
+    """Adds the output of some layers, times `scale`, to their input."""
+
+    def __init__(self, *layers: nn.Module, scale: float = _RESIDUAL_SCALE) -> None:
+        super().__init__()
+        self.branch, self.scale = nn.Sequential(*layers), scale
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.branch(x) * self.scale
+
+
+def upscaler(blocks: int = 23, features: int = 32, growth: int = 16) -> nn.Sequential:
+    """Builds the x4 RRDBNet of ESRGAN (Wang et al., 2018), which Real-ESRGAN also uses.
+
+    It has 15 convolutions for each block, and 6 more. The default is half the published width.
+    """
+    trunk = [
+        _Shortcut(*(_Shortcut(_DenseBlock(features, growth)) for _ in range(3)))
+        for _ in range(blocks)
+    ]
+    # A block passes its input on both of its paths, and so enlarges it. The last convolution of
+    # the trunk undoes that, so that the output is of the input's magnitude at any depth.
+    closing = _conv_3x3(features, features, gain=(1 + _RESIDUAL_SCALE) ** -blocks)
+    layers: list[nn.Module] = [_conv_3x3(3, features), _Shortcut(*trunk, closing, scale=1)]
+    for enlarges in (True, True, False):
+        layers += [nn.Upsample(scale_factor=2)] * enlarges
+        layers += [_conv_3x3(features, features), nn.LeakyReLU(_SLOPE, inplace=True)]
+    return nn.Sequential(*layers, _conv_3x3(features, 3))
