@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import os
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from add_package.bench.models import vision
 
 os.environ["KERAS_BACKEND"] = "torch"
 
@@ -25,21 +26,6 @@ def library(name):
         if error.obj is not torch.jit:
             raise
         pytest.skip(f"{top} needs TorchScript, which torch {torch.__version__} lacks")
-
-
-@functools.cache
-def vision():
-    try:
-        import torchvision
-    except RuntimeError:
-        # Its compiled detection ops do not load beside every build of torch. No model here
-        # calls them, but the import wants them declared.
-        for name in [name for name in sys.modules if name.startswith("torchvision")]:
-            del sys.modules[name]
-        for op in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{op}", "(Tensor a, Tensor b, float c) -> Tensor")
-        import torchvision
-    return torchvision.models
 
 
 class VisionFirst:
