@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -304,7 +305,10 @@ class Interceptor(Protocol):
     """The receiver of the calls that bypass modes, in every thread, recording or not."""
 
     def opaque_call(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Runs a custom autograd Function or TorchScript."""
+        """Runs code that needs real tensors, such as TorchScript."""
+
+    def apply(self, function: type, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Takes the place of `original`, which is the `apply` of a custom autograd Function."""
 
     def flush(self) -> None:
         """Computes what is pending, before code that keeps or differentiates its arguments."""
@@ -392,6 +396,28 @@ def _count_as_compiled() -> None:
         set_count(1)
 
 
+def function_methods(function: type) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+    """Returns a custom Function's `forward`, and its `setup_context` if it has one, unpatched."""
+    forward, setup_context = (
+        type.__getattribute__(function, name) for name in ("forward", "setup_context")
+    )
+    default = type.__getattribute__(torch.autograd.Function, "setup_context")
+    return forward, None if setup_context is default else setup_context
+
+
+@cache
+def python_body(function: Any) -> Callable[..., Any]:
+    """Returns a function of `torch.nn.functional` without the check that hands it to a mode.
+
+    The mode then sees the ops that it is made of. `torch.overrides.redispatch_function` does this
+    too, but older releases lack it.
+    """
+    scope = {**function.__globals__, "has_torch_function": lambda arguments: False}
+    body = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
 def _function_patch(interceptor: Interceptor) -> tuple[Any, str, Any]:
     """Returns the patch that catches custom autograd Functions.
 
@@ -400,7 +426,7 @@ def _function_patch(interceptor: Interceptor) -> tuple[Any, str, Any]:
     base = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return interceptor.opaque_call(cls.__name__, super(base, cls).apply, args, kwargs)
+        return interceptor.apply(cls, super(base, cls).apply, args, kwargs)
 
     def look_up(cls: Any, name: str) -> Any:
         """Wraps a Function's methods, for releases in which `apply` is compiled code.
@@ -414,6 +440,8 @@ def _function_patch(interceptor: Interceptor) -> tuple[Any, str, Any]:
         if name == "setup_context":
             interceptor.flush()
             return found
+        if name == "apply" and isinstance(found, BuiltinFunctionType):
+            return wraps(found)(lambda *args, **kwargs: interceptor.apply(cls, found, args, kwargs))
         return wraps(found)(
             lambda *args, **kwargs: interceptor.opaque_call(cls.__name__, found, args, kwargs)
         )

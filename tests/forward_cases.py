@@ -3,6 +3,7 @@
 import threading
 import warnings
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -33,6 +34,33 @@ class Swish(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * ctx.saved_tensors[0]  # Not the derivative: it must be this that runs.
+
+
+class Normalized(torch.autograd.Function):
+    """As NAFNet's LayerNorm: it saves what it has computed on the way."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.centred = x - x.mean(1, keepdim=True)
+        ctx.save_for_backward(scale := ctx.centred.square().mean(1, keepdim=True).rsqrt())
+        return ctx.centred * scale * weight.view(-1, 1, 1) * (1 + ctx.needs_input_grad[1])
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor=2):
+        return x.mul_(factor)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        x, ctx.factor = inputs
+        ctx.mark_dirty(x)
+
+
+class Calling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, *args):
+        return function(*args)
 
 
 reverse = Reverse.apply
@@ -135,6 +163,33 @@ def statistics_read_through_numpy(self, x):
     return self.b(self.norm(self.a(x))) * float(alias.sum())
 
 
+def stores_its_mean(self, x):
+    """As Keras's BatchNormalization does."""
+    y = self.a(x)
+    mean = self.norm.running_mean * 0.9 + y.mean((0, 2, 3)) * 0.1
+    with torch.no_grad():
+        self.norm.running_mean.copy_(mean)
+        mean.add_(1)
+    return self.b(y)
+
+
+def stored_mean_read_at_once(self, x):
+    view = self.norm.running_mean[1:]
+    return stores_its_mean(self, stores_its_mean(self, x)) * view.sum()
+
+
+def stored_mean_read_through_numpy(self, x):
+    alias = self.norm.running_mean.numpy()
+    return stores_its_mean(self, x) * float(alias.sum())
+
+
+def copied_into_an_array(self, x):
+    y, array = self.a(x), np.zeros(3)
+    with torch.no_grad():
+        torch.from_numpy(array).copy_(y.mean((0, 2, 3)))
+    return self.b(y) * float(array.sum())
+
+
 def computed_statistics(self, x):
     y = self.a(x)
     mean, var = y.detach().mean((0, 2, 3)), y.detach().var((0, 2, 3))
@@ -181,6 +236,8 @@ FORWARDS = {
     "branch on a value": branches_on_value,
     "op without a rule": lambda self, x: self.b(torch.fft.fft2(self.a(x)).abs().sort(2).values),
     "tensor index": lambda self, x: self.b(self.a(x)[:, torch.tensor([2, 0, 1])]),
+    "computed index": lambda self, x: self.b((y := self.a(x))[:, y.mean((0, 2, 3)).argsort()]),
+    "mask as index": lambda self, x: self.a(x)[:, torch.tensor([True, False, True])],
     "through NumPy": lambda self, x: self.b(torch.from_numpy(self.a(x).detach().numpy() * 2)),
     "through .data": lambda self, x: self.b(self.a(x).data),
     "shared layer": lambda self, x: self.a(self.a(self.a(x))),
@@ -198,6 +255,10 @@ FORWARDS = {
     "nested outputs": lambda self, x: {"x": x, "ys": [y := self.a(x), (y[:, 0], self.b(y), None)]},
     "running statistics read at once": statistics_read_at_once,
     "running statistics read through NumPy": statistics_read_through_numpy,
+    "stored mean": stores_its_mean,
+    "stored mean read at once": stored_mean_read_at_once,
+    "stored mean read through NumPy": stored_mean_read_through_numpy,
+    "copied into an array": copied_into_an_array,
     "computed running statistics": computed_statistics,
     "sizes in a tensor": sizes_in_tensors,
     "sizes from an activation": computed_sizes,
@@ -213,3 +274,10 @@ if has_torchscript:
 
 def two_layers(forward):
     return Net(forward, a=conv(), b=conv(), norm=nn.BatchNorm2d(3).double())
+
+
+def calls_of(monkeypatch, owner, name):
+    """Returns a list that gets the object of each later call of this method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda self, *args: calls.append(self) or method(self, *args))
+    return calls

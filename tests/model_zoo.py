@@ -1,12 +1,19 @@
 """Real architectures, as their libraries build them, with a small input each."""
 
+import contextlib
 import functools
 import importlib.util
 import os
+import sys
+import tempfile
+import warnings
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 from add_package.bench.models import vision
@@ -18,7 +25,7 @@ def library(name):
     """Imports it, or skips the test if it is not installed or does not support this torch."""
     if not importlib.util.find_spec(top := name.partition(".")[0]):
         pytest.skip(f"{top} is not installed")
-    if top == "torchvision":
+    if importlib.util.find_spec("torchvision"):  # Most of them import it.
         vision()
     try:
         return importlib.import_module(name)
@@ -128,7 +135,6 @@ def keras_cnn():
 
 
 def monai_unet():
-    vision()
     return library("monai.networks.nets").UNet(
         3, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=2
     )
@@ -158,6 +164,63 @@ def narrow_deeplab():
     backbone = vision()._utils.IntermediateLayerGetter(trunk, {"11": "out"})
     head = nn.Sequential(deeplab.ASPP(trunk[11].out_channels, [2, 4, 6], 8), nn.Conv2d(8, 5, 1))
     return deeplab.DeepLabV3(backbone, head)
+
+
+def swinir(**options):
+    architecture = library("spandrel.architectures.SwinIR").SwinIR
+    return architecture(mlp_ratio=2, upscale=2, upsampler="pixelshuffledirect", **options)
+
+
+def nafnet(**options):
+    return library("spandrel.architectures.NAFNet").NAFNet(**options)
+
+
+def restormer(**options):
+    return library("spandrel_extra_arches.architectures.Restormer").Restormer(**options)
+
+
+def vit(patch, layers, heads, width):
+    model = vision().VisionTransformer(64, patch, layers, heads, width, 4 * width, num_classes=10)
+    nn.init.normal_(model.heads.head.weight, std=0.1)  # Its zeros would hide every other layer.
+    return model
+
+
+def timm_vit(**options):
+    return library("timm").create_model("vit_tiny_patch16_224", img_size=64, **options)
+
+
+def yolo(scale=None):
+    with contained_ultralytics():
+        tasks = library("ultralytics.nn.tasks")
+        config = tasks.yaml_model_load("yolo11n.yaml")
+        if scale:
+            config["scales"]["n"] = scale
+        return tasks.DetectionModel(config, nc=4, verbose=False)
+
+
+@contextlib.contextmanager
+def contained_ultralytics():
+    """Keeps it off the network and out of the home folder, and undoes what its import patches."""
+    printing = dict(vars(torch._tensor_str.PRINT_OPTS))
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        settings = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
+        for context in (
+            mock.patch.dict(os.environ, settings, YOLO_CONFIG_DIR=folder),
+            mock.patch.object(torch, "save", torch.save),
+            mock.patch.object(Image, "open", Image.open),
+            np.printoptions(),
+            warnings.catch_warnings(),
+        ):
+            stack.enter_context(context)
+        stack.callback(torch.set_printoptions, **printing)
+        yield
+
+
+def vae_decoder(widths, layers, groups):
+    """The decoder of Stable Diffusion's autoencoder."""
+    decoder = library("diffusers.models.autoencoders.vae").Decoder
+    return decoder(4, 3, ["UpDecoderBlock2D"] * len(widths), widths, layers, groups)
 
 
 IMAGES = (4, 3, 64, 56)
@@ -191,4 +254,27 @@ ZOO = {
     "ESRGAN-style upscaler": (Upscaler, None, (2, 3, 40, 36)),
     "1-D audio net": (AudioNet, None, (4, 1, 1000)),
     "Keras CNN": (keras_cnn, None, (4, 20, 20, 3)),
+    "SwinIR": (
+        lambda: swinir(img_size=16, embed_dim=8, depths=[2], num_heads=[2], window_size=4),
+        lambda: swinir(embed_dim=60, depths=[6] * 4, num_heads=[6] * 4, window_size=8),
+        (2, 3, 16, 24),
+    ),
+    "NAFNet": (
+        lambda: nafnet(width=4, middle_blk_num=1, enc_blk_nums=[1], dec_blk_nums=[1]),
+        lambda: nafnet(width=32, middle_blk_num=1, enc_blk_nums=[1] * 4, dec_blk_nums=[1] * 4),
+        (2, 3, 32, 32),
+    ),
+    "Restormer": (
+        lambda: restormer(dim=4, num_blocks=[1, 1, 0, 0], num_refinement_blocks=0),
+        restormer,
+        (2, 3, 32, 32),
+    ),
+    "ViT": (lambda: vit(16, 2, 2, 8), lambda: vit(8, 12, 3, 192), (2, 3, 64, 64)),
+    "timm's ViT": (lambda: timm_vit(depth=2, embed_dim=12), timm_vit, (2, 3, 64, 64)),
+    "YOLO": (lambda: yolo(scale=[0.5, 0.125, 1024]), yolo, (2, 3, 64, 64)),
+    "VAE decoder": (
+        lambda: vae_decoder([4, 8], 0, 2),
+        lambda: vae_decoder([128, 256, 512, 512], 2, 32),
+        (2, 4, 6, 4),
+    ),
 }

@@ -33,6 +33,53 @@ def last(layer):
     return Net(lambda self, x: self.layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), layer=layer)
 
 
+def tokens(layer):
+    """Applies a layer to the pixels as a sequence, of the shape (batch, pixels, channels)."""
+    return Net(lambda self, x: self.layer(x.flatten(2).mT).mT.unflatten(2, (13, 10)), layer=layer)
+
+
+def self_attention(attention, **options):
+    return tokens(Net(lambda self, x: self.layer(x, x, x, **options)[0], layer=attention))
+
+
+def over_channels(x):
+    """As in Restormer, whose products sum over all pixels."""
+    flat = x.flatten(2)
+    weights = F.normalize(flat, dim=-1) @ F.normalize(flat.cos(), dim=-1).mT
+    return (weights.softmax(-1) @ flat).view_as(x)
+
+
+def with_vectors(x):
+    return x * (x @ x[0, 0, 0])[..., None] + (x[0, 0, :, 0] @ x)[:, :, None]
+
+
+def added_products(x):
+    left, right, ignored = x[:, 0], x[:, 1, :10], torch.full((1,), torch.nan).to(x)
+    scaled = torch.baddbmm(x[0, 0], left, right, beta=0.5, alpha=2)
+    return torch.stack([scaled, torch.baddbmm(ignored, left, right, beta=0), left.bmm(right)], 1)
+
+
+def lookups(x):
+    index = ORDER.abs()
+    gathered = x.gather(1, index.view(4, 1, 1).expand(3, 4, 13, 10))
+    return gathered + x.index_select(1, index) + F.embedding(index, x[0, 0])[:, None]
+
+
+def class_token(self, x):
+    y = torch.cat([self.token.expand(len(x), -1, -1), x], 1).tanh()
+    return y[:, 1:] + y[:, :1]
+
+
+def levels(x):
+    """As in YOLO's head."""
+    return torch.cat([x.flatten(2), F.max_pool2d(x, 2).flatten(2), x[..., :1, :].flatten(2)], 2)
+
+
+attend = F.scaled_dot_product_attention
+ORDER = torch.tensor([2, 0, 0, -1])
+# The first query sees no key.
+VISIBLE = torch.ones(13, 13, dtype=torch.bool).tril(-1)
+
 torch.manual_seed(0)  # These layers draw their weights before any fixture runs.
 # Each takes a 3x4x13x10 tensor.
 OPS = {
@@ -116,6 +163,31 @@ OPS = {
     "local response norm": nn.LocalResponseNorm(3),
     "linear per pixel": last(nn.Linear(4, 5)),
     "matmul per pixel": last(Net(lambda self, x: x @ self.w, w=nn.Parameter(torch.randn(4, 3)))),
+    "batched matmul": lambda x: x @ x[:1, :, :10].sin() + x[0, 0, :, :1] * (x[0, :, :1] @ x.mT @ x),
+    "matmul with vectors": with_vectors,
+    "bmm": added_products,
+    "Gram matrix": lambda x: x * (f := x.reshape(12, -1)).mm(f.t()).mean(1).view(3, 4, 1, 1),
+    "attention over channels": over_channels,
+    "einsum": lambda x: torch.einsum("bchw,bdhw,d...->bc...", x, x.cos(), x[0, :, :2]),
+    "einsum implicit": lambda x: torch.einsum("...Ba, ...Bb", [x, x[:1].sin()]),
+    "einsum diagonal": lambda x: torch.einsum("bcii,bcij->bcij", x[:, :, 3:], x[:, :, :10]),
+    "attention": lambda x: attend(x, x.sin(), x.cos(), VISIBLE, scale=0.3),
+    "attention causal": lambda x: attend(x, x[:, :, 2:].sin(), x[:, :, 2:, 1:], is_causal=True),
+    "attention biased": lambda x: attend(x, x[:1].sin(), x[:1], x[:, :1] @ x[:, 1:2].mT),
+    "attention grouped": lambda x: attend(x, x[:, :2].sin(), x[:, 2:], enable_gqa=True),
+    "multi-head attention": self_attention(nn.MultiheadAttention(4, 2, batch_first=True)),
+    "transformer layer": tokens(nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)),
+    "variance": lambda x: x / x.std((2, 3), keepdim=True) + x.var() + x.var(0, unbiased=False),
+    "variance and mean": lambda x: torch.addcmul(x, *torch.var_mean(x, (0, 2, 3), keepdim=True)),
+    "norms": lambda x: x / x.norm() + torch.linalg.vector_norm(x, 3, (2, 3), True) + x.norm(1, 0),
+    "largest norm": lambda x: F.normalize(x, torch.inf, 2) + x.norm(torch.inf, 3, True),
+    "index by positions": lambda x: x[:, ORDER] + x[:, [3, 1, 1, -4]] + x[1, None, :, ORDER[:1]],
+    "index apart": lambda x: x[:, ORDER[:, None], :, [0, 9, 3]].permute(2, 0, 3, 1),
+    "index side by side": lambda x: x[:, ORDER, [1, 2, 3, 12], None, :3],
+    "lookups": lookups,
+    "repeat": lambda x: x.repeat(1, 2, 1, 2) + x.tile(2).repeat_interleave(2, dim=1),
+    "class token": tokens(Net(class_token, token=nn.Parameter(torch.randn(1, 1, 4)))),
+    "cat levels": lambda x: levels(x).tanh().unflatten(2, (17, 10)),
     "layer norm per pixel": last(nn.LayerNorm(4)),
     "layer norm": nn.LayerNorm([4, 13, 10]),
     "batch norm eval": nn.BatchNorm2d(4).eval(),

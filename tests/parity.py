@@ -1,7 +1,11 @@
-"""Prints the parity table of docs/models.md, from the full-size models: python tests/parity.py"""
+"""Prints the parity table of docs/models.md, from the full-size models: python tests/parity.py
+
+With names of models as arguments, it prints only their rows.
+"""
 
 import copy
 import functools
+import sys
 
 import torch
 from torch.nn.modules.dropout import _DropoutNd
@@ -23,6 +27,8 @@ def compare(cluster, build, shape, training, split):
     for module in (*model.train(training).modules(), *twin.train(training).modules()):
         if isinstance(module, _DropoutNd):
             module.eval()
+        if type(module).__name__ == "NAFBlock":  # Its zeros would hide the whole block.
+            module.beta.data.fill_(0.5), module.gamma.data.fill_(0.5)
     # Two tiles along every axis.
     sizes = shape[1:3] if is_keras else shape[2:]
     tile = tuple(-(-size // 2) for size in sizes) if split == "space" else shape[0] // 2
@@ -49,7 +55,8 @@ def main():
     print("| Model |", " | ".join(titles), "| Remote fraction | On the master |")
     print("|---" * 7 + "|")
     with ap.local(2, device="cpu") as cluster:
-        for name, (narrow, full, shape) in ZOO.items():
+        for name in sys.argv[1:] or ZOO:
+            narrow, full, shape = ZOO[name]
             errors, runs = zip(
                 *(compare(cluster, full or narrow, shape, *c) for c in CASES), strict=True
             )

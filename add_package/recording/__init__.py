@@ -4,9 +4,11 @@ scope           starts and ends the recording of a call
 recorder        sees each op, and either records it or runs it on the master
 templates       finds the nodes that an op adds to the graph, and caches them
 pending_graph   holds the ops that are recorded and not yet computed
+rewriting       makes a finished graph easier to cut
 deferred        the tensors that stand for their results until then
 call            the state of one call, whose `evaluate` computes a pending graph
 snapshots       private copies of the weights
+functions       records custom autograd Functions whose gradient nobody needs
 subclasses      records the ops of tensor subclasses
 checkpointing   keeps a call right inside `torch.utils.checkpoint`
 containers      finds the tensors in nested arguments and results

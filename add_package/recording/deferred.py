@@ -35,6 +35,10 @@ FACTORIES = {
     *(getattr(torch.Tensor, f"new_{name}") for name in (*_FILLS, "tensor")),
     *(getattr(torch, f"{name}_like") for name in (*_FILLS, "rand", "randn")),
 }
+# These give their first argument the dtype, device or shape of the second, and do not read that.
+CONVERSIONS = {
+    getattr(torch.Tensor, name) for name in ("to", "type_as", "expand_as", "view_as", "reshape_as")
+}
 
 
 @dataclass
@@ -147,6 +151,15 @@ def is_pending(tensor: object) -> bool:
     """Returns whether this is a deferred tensor whose value has yet to be computed."""
     found = _promises.get(id(tensor))
     return found is not None and found[0].real is None
+
+
+def without_value(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns an uninitialised tensor in place of a pending one, for an op that does not read it."""
+    if type(tensor) is not Deferred or not is_pending(tensor):
+        return tensor
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
 
 
 def settle(deferred: Deferred, real: torch.Tensor) -> torch.Tensor:

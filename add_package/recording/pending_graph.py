@@ -8,13 +8,23 @@ import torch
 
 from add_package import torch_compat
 from add_package.errors import Error
-from add_package.recording.deferred import Deferred, bind, defer, is_pending, promise_of, settle
+from add_package.recording.deferred import (
+    Deferred,
+    bind,
+    defer,
+    is_pending,
+    promise_of,
+    settle,
+    settled,
+)
+from add_package.recording.rewriting import unflatten_linear_layers
 from add_package.recording.snapshots import Snapshot, same_bits
 from add_package.recording.templates import main_device
 from add_package.tiling.capture import NoRule, RunningStats, Template
 from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape
 from add_package.tiling.rule import RULES
 from add_package.torch_compat import memory
+from add_package.wire.tensors import can_travel
 
 if TYPE_CHECKING:
     from add_package.recording.recorder import Recorder
@@ -43,6 +53,18 @@ class StatsUpdate(NamedTuple):
     var: torch.Tensor
 
 
+class Write(NamedTuple):
+    """A `copy_` into a tensor on the master, which waits until the graph is computed."""
+
+    target: torch.Tensor
+    # A deferred tensor that nothing else refers to.
+    source: torch.Tensor
+
+    def carry_out(self) -> None:
+        with torch.no_grad():
+            self.target.copy_(settled(self.source))
+
+
 @dataclass
 class PendingGraph:
     """The nodes recorded since the last flush, and what is needed to compute them.
@@ -60,6 +82,7 @@ class PendingGraph:
     strides: dict[int, Shape] = field(default_factory=dict)
     guards: dict[int, list[Guard]] = field(default_factory=dict)
     updates: dict[int, StatsUpdate] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
     # For each view, the value whose memory it shares.
     bases: dict[int, int] = field(default_factory=dict)
     # Inputs that are too large for the master, each with where it is.
@@ -151,6 +174,31 @@ class PendingGraph:
         self._deferred.append(weakref.ref(deferred))
         return deferred
 
+    def can_write_later(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Returns whether a `copy_` with these arguments stores a statistic, and can wait.
+
+        Keras keeps its running statistics so. Only an op can read the target in the meantime, and
+        `will_update` then asks for a flush. Memory that PyTorch did not allocate may have other
+        readers, unless it is a parameter's: Keras makes those from arrays that it then drops.
+        """
+        if kwargs or len(args) != 2 or torch.is_grad_enabled():
+            return False
+        target, source = args
+        if type(target) not in (torch.Tensor, torch.nn.Parameter) or type(source) is not Deferred:
+            return False
+        if target.dim() > 1 or target.shape != source.shape or not can_travel(target):
+            return False
+        is_valid = target.is_contiguous() and not target.is_inference()
+        is_private = target.untyped_storage().resizable() or type(target) is torch.nn.Parameter
+        has_alias = torch_compat.has_numpy_alias(target) or (target.is_cpu and target.is_shared())
+        return is_valid and is_private and not has_alias and self.owns(source)
+
+    def write_later(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """Notes a `copy_`, and returns its target as PyTorch does."""
+        self.writes.append(Write(target, source))
+        self._updated_memory.add(memory(target))
+        return target
+
     def will_update(self, tensors: list[torch.Tensor]) -> bool:
         """Returns whether one of them is a running statistic that a recorded op will update."""
         if not self._updated_memory:
@@ -171,7 +219,9 @@ class PendingGraph:
         for deferred in self._live_deferred():
             self.unsettled.setdefault(self._value_of(deferred), []).insert(0, deferred)
         self._deferred.clear()
-        return set(self.unsettled)
+        held = set(self.unsettled)
+        unflatten_linear_layers(self.graph, held | {self.bases.get(value, value) for value in held})
+        return held
 
     def set_value(self, value: int, tensor: torch.Tensor) -> torch.Tensor:
         """Settles the deferred tensors of a computed value, and returns the tensor to go on with.

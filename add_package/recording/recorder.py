@@ -20,11 +20,19 @@ from torch.overrides import TorchFunctionMode
 from add_package import torch_compat
 from add_package.errors import BadOption
 from add_package.interrupts import deliver, guarded, interruptible, shielded
-from add_package.recording import subclasses
+from add_package.recording import functions, subclasses
 from add_package.recording.call import RecordedCall
 from add_package.recording.checkpointing import Recomputation
 from add_package.recording.containers import tensors_in
-from add_package.recording.deferred import FACTORIES, METADATA, Deferred, is_pending, settled
+from add_package.recording.deferred import (
+    CONVERSIONS,
+    FACTORIES,
+    METADATA,
+    Deferred,
+    is_pending,
+    settled,
+    without_value,
+)
 from add_package.recording.pending_graph import PendingGraph
 from add_package.recording.snapshots import Snapshot
 from add_package.recording.templates import template_for
@@ -78,6 +86,9 @@ class Recorder(TorchFunctionMode):
                 if any(map(self._is_activation, tensors_in((args, kwargs)))):
                     self.mark_activations(tensors_in(result))
                 return result
+            if func is F.multi_head_attention_forward and self._can_record(types):
+                with self:
+                    return interruptible(torch_compat.python_body(func), *args, **kwargs)
             with self.standing_by():
                 return subclasses.remember_result(
                     func, self._record_or_run(func, types, args, kwargs)
@@ -131,13 +142,15 @@ class Recorder(TorchFunctionMode):
                     node = pending.graph[value]
                     self._pending.placeholder(node, deferred.device, values[value], deferred)
             self.left_stand_ins |= pending.left_stand_ins
+            for write in pending.writes:
+                write.carry_out()
 
     @shielded
     def run_opaque(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd Function or TorchScript, which takes and gives real tensors."""
         with self.standing_by():
             tensors = tensors_in((args, kwargs))
-            if self._pending.will_update(tensors):
+            if self._pending.writes or self._pending.will_update(tensors):
                 self.flush()
             args, kwargs = settled((args, kwargs))
         before, self._opaque_reason = self._opaque_reason, f"it is inside {name}"
@@ -148,6 +161,25 @@ class Recorder(TorchFunctionMode):
         if any(map(self._is_activation, tensors)):
             self._call.report.on_master.setdefault(name, "it brings its own forward and backward")
             self.mark_activations(tensors_in(result))
+        return result
+
+    def can_inline(self, function: type, args: Any, kwargs: Any) -> bool:
+        """Says whether this call of a custom autograd Function can be recorded op by op."""
+        has_activation = any(map(self._is_activation, tensors_in((args, kwargs))))
+        return (
+            has_activation and self._can_record() and functions.can_inline(function, args, kwargs)
+        )
+
+    def inline(self, function: type, args: Any, kwargs: Any) -> Any:
+        """Records the `forward` of a custom autograd Function whose gradient nobody needs."""
+
+        def on_compiled() -> None:
+            if not self.is_paused:
+                self._call.report.on_master.setdefault(function.__name__, "it calls compiled code")
+                self.flush()
+
+        result = functions.inline(function, args, kwargs, on_compiled)
+        self.mark_activations(tensors_in(result))
         return result
 
     @shielded
@@ -199,23 +231,30 @@ class Recorder(TorchFunctionMode):
             self.mark_activations(tensors[:1])
         if not any(map(self._is_activation, tensors)):
             return interruptible(func, *args, **kwargs)
+        if func in CONVERSIONS and len(args) > 1 and not self._is_activation(args[0]):
+            # A weight that follows an activation's dtype or shape is still a weight.
+            args = (args[0], without_value(args[1]), *args[2:])
+            return interruptible(func, *settled(args), **settled(kwargs))
 
         name, reason = _op_name(func), ""
-        if func in FACTORIES and args and type(args[0]) is Deferred and is_pending(args[0]):
-            x = args[0]
-            blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            args = (blank, *args[1:])
-        elif func not in FACTORIES:
+        if func in FACTORIES and args:
+            args = (without_value(args[0]), *args[1:])
+        else:
             try:
                 with self._lock:
                     operands = self._settle_foreign(tensors, args, kwargs)
+                    if func is torch.Tensor.copy_ and self._pending.can_write_later(args, kwargs):
+                        copy = self._record(name, torch.Tensor.clone, types, args[1:2], {})
+                        return self._pending.write_later(args[0], copy)
                     return self._record(name, func, types, *operands)
             except NoRule as no_rule:
                 reason = str(no_rule)
         was_pending = any(map(is_pending, tensors))
         result = interruptible(func, *settled(args), **settled(kwargs))
         results = tensors_in(result)
-        self.mark_activations(results)
+        # A new vector, such as stochastic depth's one number for each sample, counts as a weight.
+        if func not in FACTORIES or sum(size > 1 for size in result.shape) > 1:
+            self.mark_activations(results)
         if reason and (results or was_pending):
             self._call.report.on_master.setdefault(name, reason)
         if _is_training_batch_norm(func, args, kwargs):
@@ -239,6 +278,9 @@ class Recorder(TorchFunctionMode):
         self.mark_activations(settled(foreign))
         return settled((args, kwargs), only=set(map(id, foreign)))
 
+    def _can_record(self, types: Any = ()) -> bool:
+        return not (self._reason_not_to_record() or subclasses.reason_not_to_record(types))
+
     def _reason_not_to_record(self) -> str | None:
         if self._opaque_reason:
             return self._opaque_reason
@@ -260,6 +302,8 @@ class Recorder(TorchFunctionMode):
             if template.outputs[0].is_view and not is_pending(tensors[0]):
                 raise NoRule("")  # A view of a plain tensor costs nothing, and is not reported.
             self._check_tile(template)
+            for index, valid in template.index_bounds.items():
+                self._check_positions(tensors[index], valid)
             results = self._pending.record(name, template, tensors)
             # NumPy would read the statistics past the recorder, so their update cannot wait.
             if (stats := template.running_stats) and any(
@@ -267,6 +311,13 @@ class Recorder(TorchFunctionMode):
             ):
                 self.flush()
         return template.container(results) if template.container else results[0]
+
+    def _check_positions(self, index: torch.Tensor, valid: range) -> None:
+        """Raises `NoRule` unless an index is valid. The master then raises PyTorch's own error."""
+        if self._is_activation(index):
+            raise NoRule("its index comes from the input")
+        if not all(int(extreme) in valid for extreme in index.aminmax()):
+            raise NoRule("an index is out of range")
 
     def _check_tile(self, template: Template) -> None:
         """Checks `tile` against the first op that has spatial axes."""

@@ -70,6 +70,12 @@ class _RecorderInterceptor:
             return call(*args, **kwargs)
         return recorder.run_opaque(name, call, args, kwargs)
 
+    def apply(self, function: type, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        recorder = _thread_recorder()
+        if recorder and not recorder.is_paused and recorder.can_inline(function, args, kwargs):
+            return recorder.inline(function, args, kwargs)
+        return self.opaque_call(function.__name__, original, args, kwargs)
+
     def flush(self) -> None:
         """Flushes this thread's recorder, or else all: any model may have started this thread."""
         own = _thread_recorder()

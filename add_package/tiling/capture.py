@@ -119,6 +119,8 @@ class Template:
     # The result is the first argument itself: changed, or (if `outputs` is empty) as it was.
     returns_self: bool = False
     running_stats: RunningStats | None = None
+    # By tensor argument: the positions that it may hold as an index. Each call must be checked.
+    index_bounds: dict[int, range] = field(default_factory=dict)
     # False if, in training, plain PyTorch would draw other random numbers for this call.
     draws_as_plain: bool = True
 
@@ -278,7 +280,8 @@ class Call:
     def _trial(self) -> _Trial:
         """Runs the call on fake tensors, or raises `Invalid`."""
         with torch.inference_mode(False), torch.no_grad(), torch_compat.fake_tensors():
-            tensors = [operand.empty() for operand in self.signature.operands]
+            # Attention chooses its kernel, and so its strides, by what requires a gradient.
+            tensors = [x.empty().requires_grad_(x.grad) for x in self.signature.operands]
             version = torch_compat.version(tensors[0])
             try:
                 result = self.signature.call_with(tensors)

@@ -9,7 +9,10 @@ from torch import nn
 
 import add_package as ap
 from add_package.bench.models import resnet18
+from add_package.execution.passes import Passes
 from faults import at_phase, kill_all
+from forward_cases import calls_of
+from op_cases import between_convolutions, over_channels
 from support import (
     EXACT,
     SPLITS,
@@ -54,6 +57,48 @@ def test_a_large_mean_costs_no_precision(in_process, split):
     torch.testing.assert_close(fast(x).double(), expected, rtol=0, atol=3e-3)
     assert fast.last_run.jobs > 0
     check(nn.BatchNorm2d(3).double(), in_process, randn(8, 3, 16, 16) + 1e5, split=split, tile=4)
+
+
+STATISTICS = {
+    "std": lambda x: x.std((0, 2, 3), keepdim=True),
+    "var_mean": lambda x: sum(torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)),
+    "norm": lambda x: x.norm(),
+    "vector_norm": lambda x: torch.linalg.vector_norm(x, 1, (0, 2, 3), keepdim=True),
+    "einsum": lambda x: torch.einsum("bchw,bdhw,bhw->c", x, x.cos(), x[:, 0])[:, None, None],
+}
+
+
+@pytest.mark.parametrize(("split", "tile"), [("batch", 2), ("space", 4)])
+@pytest.mark.parametrize("name", STATISTICS)
+def test_a_statistic_is_a_barrier_within_one_run(in_process, monkeypatch, name, split, tile):
+    runs = calls_of(monkeypatch, Passes, "forward")
+    model = Net(lambda self, x: (y := self.a(x)) * STATISTICS[name](y), a=conv())
+    check(model, in_process, randn(3, 3, 9, 7), split=split, tile=tile)
+    assert [bool(run.program.barriers) for run in runs] == [True]
+
+
+def test_attention_over_channels_is_one_run_of_strips(in_process, monkeypatch):
+    runs, model = calls_of(monkeypatch, Passes, "forward"), between_convolutions(over_channels)
+    check(model, in_process, randn(2, 3, 13, 10), split="space", tile=(5, 10))
+    assert [(run.program.grid, len(run.program.barriers)) for run in runs] == [((3,), 3)]
+
+
+@pytest.mark.parametrize("name", ["std", "norm"])
+@pytest.mark.parametrize("rows", [4, 9])
+def test_a_statistic_of_a_constant_has_pytorchs_gradient(in_process, name, rows):
+    x = randn(2, 3, 9, 7)
+    x[:, :, :rows] = 0.1 if name == "std" else 0
+    model = Net(lambda self, x: x * STATISTICS[name](x * 2))
+    check(model, in_process, x, split="space", tile=4)
+
+
+def test_a_large_mean_costs_a_variance_no_precision(in_process):
+    x = torch.randn(2, 3, 16, 16) + 1e4
+    fast = ap.distribute(
+        Net(lambda self, x: x.relu().var((2, 3))), in_process, split="space", tile=4
+    )
+    torch.testing.assert_close(fast(x).double(), x.double().var((2, 3)), rtol=1e-3, atol=0)
+    assert fast.last_run.jobs == 16
 
 
 @pytest.mark.parametrize("split", ["batch", "space"])

@@ -28,7 +28,7 @@ def _dim_argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, de
     return next(iter([*named, *args[position:]]), default)
 
 
-@captures("softmax log_softmax softmin argmax argmin amax amin logsumexp cumsum var std glu")
+@captures("softmax log_softmax softmin argmax argmin amax amin logsumexp cumsum glu")
 def with_dim(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
     """Captures an op whose `dim` is the first argument after its input."""
     dims = dimensions(_dim_argument(args, kwargs, 0, None), input.ndim)
@@ -42,14 +42,6 @@ def extreme(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Opera
         return with_dim(call, input, *args, **kwargs)
     operands, described = describe(function_name(call), (input, *args), kwargs)
     return [call.add("pointwise", operands, described)]
-
-
-@captures("norm normalize")
-@captures("vector_norm", within="linalg")
-def with_dim_second(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand]:
-    """Captures an op whose `dim` is the second argument after its input."""
-    dims = dimensions(_dim_argument(args, kwargs, 1, None), input.ndim)
-    return dimwise(call, dims, (input, *args), kwargs)
 
 
 @captures("flip")
@@ -85,7 +77,7 @@ def total(
     return call.add("total", [x], dimensions(dim, input.ndim), is_mean)
 
 
-def _other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int, Axis]:
+def other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int, Axis]:
     """Returns the axes besides `dims`, whether the op keeps those dimensions or drops them."""
     others = [dim for dim in range(len(shapes[0])) if dim not in dims]
     places = others if len(node.shape) == len(shapes[0]) else range(len(others))
@@ -97,7 +89,7 @@ class Dimwise(Rule, op="along"):
     """An op along some dimensions. Attributes: the call, those, and which result this is."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return _other_axes(node, shapes, node.attrs[1])
+        return other_axes(node, shapes, node.attrs[1])
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         described, _, index = node.attrs
@@ -109,7 +101,7 @@ class Total(Reduction, op="total"):
     """A sum or a mean; global average pooling is one. Attributes: the dimensions, is_mean."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return _other_axes(node, shapes, node.attrs[0])
+        return other_axes(node, shapes, node.attrs[0])
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         return self._reduce(node, parts[0], node.dtype)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from add_package.tiling.capture import Call, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
@@ -52,6 +53,15 @@ def dropout(
     else:
         noise = call.random(partial(torch.randint, 2**62, (), device="cpu"), (), torch.int64)
     return call.add("dropout", [input, noise], float(p), rank, "alpha" in name)
+
+
+def dropped(call: Call, x: Operand, p: float) -> Operand:
+    """Adds PyTorch's plain dropout of a contiguous value, for captures that are made of several."""
+    if math.prod(x.shape) > _LARGEST_DRAWN_MASK:
+        raise NoRule("its dropout mask is too large to draw in advance")
+    like = replace(x, strides=_usual_strides(x.shape), device=call.result.device)
+    mask = call.random(partial(_draw_mask, partial(F.dropout, p=p), like), x.shape, torch.bool)
+    return call.add("dropout", [x, mask], p, x.ndim, False, shape=x.shape)
 
 
 def _usual_strides(shape: Shape) -> Shape:

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from add_package.tiling.capture import Call, Invalid, NoRule, Operand, captures
+from add_package.tiling.capture import Call, Invalid, Operand, captures
 from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
 from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through
@@ -16,14 +16,6 @@ def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = N
     if weight.ndim != 2 or (bias and bias.shape != weight.shape[:1]):
         raise Invalid("its weight or bias has an unusual shape")
     return call.add("linear", call.of_one_dtype(input, weight, bias))
-
-
-@captures("matmul __matmul__ mm")
-def matmul(call: Call, input: Operand, other: Operand) -> Operand:
-    if not isinstance(other, Operand) or other.ndim != 2:
-        raise NoRule("it multiplies batches of matrices")
-    x, matrix = call.of_one_dtype(input, other)
-    return call.add("linear", [x, call.add("permute", [matrix], (1, 0), shape=other.shape[::-1])])
 
 
 class Linear(Rule, op="linear"):

@@ -1,4 +1,4 @@
-"""Ops that only rearrange: reshape, permute, slice and expand, which are views, and cat."""
+"""Ops that only rearrange: reshape, permute, slice and expand, which are views; repeat and cat."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,10 @@ from add_package.tiling.regions import Part, Region, sizes
 from add_package.tiling.rule import Axis, AxisLink, Rule, scaled
 from add_package.tiling.rules.convolution import Window
 from add_package.tiling.rules.pointwise import Broadcasting
+
+# Class and register tokens are at most this share of a sequence: 1 in 16 for an image of 4x4
+# patches, and 5 in 256 for DINOv2.
+_MAX_ADDED_TOKENS = 1 / 16
 
 
 @captures("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
@@ -37,28 +41,40 @@ def expand(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
     return call.add("expand", [input])
 
 
-def _slice(call: Call, x: Operand, ranges: dict[int, range], shape: Shape) -> Operand:
+@captures("repeat tile")
+def repeat(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Operand:
+    shape = (1,) * (call.result.dim() - input.ndim) + input.shape
+    pairs = list(zip(call.result.shape, shape, strict=True))
+    spaced = call.add("reshape", [input], shape=[n for size in shape for n in (1, size)])
+    copies = [n for total, size in pairs for n in (total // size, size)]
+    return call.add("reshape", [call.add("expand", [spaced], shape=copies)])
+
+
+@captures("repeat_interleave")
+def repeat_interleave(
+    call: Call, input: Operand, repeats: Any, dim: int | None = None, *, output_size: Any = None
+) -> Operand:
+    if not isinstance(repeats, int):
+        raise NoRule("its repeats are a tensor")
+    if dim is None:
+        input, dim = call.add("reshape", [input], shape=[math.prod(input.shape)]), 0
+    return interleaved(call, input, dimensions(dim, call.result.dim())[0], repeats)
+
+
+def interleaved(call: Call, x: Operand, dim: int, repeats: int) -> Operand:
+    """Adds `x` with each element along `dim` repeated."""
+    before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+    spaced = call.add("reshape", [x], shape=(*before, size, 1, *after))
+    copies = call.add("expand", [spaced], shape=(*before, size, repeats, *after))
+    return call.add("reshape", [copies], shape=(*before, size * repeats, *after))
+
+
+def sliced(call: Call, x: Operand, ranges: dict[int, range], shape: Shape) -> Operand:
     """Adds a slice of `x` with the given `shape`, which may lack or add dimensions of size 1."""
     every = [ranges.get(dim, range(size)) for dim, size in enumerate(x.shape)]
     steps = [(span.start, span.step) for span in every]
-    sliced = call.add("slice", [x], steps, shape=[len(span) for span in every])
-    return sliced if sliced.shape == shape else call.add("reshape", [sliced], shape=shape)
-
-
-@captures("__getitem__")
-def getitem(call: Call, input: Operand, index: Any) -> Operand:
-    items = [item for item in (index if type(index) is tuple else [index]) if item is not None]
-    if not all(type(item) in (int, slice) or item is ... for item in items) or items.count(...) > 1:
-        raise NoRule("it indexes with a tensor or a list")
-    shape = tuple(call.result.shape)
-    if ... in items:
-        at = items.index(...)
-        items[at : at + 1] = [slice(None)] * (input.ndim - len(items) + 1)
-    ranges = {}
-    for dim, item in enumerate(items):
-        picked = range(input.shape[dim])[item]
-        ranges[dim] = range(picked, picked + 1) if isinstance(picked, int) else picked
-    return _slice(call, input, ranges, shape)
+    cut = call.add("slice", [x], steps, shape=[len(span) for span in every])
+    return cut if cut.shape == shape else call.add("reshape", [cut], shape=shape)
 
 
 @captures("narrow")
@@ -67,14 +83,14 @@ def narrow(call: Call, input: Operand, dim: int, start: int, length: int) -> Ope
         raise NoRule("its start is a tensor")
     shape, (dim,) = tuple(call.result.shape), dimensions(dim, input.ndim)
     start %= input.shape[dim]
-    return _slice(call, input, {dim: range(start, start + length)}, shape)
+    return sliced(call, input, {dim: range(start, start + length)}, shape)
 
 
 @captures("select")
 def select(call: Call, input: Operand, dim: int, index: int) -> Operand:
     shape, (dim,) = tuple(call.result.shape), dimensions(dim, input.ndim)
     start = index % input.shape[dim]
-    return _slice(call, input, {dim: range(start, start + 1)}, shape)
+    return sliced(call, input, {dim: range(start, start + 1)}, shape)
 
 
 @captures("unbind")
@@ -90,7 +106,7 @@ def split(call: Call, input: Operand, *args: Any, **kwargs: Any) -> list[Operand
     if stops[-1] != input.shape[dim]:
         raise NoRule("its pieces overlap")
     pieces = zip(stops, shapes, strict=True)
-    return [_slice(call, input, {dim: range(end - s[dim], end)}, s) for end, s in pieces]
+    return [sliced(call, input, {dim: range(end - s[dim], end)}, s) for end, s in pieces]
 
 
 class Reshape(Rule, op="reshape"):
@@ -165,11 +181,36 @@ def stack(
 
 
 class Cat(Rule, op="cat"):
-    """A concatenation, which is not cut where it joins. Attribute: that dimension."""
+    """A concatenation. Attribute: the dimension that it joins."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        others = (dim for dim in range(len(node.shape)) if dim != node.attrs[0])
-        return {dim: Axis([AxisLink(dim)] * len(shapes)) for dim in others}
+        (joined,) = node.attrs
+        others = (dim for dim in range(len(node.shape)) if dim != joined)
+        axes = {dim: Axis([AxisLink(dim)] * len(shapes)) for dim in others}
+        lengths = [shape[joined] for shape in shapes]
+        if _joins_sequences(len(node.shape), joined, lengths):
+            starts = accumulate(lengths[:-1], initial=0)
+            axes[joined] = Axis([AxisLink(joined, Window(1, 1, start).reads) for start in starts])
+        return axes
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        return torch.cat([part.tensor for part in parts], node.attrs[0])
+        (joined,), pieces, offset = node.attrs, [], 0
+        for part in parts:
+            # An operand that lies outside `out` gives an empty piece, and gets a gradient of zero.
+            first, last = part.region[joined]
+            start, stop = (min(max(end - offset, first), last) for end in out[joined])
+            is_needed_whole = (start, stop) == (first, last)
+            x = part.tensor
+            pieces.append(x if is_needed_whole else x.narrow(joined, start - first, stop - start))
+            offset += part.shape[joined]
+        return torch.cat(pieces, joined)
+
+
+def _joins_sequences(ndim: int, joined: int, lengths: list[int]) -> bool:
+    """Says whether a `cat` joins flattened images, or adds a few tokens to a sequence.
+
+    Only these are cut where they join. Cutting joined channels would give all the channels of one
+    operand to one tile, and the layer that makes them would no longer be spread.
+    """
+    adds_tokens = sum(lengths) - max(lengths) <= max(lengths) * _MAX_ADDED_TOKENS
+    return ndim == 3 and (joined == 2 or adds_tokens)
