@@ -3,6 +3,7 @@
 scope           starts and ends the recording of a call
 recorder        sees each op, and either records it or runs it on the master
 templates       finds the nodes that an op adds to the graph, and caches them
+resizing        builds those of the commonest ops for new sizes, without fake tensors
 pending_graph   holds the ops that are recorded and not yet computed
 rewriting       makes a finished graph easier to cut
 deferred        the tensors that stand for their results until then

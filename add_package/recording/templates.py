@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from add_package.recording.deferred import Deferred, real_class
-from add_package.tiling.capture import Call, Invalid, NoRule, Operand, Signature, Template
+from add_package.recording.resizing import build_template
+from add_package.tiling.capture import Invalid, NoRule, Operand, Signature, Template
 from add_package.wire.tensors import can_travel
 
 _CONSTANTS = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format)
@@ -104,7 +105,7 @@ def _operand(index: int, tensor: torch.Tensor) -> Operand:
 def _build(signature: Signature, tensors: list[torch.Tensor]) -> Template | str:
     """Returns a new template, or the reason that there is none."""
     try:
-        return Call(signature).build()
+        return build_template(signature)
     except Invalid as invalid:
         reason = str(invalid)
     except NoRule as no_rule:

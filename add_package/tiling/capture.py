@@ -232,6 +232,10 @@ class Call:
             partial(torch.rand, shape, dtype=dtype, device=self._device), shape, dtype
         )
 
+    def assume(self, result: torch.Tensor, first: torch.Tensor) -> None:
+        """Takes a known result in place of a trial. It is `first` itself for an op in place."""
+        self._trial = _Trial(result, first, changed_first=result is first)
+
     def build(self) -> Template:
         """Runs the capture function, and returns the call's template."""
         signature, template = self.signature, self.template
