@@ -1,11 +1,14 @@
 """Computes some nodes in faster ways when no gradient is wanted.
 
 In float32, a convolution takes over the fixed BatchNorm that follows it, and a ReLU after that
-works in place. On a CPU the filters are packed for oneDNN once, instead of in every tile.
+works in place. On a CPU the filters are packed for oneDNN once, instead of in every tile. Programs
+that have the same weights, as those for images of different sizes do, share all of that.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, MutableMapping
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -22,11 +25,54 @@ Shortcuts = dict[int, Kernel]
 # The most that the packed copies of one layer's filters may take, beyond the first. More would
 # speed up more shapes of tile, and cost memory in every layer.
 _PACKED_BYTES = 2 << 20
+# A layer keeps the packed copies of other programs while it has at most this many. That serves two
+# sizes that alternate, and hundreds of sizes take no more memory.
+_SHARED_COPIES = 2
 _RELUS = ("torch.relu", "Tensor.relu", "F.relu")
 
 
-def shortcuts(program: Program, weights: dict[int, Part]) -> Shortcuts:
-    """Returns the faster kernels that apply to this program with these weights."""
+class Filters:
+    """One convolution's filters and bias, with the fixed BatchNorm that follows it folded in."""
+
+    def __init__(self, conv: list[torch.Tensor], norm: list[torch.Tensor], attrs: Any) -> None:
+        """`norm` and `attrs` are the BatchNorm's. Without one, `norm` is empty."""
+        folded = _fold(conv, norm, attrs) if norm else []
+        self.operands, self.has_norm = folded or conv, bool(folded)
+        # They are held because `SharedFilters` knows them by their addresses.
+        self._sources = conv, norm
+        # By the operand's shape and the geometry, each with the program that used it last. oneDNN's
+        # best layout depends on those, and it is ten times slower with filters packed for another.
+        self._packed: dict[Hashable, tuple[torch.Tensor, object]] = {}
+
+    def packed(
+        self, form: Hashable, user: object, pack: Callable[[], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """Returns the packed copy for this form, or None if `user` has all that it may have."""
+        if found := self._packed.pop(form, None):
+            self._packed[form] = found[0], user
+            return found[0]
+        most = max(_PACKED_BYTES // self.operands[0].nbytes, 1)
+        others = [other for other, (_, owner) in self._packed.items() if owner is not user]
+        for other in others[: max(len(self._packed) + 1 - min(most, _SHARED_COPIES), 0)]:
+            del self._packed[other]
+        if len(self._packed) >= most:
+            return None
+        self._packed[form] = (copy := pack()), user
+        return copy
+
+
+# By the tensors that they were made of.
+SharedFilters = MutableMapping[Hashable, Filters]
+
+
+def shortcuts(
+    program: Program, weights: dict[int, Part], shared: SharedFilters | None = None
+) -> Shortcuts:
+    """Returns the faster kernels that apply to this program with these weights.
+
+    Filters are taken from `shared`, and added to it. Their tensors must never change.
+    """
+    known, user = {} if shared is None else shared, object()
     graph = program.graph
     readers = defaultdict(list)
     for value, node in enumerate(graph):
@@ -49,14 +95,21 @@ def shortcuts(program: Program, weights: dict[int, Part]) -> Shortcuts:
             continue
         last, follower = value, only_reader(value)
         is_batched = len(node.shape) == operands[0].dim()
-        if follower and graph[follower].op == "batch_norm" and is_batched:
-            norm = whole_weights(follower)
-            if norm and (folded := _fold(operands, norm, graph[follower])):
-                operands, last, found[follower] = folded, follower, _unchanged
-        found[value] = _convolution(node, operands)
+        has_norm = follower and graph[follower].op == "batch_norm" and is_batched
+        norm = whole_weights(follower) if follower and has_norm else []
+        attrs = graph[follower].attrs if follower and norm else ()
+        key = attrs, len(operands), *map(_identity, (*operands, *norm))
+        filters = known.get(key) or known.setdefault(key, Filters(operands, norm, attrs))
+        if follower and filters.has_norm:
+            last, found[follower] = follower, _unchanged
+        found[value] = _convolution(node, filters, user)
         if (follower := only_reader(last)) and _is_relu(graph[follower]):
             found[follower] = _relu_in_place
     return found
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _is_relu(node: Node) -> bool:
@@ -72,12 +125,12 @@ def _relu_in_place(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
     return parts[0].tensor.relu_()
 
 
-def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> list[torch.Tensor]:
+def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], attrs: Any) -> list[torch.Tensor]:
     """Folds a fixed BatchNorm into a convolution, and returns the new filters and bias.
 
     Returns nothing where that would move a NaN or an infinity.
     """
-    eps, has_weight, has_bias = node.attrs
+    eps, has_weight, has_bias = attrs
     mean, var, *affine = (tensor.double() for tensor in norm)
     scale = (var + eps).rsqrt() * (affine[0] if has_weight else 1)
     bias = ((conv[1] if conv[1:] else 0) - mean) * scale + (affine[-1] if has_bias else 0)
@@ -85,27 +138,23 @@ def _fold(conv: list[torch.Tensor], norm: list[torch.Tensor], node: Node) -> lis
     return [filters, bias.float()] if scale.isfinite().all() and bias.isfinite().all() else []
 
 
-def _convolution(node: Node, operands: list[torch.Tensor]) -> Kernel:
+def _convolution(node: Node, shared: Filters, user: object) -> Kernel:
     """Returns a kernel that convolves with these filters and bias, packed for oneDNN if it can."""
     rule, (stride, _, dilation, groups) = Convolution(), node.attrs
+    operands = shared.operands
     filters, bias = operands[0], operands[1] if operands[1:] else None
     can_pack = filters.is_cpu and len(node.shape) == filters.dim() == 4
     onednn = torch_compat.onednn_convolution() if can_pack else None
-    # By the operand's shape. oneDNN's best layout depends on that, and it is ten times slower with
-    # filters that were packed for another.
-    packed: dict[tuple[int, ...], torch.Tensor] = {}
-    most = max(_PACKED_BYTES // filters.nbytes, 1)
 
     def run(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         if onednn and torch.backends.mkldnn.enabled and parts[1].is_whole_from(0):
             pack, convolve = onednn
             x, padding, _ = rule.prepare(node, parts, out)
-            geometry, form = (padding, stride, dilation, groups), (*x.shape, *padding)
-            if form not in packed and len(packed) < most:
-                packed[form] = pack(filters, *geometry, list(x.shape))
-            if form in packed:
+            geometry = tuple(padding), stride, dilation, groups
+            packing = partial(pack, filters, *geometry, list(x.shape))
+            if (packed := shared.packed((x.shape, geometry), user, packing)) is not None:
                 x = x.contiguous(memory_format=torch.channels_last)
-                return convolve(x, packed[form], bias, *geometry, "none", [], "")
+                return convolve(x, packed, bias, *geometry, "none", [], "")
         rows = out[-filters.dim() + 1]
         cut = [Part.of(tensor[rows[0] : rows[1]]) for tensor in operands]
         return rule.run(node, [parts[0], *cut], out)
