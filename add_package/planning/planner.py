@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Hashable
 
 import torch
 
 from add_package.interrupts import interruptible
 from add_package.planning.plan import Plan
 from add_package.planning.profiler import Profiler
-from add_package.planning.search import Search
-from add_package.tiling.partition import Request
+from add_package.planning.similar import Choice, ShortSearch, UnsearchedPlan, identities, structure
+from add_package.tiling.partition import Request, partition
 
 # A plan is made again at this age, so that changes below `_DRIFT` count in the end. A search each
 # minute costs little.
@@ -28,6 +29,8 @@ class Planner:
     def __init__(self, profiler: Profiler, wire: torch.dtype | None) -> None:
         self.profiler, self._wire = profiler, wire
         self._plans: OrderedDict[Request, Plan] = OrderedDict()
+        # The winners of the latest whole searches, each with its graph's `structure`.
+        self._choices = deque[tuple[Hashable, Choice]](maxlen=_MOST_PLANS)
         self._lock = threading.Lock()
 
     def choose(self, request: Request, device: torch.device, *, measure: bool = False) -> Plan:
@@ -38,17 +41,33 @@ class Planner:
         with self._lock:
             plan = self._plans.get(request)
             if measure or not plan or self._is_stale(plan):
-                arguments = request, self.profiler, device, self._wire, plan, measure
-                plan = interruptible(lambda: Search(*arguments).run())
+                plan = interruptible(self._search, request, device, plan, measure)
             self._plans[request] = plan
             self._plans.move_to_end(request)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)
+                # Shapes keep changing, and it would hold on to megabytes for each of them.
+                partition.cache_clear()
             return plan
+
+    def _search(
+        self, request: Request, device: torch.device, last: Plan | None, measure: bool
+    ) -> Plan:
+        """Searches for a plan. A graph that is new follows the choice for a similar one."""
+        key, choice = structure(request), None
+        if not (last or measure):
+            profiles = self.profiler.profiles()
+            similar = (choice for own, choice in reversed(self._choices) if own == key)
+            choice = next((choice for choice in similar if choice.suits(request, profiles)), None)
+        search = ShortSearch(request, self.profiler, device, self._wire, last, measure, choice)
+        plan = search.run()
+        if winner := search.winner:
+            self._choices.append((key, Choice(*winner, plan)))
+        return plan
 
     def _is_stale(self, plan: Plan) -> bool:
         before, now = plan.profiles, self.profiler.profiles()
-        if [(p.id, p.memory) for p in before] != [(p.id, p.memory) for p in now]:
+        if isinstance(plan, UnsearchedPlan) or identities(before) != identities(now):
             return True
         pairs = [(a.flops, b.flops) for a, b in zip(before, now, strict=True)]
         pairs += zip(plan.basis, plan.calibration.basis, strict=True)

@@ -1,0 +1,169 @@
+"""Shortens the search for a graph of new sizes, which may never come again.
+
+Searching a deep network takes seconds. So a new size takes the choice that won for a similar
+graph, and a graph that could not gain even on perfect workers is not searched until it repeats.
+"""
+
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from add_package import system
+from add_package.errors import OutOfMemory
+from add_package.planning.plan import Placement, Plan, total_seconds
+from add_package.planning.profiler import Profiler, WorkerProfile
+from add_package.planning.search import Search, Workers
+from add_package.tiling import cost
+from add_package.tiling.graph import INPUT, WEIGHT, Graph, Node
+from add_package.tiling.partition import Request
+
+# Graphs are similar if the bytes of their values are within this ratio. The sizes of tile that a
+# search tries are as far apart.
+_SIMILAR_RATIO = 4
+# A choice is followed for this long. Its forecast is made anew each time, so only the ranking of
+# the candidates ages, and a search of some seconds costs about 1%.
+_CHOICE_SECONDS = 300.0
+# A graph with fewer nodes is searched in about a tenth of a second, and gets the better reason.
+_DEEP_NODES = 500
+
+
+class Choice(NamedTuple):
+    """The candidate that won a whole search, and the plan that came of it."""
+
+    request: Request
+    workers: Workers
+    plan: Plan
+
+    def suits(self, request: Request, profiles: Workers) -> bool:
+        """Says whether a request with the same `structure` may follow it, on these workers."""
+        ratio = _value_bytes(request.graph) / _value_bytes(self.request.graph)
+        is_fresh = time.monotonic() - self.plan.made_at < _CHOICE_SECONDS
+        is_same_cluster = identities(profiles) == identities(self.plan.profiles)
+        return is_fresh and is_same_cluster and 1 / _SIMILAR_RATIO <= ratio <= _SIMILAR_RATIO
+
+
+@dataclass(frozen=True)
+class UnsearchedPlan(Plan):
+    """A plan to stay local that was made without a search. It serves for one call."""
+
+    # The least that the workers could take.
+    ideal_seconds: float = 0.0
+
+    @property
+    def is_settled(self) -> bool:
+        return False
+
+
+class ShortSearch(Search):
+    """A search that tries only an earlier `choice`, if it is given one, and keeps its calibration.
+
+    After a whole search, `winner` has the best candidate.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        profiler: Profiler,
+        device: torch.device,
+        wire: torch.dtype | None,
+        last: Plan | None,
+        measure: bool,
+        choice: Choice | None,
+    ) -> None:
+        self._may_skip = not (last or measure or choice)
+        if choice:  # Its placements are those of another graph.
+            last = replace(choice.plan, placements=[])
+        super().__init__(request, profiler, device, wire, last, measure)
+        self._choice, self._device = choice, device
+        self._tried: list[tuple[float, Request, Workers]] = []
+
+    @property
+    def winner(self) -> tuple[Request, Workers] | None:
+        is_whole = self._tried and not (self._choice or self._request.split)
+        return min(self._tried, key=lambda tried: tried[0])[1:] if is_whole else None
+
+    def run(self) -> Plan:
+        graph, local = self._request.graph, self._local_seconds
+        is_open = self._may_stay and not self._is_trivial and self._profiles
+        if not (self._may_skip and is_open and len(graph) >= _DEEP_NODES):
+            return super().run()
+        ideal = 1 / sum(1 / self._ideal_seconds(profile) for profile in self._profiles)
+        if self._overhead + ideal < local or peak_bytes(graph) > free_memory(self._device):
+            return super().run()
+        reason = f"the workers would take at least {self._overhead + ideal:.3g} s, "
+        reason += f"against {local:.3g} s here, limited by recording its many layers"
+        return UnsearchedPlan(**vars(self._local_plan(reason)), ideal_seconds=ideal)
+
+    def _ideal_seconds(self, profile: WorkerProfile) -> float:
+        """Returns one worker's time for the whole graph, with no halos, link or cache misses."""
+        machine = profile.machine._replace(per_byte=profile.machine.per_cached_byte)
+        return sum(cost.node_efforts(self._request.graph, machine)) / profile.flops
+
+    def _fastest(self) -> list[Placement]:
+        try:
+            return super()._fastest()
+        except OutOfMemory:
+            if not self._choice:
+                raise
+        self._choice = None  # Another candidate may fit.
+        return super()._fastest()
+
+    def _candidates(self) -> Iterator[tuple[Request, Workers]]:
+        if not self._choice:
+            yield from super()._candidates()
+            return
+        current = {profile.id: profile for profile in self._profiles}
+        workers = [current.get(profile.id, profile) for profile in self._choice.workers]
+        yield self._choice.request._replace(graph=self._request.graph), workers
+
+    def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
+        placements = super()._fitted(request, profiles)
+        self._tried.append((total_seconds(placements), request, profiles))
+        return placements
+
+
+def structure(request: Request) -> Hashable:
+    """Returns a request without the sizes of its images. A wrong match costs only speed.
+
+    The size of the batch is a part of it, because it decides which splits there are.
+    """
+
+    def form(node: Node) -> Hashable:
+        sizes = node.shape if node.op == WEIGHT else node.shape[:1] if node.op == INPUT else ()
+        return node.op, node.args, node.dtype, node.grad, len(node.shape), sizes
+
+    return request._replace(graph=()), *map(form, request.graph)
+
+
+def identities(profiles: Workers) -> list[tuple[str, int]]:
+    """Returns what a plan needs to stay the same in its workers."""
+    return [(profile.id, profile.memory) for profile in profiles]
+
+
+def peak_bytes(graph: Graph) -> int:
+    """Estimates the memory that plain PyTorch needs for a graph's values, its weights apart."""
+    last_read = {arg: value for value, node in enumerate(graph) for arg in node.args}
+    has_backward = any(node.grad for node in graph)
+    sizes = [0 if node.op == WEIGHT else node.nbytes for node in graph]
+    live = peak = 0
+    for value, node in enumerate(graph):
+        live += sizes[value]
+        peak = max(peak, live + 2 * sizes[value])  # A kernel may copy its operand and its result.
+        if not has_backward:
+            live -= sum(sizes[arg] for arg in set(node.args) if last_read[arg] == value)
+    return peak
+
+
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that the master could still get on a device."""
+    if device.type != "cuda":
+        return system.available_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _value_bytes(graph: Graph) -> int:
+    return max(sum(node.nbytes for node in graph if node.op != WEIGHT), 1)
