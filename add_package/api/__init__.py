@@ -3,6 +3,7 @@
 wrapper          `distribute`, and the module that it returns
 distribution     runs each call of a distributed model, plainly or under the recorder
 local_cache      remembers the calls that stay on the master, so that they skip the recorder
+new_sizes        estimates whether an input of a new size is worth recording and planning
 explain          `explain`, which gives the plan and its forecast in words
 verify           `verify`, which runs a model both ways
 comparison       decides whether a tensor differs by more than rounding

@@ -71,7 +71,9 @@ class Distribution:
         reasons = self.local_cache.lookup(signature, planner, transport)
         # In a checkpoint, a call is always recorded. See `recording/checkpointing.py`.
         if reasons is not None and torch_compat.saved_tensor_hooks() is None:
-            return self._run_plainly(reasons, function, args, kwargs)
+            result = self._run_plainly(reasons, function, args, kwargs)
+            self.local_cache.note_plain(signature, self.last_run.seconds)
+            return result
         context = self.new_context(Evaluation)
         self.last_run, before = context.report, generator_states()
         result = guarded(run_recorded, context, function, args, kwargs)

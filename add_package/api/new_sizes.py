@@ -1,0 +1,191 @@
+"""Estimates, from earlier calls, whether an input of a new size is worth recording and planning.
+
+Photographs differ in size on every call, and recording a deep network can take longer than
+computing it. So a new size goes straight to the model, unless the workers are expected to save more
+than that costs. The estimate scales the seconds of earlier calls by the number of elements.
+"""
+
+import math
+import time
+from collections import deque
+from statistics import median_low
+from typing import NamedTuple
+
+import torch
+
+from add_package.execution.context import Context
+from add_package.planning.plan import Plan, forecasts_of, total_seconds
+from add_package.planning.similar import UnsearchedPlan, free_memory, peak_bytes
+from add_package.tiling.graph import WEIGHT, Shape
+from add_package.tiling.rules import dropout
+
+# The shapes of a call's tensors.
+Sizes = tuple[Shape, ...]
+
+# After this long a call is planned again, in case a link or a load has changed. Shorter costs a
+# small model more recordings, and longer leaves workers idle that have become worth using.
+LIFETIME_SECONDS = 60.0
+# A call tells of others whose sizes are within this ratio: half to twice the sides of an image.
+# Beyond that, halos and the cache change too much.
+_NEAR_RATIO = 4
+# The workers must promise to take less than this share of the time, as they must in a search.
+_WORTH_PLANNING = 0.9
+# Recording and planning count as up to this many times the profiler's estimate for recording alone.
+# DenseNet-201 takes twice that. More is a whole search, or ops that the plain model computes too.
+_MOST_OVERHEAD = 3
+# The timings behind an estimate. Three is the fewest whose median ignores an outlier.
+_TIMINGS = 3
+# The calls that are kept: enough for those of small inputs to outlast some of large ones.
+_MOST_SAMPLES = 16
+# The limit bounds memory when input shapes keep changing. A full set is emptied.
+_MOST_SIZES = 1024
+# A forecast for the master may be off by this ratio. Where the workers gain less, the plain model
+# is timed once.
+_CLEAR_GAIN = 2
+# The share of the master's free memory that an input may need which nobody has planned.
+_MEMORY_SHARE = 0.5
+_NOT_WORTH_PLANNING = "its size is new, and planning it would cost more than the workers would save"
+_BEING_TIMED = "its size is new, and the model is timed here once to see whether the workers gain"
+
+
+class _Sample(NamedTuple):
+    """What one recorded call has shown."""
+
+    sizes: Sizes
+    # The seconds on the master alone, and on the workers.
+    local: float
+    spread: float
+    was_spread: bool
+    # Without a search, `spread` is only a lower bound.
+    was_searched: bool
+    # The elements of its largest value, and the bytes that the plain model needs on `device`.
+    largest: int
+    peak: int
+    device: torch.device
+    # Why each op stays on the master, if that decision is final.
+    reasons: dict[str, str] | None
+    expires: float
+
+    def growth(self, sizes: Sizes) -> float:
+        """Returns the most that a tensor has grown by, with no credit for sides that shrank."""
+        pairs = (zip(new, old, strict=True) for new, old in zip(sizes, self.sizes, strict=True))
+        factors = (math.prod(max(a / max(b, 1), 1) for a, b in pair) for pair in pairs)
+        return max(factors, default=1)
+
+
+class SizeFamily:
+    """The calls of one model that differ only in the sizes of their tensors."""
+
+    def __init__(self) -> None:
+        self._samples = deque[_Sample](maxlen=_MOST_SAMPLES)
+        self._seen: set[Sizes] = set()
+        # The seconds of recording and planning, which hardly depend on the sizes.
+        self._overheads = deque[float](maxlen=_TIMINGS)
+        # The sizes and seconds of the latest plain calls.
+        self._plain = deque[tuple[Sizes, float]](maxlen=_MOST_SAMPLES)
+        # Whether the time of a call is all of its work. A GPU's and a backward pass's come later.
+        self._can_time = True
+        self._has_spread = False
+
+    def reasons_to_stay(self, sizes: Sizes) -> dict[str, str] | None:
+        """Notes a call, and returns why it goes straight to the model, or None to plan it."""
+        is_repeat, now = sizes in self._seen, time.monotonic()
+        if len(self._seen) >= _MOST_SIZES:
+            self._seen.clear()
+        self._seen.add(sizes)
+        samples = [sample for sample in list(self._samples) if now < sample.expires]
+        # What is no larger than an input that stays, stays. Any other size that repeats is planned.
+        for sample in reversed(samples):
+            if sample.reasons is not None and sample.growth(sizes) == 1 and sample.sizes != sizes:
+                return dict(sample.reasons)
+        near = [sample for sample in samples if _are_near(sizes, sample.sizes)]
+        reason = None if is_repeat or not near else self._reason(near, sizes)
+        if reason and any(self._is_safe(sample, sizes) for sample in reversed(near)):
+            return {"forward": reason}
+        return None
+
+    def _reason(self, samples: list[_Sample], sizes: Sizes) -> str | None:
+        """Compares the two ways. Of two timings the lower counts, because noise only slows."""
+        samples = ([sample for sample in samples if sample.was_searched] or samples)[-_TIMINGS:]
+        spread = median_low(s.spread * _scale(sizes, s.sizes) for s in samples)
+        spread += median_low(self._overheads)
+        plain = [(own, seconds) for own, seconds in list(self._plain) if _are_near(sizes, own)]
+        timed = [seconds * _scale(sizes, own) for own, seconds in plain[-_TIMINGS:]]
+        local = median_low(timed or [samples[-1].local * _scale(sizes, samples[-1].sizes)])
+        if spread >= _WORTH_PLANNING * local:
+            return _NOT_WORTH_PLANNING
+        is_doubtful = self._can_time and not timed and local < _CLEAR_GAIN * spread
+        has_tried = sum(sample.was_spread for sample in samples) == _TIMINGS
+        return _BEING_TIMED if is_doubtful and has_tried else None
+
+    def _is_safe(self, sample: _Sample, sizes: Sizes) -> bool:
+        """Says whether the plain model has room, and draws the masks that a recorded call would.
+
+        Values are taken to grow with the square of the input, as attention's do.
+        """
+        factor = sample.growth(sizes) ** 2
+        has_room = sample.peak * factor <= _MEMORY_SHARE * free_memory(sample.device)
+        return has_room and sample.largest * factor <= dropout._LARGEST_DRAWN_MASK
+
+    def note_plain(self, sizes: Sizes, seconds: float) -> None:
+        """Learns from a call that went straight to the model."""
+        if self._can_time:
+            self._plain.append((sizes, seconds))
+
+    def note_recorded(self, sizes: Sizes, context: Context, device: torch.device) -> None:
+        """Learns from a recorded call, which the plain model would have computed on `device`."""
+        plans, report = context.plans, context.report
+        graphs = [p.segment.program.graph for plan in plans for p in plan.placements]
+        nodes = [node for graph in graphs for node in graph]
+        values = (math.prod(node.shape) for node in nodes if node.op != WEIGHT)
+        self._can_time &= device.type == "cpu" and not any(node.grad for node in nodes)
+        estimate = sum(plan.overhead for plan in plans)
+        spans = (span for span in report._trace.spans if span.name in ("record", "plan"))
+        overhead = sum(span.end - span.start for span in spans)
+        # The first call also probes the workers, and tries each kind of op.
+        limit = _MOST_OVERHEAD * estimate if self._overheads else estimate
+        self._overheads.append(min(max(overhead, estimate), limit))
+        was_spread = not all(plan.is_local for plan in plans)
+        # The first call that is spread also sends the weights.
+        is_timed = was_spread and self._has_spread and self._can_time
+        self._has_spread |= was_spread
+        self._seen.add(sizes)
+        sample = _Sample(
+            sizes,
+            local=sum(plan.local_seconds for plan in plans),
+            spread=report.seconds - overhead if is_timed else _spread_seconds(plans),
+            was_spread=was_spread,
+            was_searched=not any(isinstance(plan, UnsearchedPlan) for plan in plans),
+            largest=max([*values, *map(math.prod, sizes)], default=0),
+            peak=sum(map(peak_bytes, graphs)),
+            device=device,
+            reasons=report.on_master if all(plan.is_settled for plan in plans) else None,
+            expires=time.monotonic() + LIFETIME_SECONDS,
+        )
+        self._samples.append(sample)
+
+
+def _spread_seconds(plans: list[Plan]) -> float:
+    """Returns the forecast of a call's best way with workers, whether or not it took that.
+
+    It is infinite if there is none, as for a call with too little arithmetic to be worth sending.
+    """
+    seconds, has_way = 0.0, False
+    for plan in plans:
+        if isinstance(plan, UnsearchedPlan):
+            seconds, has_way = seconds + plan.ideal_seconds, True
+        elif forecasts_of(placements := plan.refused or plan.placements):
+            seconds, has_way = seconds + total_seconds(placements), True
+        else:
+            seconds += plan.local_seconds
+    return seconds if has_way else math.inf
+
+
+def _scale(sizes: Sizes, known: Sizes) -> float:
+    """Returns how many times the work of a known call a call with these sizes is taken to be."""
+    new, old = (max(sum(map(math.prod, shapes)), 1) for shapes in (sizes, known))
+    return new / old
+
+
+def _are_near(sizes: Sizes, known: Sizes) -> bool:
+    return 1 / _NEAR_RATIO <= _scale(sizes, known) <= _NEAR_RATIO
