@@ -30,9 +30,10 @@ LIFETIME_SECONDS = 60.0
 _NEAR_RATIO = 4
 # The workers must promise to take less than this share of the time, as they must in a search.
 _WORTH_PLANNING = 0.9
-# Recording and planning count as up to this many times the profiler's estimate for recording alone.
-# DenseNet-201 takes twice that. More is a whole search, or ops that the plain model computes too.
-_MOST_OVERHEAD = 3
+# Recording and planning a new size take between these multiples of the profiler's estimate for
+# recording a known one. DenseNet-201 takes 1.5 to 2. A longer timing includes a whole search, or
+# ops that the plain model computes too.
+_LEAST_OVERHEAD, _MOST_OVERHEAD = 1.5, 3
 # The timings behind an estimate. Three is the fewest whose median ignores an outlier.
 _TIMINGS = 3
 # The calls that are kept: enough for those of small inputs to outlast some of large ones.
@@ -111,7 +112,10 @@ class SizeFamily:
         spread += median_low(self._overheads)
         plain = [(own, seconds) for own, seconds in list(self._plain) if _are_near(sizes, own)]
         timed = [seconds * _scale(sizes, own) for own, seconds in plain[-_TIMINGS:]]
-        local = median_low(timed or [samples[-1].local * _scale(sizes, samples[-1].sizes)])
+        forecast = samples[-1].local * _scale(sizes, samples[-1].sizes)
+        local = median_low(timed or [forecast])
+        if not samples[-1].was_spread:  # The planner would go by its forecast, and stay again.
+            local = min(local, forecast)
         if spread >= _WORTH_PLANNING * local:
             return _NOT_WORTH_PLANNING
         is_doubtful = self._can_time and not timed and local < _CLEAR_GAIN * spread
@@ -143,8 +147,8 @@ class SizeFamily:
         spans = (span for span in report._trace.spans if span.name in ("record", "plan"))
         overhead = sum(span.end - span.start for span in spans)
         # The first call also probes the workers, and tries each kind of op.
-        limit = _MOST_OVERHEAD * estimate if self._overheads else estimate
-        self._overheads.append(min(max(overhead, estimate), limit))
+        most = _MOST_OVERHEAD if self._overheads else _LEAST_OVERHEAD
+        self._overheads.append(min(max(overhead, _LEAST_OVERHEAD * estimate), most * estimate))
         was_spread = not all(plan.is_local for plan in plans)
         # The first call that is spread also sends the weights.
         is_timed = was_spread and self._has_spread and self._can_time

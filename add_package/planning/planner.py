@@ -10,7 +10,14 @@ import torch
 from add_package.interrupts import interruptible
 from add_package.planning.plan import Plan
 from add_package.planning.profiler import Profiler
-from add_package.planning.similar import Choice, ShortSearch, UnsearchedPlan, identities, structure
+from add_package.planning.similar import (
+    Choice,
+    ShortSearch,
+    UnsearchedPlan,
+    identities,
+    plan_without_search,
+    structure,
+)
 from add_package.tiling.partition import Request, partition
 
 # A plan is made again at this age, so that changes below `_DRIFT` count in the end. A search each
@@ -59,6 +66,8 @@ class Planner:
             profiles = self.profiler.profiles()
             similar = (choice for own, choice in reversed(self._choices) if own == key)
             choice = next((choice for choice in similar if choice.suits(request, profiles)), None)
+            if not choice and (unsearched := plan_without_search(request, self.profiler, device)):
+                return unsearched
         search = ShortSearch(request, self.profiler, device, self._wire, last, measure, choice)
         plan = search.run()
         if winner := search.winner:

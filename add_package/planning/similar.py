@@ -4,6 +4,7 @@ Searching a deep network takes seconds. So a new size takes the choice that won 
 graph, and a graph that could not gain even on perfect workers is not searched until it repeats.
 """
 
+import math
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -13,12 +14,12 @@ import torch
 
 from add_package import system
 from add_package.errors import OutOfMemory
-from add_package.planning.plan import Placement, Plan, total_seconds
-from add_package.planning.profiler import Profiler, WorkerProfile
+from add_package.planning.plan import Calibration, Placement, Plan, total_seconds
+from add_package.planning.profiler import Profiler
 from add_package.planning.search import Search, Workers
 from add_package.tiling import cost
 from add_package.tiling.graph import INPUT, WEIGHT, Graph, Node
-from add_package.tiling.partition import Request
+from add_package.tiling.partition import Request, partition
 
 # Graphs are similar if the bytes of their values are within this ratio. The sizes of tile that a
 # search tries are as far apart.
@@ -57,6 +58,43 @@ class UnsearchedPlan(Plan):
         return False
 
 
+def plan_without_search(
+    request: Request, profiler: Profiler, device: torch.device
+) -> UnsearchedPlan | None:
+    """Returns a plan to stay local, for a deep graph that could not gain on perfect workers."""
+    graph = request.graph
+    if len(graph) < _DEEP_NODES or request.split or request.all_remote or not profiler.profiles():
+        return None
+    effort = sum(cost.node_efforts(graph, cost.CPU_PLAIN))
+    if profiler.is_trivial(effort) or peak_bytes(graph) > free_memory(device):
+        return None
+    effort = effort if device.type == "cpu" else sum(cost.node_efforts(graph, cost.GPU))
+    local = effort / profiler.master_flops(device, torch.get_num_threads())
+    weights = sum(node.nbytes for node in graph if node.op == WEIGHT)
+    overhead = profiler.recording_seconds(len(graph), weights)
+    if overhead < local:  # Otherwise no speed of the workers matters.
+        profiler.probe()
+    profiles = profiler.profiles()
+    ideal = _ideal_seconds(graph, profiles)
+    if overhead + ideal < local:
+        return None
+    reason = f"recording it and the workers' arithmetic would take {overhead + ideal:.3g} s, "
+    reason += f"against {local:.3g} s here"
+    segments, calibration = partition(request._replace(local_from=0)), Calibration()
+    placements = [Placement(segment.on_master(reason)) for segment in segments]
+    conditions = calibration, calibration.basis, profiles
+    return UnsearchedPlan(placements, *conditions, overhead, local, ideal_seconds=ideal)
+
+
+def _ideal_seconds(graph: Graph, profiles: Workers) -> float:
+    """Returns the time of all workers together, with no halos, no link and no cache misses."""
+    machines = {profile.machine for profile in profiles}
+    cached = {machine: machine._replace(per_byte=machine.per_cached_byte) for machine in machines}
+    efforts = {machine: sum(cost.node_efforts(graph, cached[machine])) for machine in machines}
+    rate = sum(profile.flops / efforts[profile.machine] for profile in profiles)
+    return 1 / rate if rate else math.inf
+
+
 class ShortSearch(Search):
     """A search that tries only an earlier `choice`, if it is given one, and keeps its calibration.
 
@@ -73,34 +111,16 @@ class ShortSearch(Search):
         measure: bool,
         choice: Choice | None,
     ) -> None:
-        self._may_skip = not (last or measure or choice)
         if choice:  # Its placements are those of another graph.
             last = replace(choice.plan, placements=[])
         super().__init__(request, profiler, device, wire, last, measure)
-        self._choice, self._device = choice, device
+        self._choice = choice
         self._tried: list[tuple[float, Request, Workers]] = []
 
     @property
     def winner(self) -> tuple[Request, Workers] | None:
         is_whole = self._tried and not (self._choice or self._request.split)
         return min(self._tried, key=lambda tried: tried[0])[1:] if is_whole else None
-
-    def run(self) -> Plan:
-        graph, local = self._request.graph, self._local_seconds
-        is_open = self._may_stay and not self._is_trivial and self._profiles
-        if not (self._may_skip and is_open and len(graph) >= _DEEP_NODES):
-            return super().run()
-        ideal = 1 / sum(1 / self._ideal_seconds(profile) for profile in self._profiles)
-        if self._overhead + ideal < local or peak_bytes(graph) > free_memory(self._device):
-            return super().run()
-        reason = f"the workers would take at least {self._overhead + ideal:.3g} s, "
-        reason += f"against {local:.3g} s here, limited by recording its many layers"
-        return UnsearchedPlan(**vars(self._local_plan(reason)), ideal_seconds=ideal)
-
-    def _ideal_seconds(self, profile: WorkerProfile) -> float:
-        """Returns one worker's time for the whole graph, with no halos, link or cache misses."""
-        machine = profile.machine._replace(per_byte=profile.machine.per_cached_byte)
-        return sum(cost.node_efforts(self._request.graph, machine)) / profile.flops
 
     def _fastest(self) -> list[Placement]:
         try:

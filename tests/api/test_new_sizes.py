@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import add_package as ap
 from add_package.api import new_sizes
 from add_package.execution import program_cache
+from add_package.execution.evaluation import Evaluation
 from add_package.planning import search, similar
 from add_package.recording.recorder import Recorder
 from add_package.tiling import inference_kernels
@@ -42,6 +43,7 @@ def slow_master(pin_plan, monkeypatch):
     pin_plan(workers=(1e7, 1e7), master=1e5)
     monkeypatch.setattr("fixed_profiler.FixedProfiler.is_trivial", lambda *args: False)
     monkeypatch.setattr("fixed_profiler.FixedProfiler.recording_seconds", lambda *args: 1e4)
+    monkeypatch.setattr(Evaluation, "_calibrate_master", lambda *args: None)
 
 
 def call(fast, model, *shape):
@@ -86,12 +88,12 @@ def test_other_workers_and_the_passing_of_time_end_what_was_learnt(in_process, c
 
 def test_large_sizes_are_spread_among_small_ones_that_stay(in_process, counts, slow_master):
     fast = ap.distribute(model := nn.Sequential(conv(3, 32), conv(32, 32)), in_process)
-    assert call(fast, model, 1, 3, 30, 30) == 0
-    assert call(fast, model, 1, 3, 31, 34) == 0
+    assert call(fast, model, 1, 3, 42, 42) == 0
+    assert call(fast, model, 1, 3, 43, 44) == 0
     assert counts["recordings"] == 1
-    assert call(fast, model, 1, 3, 58, 58) > 0  # Near enough to be estimated.
-    assert call(fast, model, 1, 3, 20, 25) == 0
-    assert call(fast, model, 1, 3, 57, 60) > 0
+    assert call(fast, model, 1, 3, 84, 84) > 0  # Near enough to be estimated.
+    assert call(fast, model, 1, 3, 30, 45) == 0
+    assert call(fast, model, 1, 3, 83, 85) > 0
 
 
 def test_new_sizes_follow_the_choice_and_calibration_of_a_similar_one(in_process, counts, decide):
@@ -137,6 +139,18 @@ def test_timings_of_both_ways_overrule_the_forecast(in_process, decide, plain_se
     assert "timed here once" in family.reasons_to_stay(((103,),))["forward"]
     family.note_plain(((103,),), plain_seconds)
     assert (family.reasons_to_stay(((104,),)) is not None) == stays
+
+
+@torch.no_grad()
+def test_a_slow_plain_call_causes_no_planning_that_would_end_the_same(
+    in_process, counts, slow_master
+):
+    fast = ap.distribute(model := small_cnn(), in_process)
+    call(fast, model, 1, 3, 20, 20)
+    cache = fast._add_package.local_cache
+    cache.note_plain(cache.signature(randn(1, 3, 20, 20)), 1e9)
+    call(fast, model, 1, 3, 20, 21)
+    assert counts["recordings"] == 1
 
 
 def test_a_size_that_might_not_fit_the_master_is_planned(in_process, counts, monkeypatch):
