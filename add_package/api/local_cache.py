@@ -5,7 +5,6 @@ That must never show in a result. So a call is remembered only if the plain mode
 
 import time
 from collections.abc import Hashable
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +26,7 @@ class CallSignature(NamedTuple):
     # Its modes, and the ranks, dtypes and devices of its tensors.
     family: Hashable
     sizes: Sizes
-    # Where the plain model computes it.
+    # The accelerator that its tensors are on, or else the CPU.
     device: torch.device
 
 
@@ -63,8 +62,7 @@ class LocalCache:
         tensors = [x for x in tensors_in(arguments, deep=True) if not x.is_nested]
         forms = ((x.dim(), x.dtype, x.device) for x in tensors)
         family = self._model.training, torch.is_grad_enabled(), *forms
-        device = main_device([*tensors, *islice(self._model.parameters(), 1)])
-        return CallSignature(family, tuple(tuple(x.shape) for x in tensors), device)
+        return CallSignature(family, tuple(tuple(x.shape) for x in tensors), main_device(tensors))
 
     def lookup(
         self, signature: CallSignature, planner: Planner, transport: Transport
@@ -128,7 +126,10 @@ class LocalCache:
 
     def _note_in_family(self, signature: CallSignature, context: Context) -> None:
         family = self._family(signature, context.planner, context.transport) or SizeFamily()
-        family.note_recorded(signature.sizes, context, signature.device)
+        device = signature.device
+        if device.type == "cpu":  # The model may move its input to where its weights are.
+            device = main_device(list(self._model.parameters()))
+        family.note_recorded(signature.sizes, context, device)
         if len(self._families) >= _MAX_ENTRIES:
             self._families.clear()
         workers = _ready_workers(context.transport)

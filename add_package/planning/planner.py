@@ -4,6 +4,7 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +16,7 @@ from add_package.planning.similar import (
     ShortSearch,
     UnsearchedPlan,
     identities,
+    is_deep,
     plan_without_search,
     structure,
 )
@@ -52,9 +54,9 @@ class Planner:
             self._plans[request] = plan
             self._plans.move_to_end(request)
             if len(self._plans) > _MOST_PLANS:
-                self._plans.popitem(last=False)
-                # Shapes keep changing, and it would hold on to megabytes for each of them.
-                partition.cache_clear()
+                oldest, _ = self._plans.popitem(last=False)
+                if is_deep(oldest.graph):  # It would keep the programs of hundreds of old sizes.
+                    partition.cache_clear()
             return plan
 
     def _search(
@@ -71,7 +73,8 @@ class Planner:
         search = ShortSearch(request, self.profiler, device, self._wire, last, measure, choice)
         plan = search.run()
         if winner := search.winner:
-            self._choices.append((key, Choice(*winner, plan)))
+            conditions = replace(plan, placements=[], refused=())
+            self._choices.append((key, Choice(*winner, conditions)))
         return plan
 
     def _is_stale(self, plan: Plan) -> bool:

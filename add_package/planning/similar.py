@@ -7,7 +7,7 @@ graph, and a graph that could not gain even on perfect workers is not searched u
 import math
 import time
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -32,10 +32,11 @@ _DEEP_NODES = 500
 
 
 class Choice(NamedTuple):
-    """The candidate that won a whole search, and the plan that came of it."""
+    """The candidate that won a whole search."""
 
     request: Request
     workers: Workers
+    # The calibration and conditions of the plan that came of it, without its placements.
     plan: Plan
 
     def suits(self, request: Request, profiles: Workers) -> bool:
@@ -63,7 +64,7 @@ def plan_without_search(
 ) -> UnsearchedPlan | None:
     """Returns a plan to stay local, for a deep graph that could not gain on perfect workers."""
     graph = request.graph
-    if len(graph) < _DEEP_NODES or request.split or request.all_remote or not profiler.profiles():
+    if not is_deep(graph) or request.split or request.all_remote or not profiler.profiles():
         return None
     effort = sum(cost.node_efforts(graph, cost.CPU_PLAIN))
     if profiler.is_trivial(effort) or peak_bytes(graph) > free_memory(device):
@@ -111,8 +112,7 @@ class ShortSearch(Search):
         measure: bool,
         choice: Choice | None,
     ) -> None:
-        if choice:  # Its placements are those of another graph.
-            last = replace(choice.plan, placements=[])
+        last = choice.plan if choice else last
         super().__init__(request, profiler, device, wire, last, measure)
         self._choice = choice
         self._tried: list[tuple[float, Request, Workers]] = []
@@ -143,6 +143,11 @@ class ShortSearch(Search):
         placements = super()._fitted(request, profiles)
         self._tried.append((total_seconds(placements), request, profiles))
         return placements
+
+
+def is_deep(graph: Graph) -> bool:
+    """Says whether a graph takes long to search, and its programs take megabytes."""
+    return len(graph) >= _DEEP_NODES
 
 
 def structure(request: Request) -> Hashable:

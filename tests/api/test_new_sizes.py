@@ -192,6 +192,7 @@ def test_every_size_is_recorded_where_the_plain_model_may_differ(in_process, cou
 
 def test_the_master_lets_go_of_the_programs_of_old_sizes(in_process, pinned, monkeypatch):
     monkeypatch.setattr("add_package.planning.planner._MOST_PLANS", 3)
+    monkeypatch.setattr(similar, "_DEEP_NODES", 5)
     fast = ap.distribute(model := small_cnn(), in_process, split="batch")
     assert all(call(fast, model, 2, 3, 8, width) for width in range(8, 20))
     gc.collect()
