@@ -9,6 +9,6 @@ verify           `verify`, which runs a model both ways
 comparison       decides whether a tensor differs by more than rounding
 model_state      restores a model after `explain` or `verify` has called it
 infer_into       `infer_into`, for arrays that do not fit in memory
-casting          converts the tiles of `infer_into` to another dtype
+arrays/          the parts of `infer_into`: axes, outputs, dtypes, chunks and temporary files
 joblib_backend   runs joblib's calls on the workers
 """

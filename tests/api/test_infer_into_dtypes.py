@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import add_package as ap
-from add_package.api import infer_into
+from add_package.api.arrays import views
 from support import EXACT, Net, conv, randn
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -130,7 +130,7 @@ def test_what_is_no_real_number_is_refused(in_process):
 
 
 def test_later_layers_read_the_result_before_it_is_rounded(in_process, monkeypatch):
-    monkeypatch.setattr(infer_into, "_SMALL_BYTES", 1000)
+    monkeypatch.setattr(views, "_SMALL_BYTES", 1000)
     scores = []
 
     def scored(self, x):
@@ -150,3 +150,24 @@ def test_large_labels_pass_exactly_through_a_model_without_weights(in_process):
     out = np.zeros((4, 4), "int32")
     ap.infer_into(ap.distribute(nn.MaxPool2d(2), in_process), source, out)
     assert (out == source[1::2, 1::2]).all()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u1", "i1", "u2", ">u2", "i2", ">i2", "f2", ">f4", "i4"])
+def test_a_narrow_source_travels_as_it_is(cluster, pinned, dtype):
+    values = np.random.default_rng(0).integers(-(2**15), 2**15, (128, 128))
+    source, out = (values > 0 if dtype == "bool" else values).astype(dtype), np.zeros((128, 128))
+    model = Net(lambda self, x: self.conv(x / 7) - x, conv=conv(1, 1))
+    fast = ap.distribute(model, cluster, split="space", tile=64)
+    ap.infer_into(fast, source, out)
+    expected = model(torch.tensor(source.astype(float))[None, None])[0, 0]
+    torch.testing.assert_close(torch.tensor(out), expected, **EXACT)
+    travelling = source.nbytes / (8 if dtype == "bool" else 1)
+    assert travelling < fast.last_run.bytes_sent < 1.1 * travelling + 6000
+
+
+def test_a_narrow_source_is_the_models_dtype_on_the_master_too(in_process):
+    model = Net(lambda self, x: self.conv(x) * x.histc(2)[0] - x, conv=conv(1, 1))
+    source, out = np.arange(256, dtype="uint8").reshape(16, 16), np.zeros((16, 16))
+    ap.infer_into(ap.distribute(model, in_process, split="space", tile=8), source, out)
+    expected = model(torch.tensor(source).double()[None, None])[0, 0]
+    torch.testing.assert_close(torch.tensor(out), expected, **EXACT)
