@@ -2,6 +2,8 @@
 
 Inference goes from one memmap to another, and is checked on crops. A training step, with BatchNorm
 in eval mode, is checked at 1024x1024. Memory is each process's peak resident size.
+
+It also compares the master's CPU time for a compressed file with that for loading it whole first.
 """
 
 import tempfile
@@ -89,6 +91,37 @@ def training(side: int) -> None:
         torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-4)
 
 
+def compressed(folder: Path) -> None:
+    """One light layer, so that reading is a large part of the master's work."""
+    # They are imported here, or they would count towards the other masters' memory.
+    import nibabel
+    import zarr
+
+    random = np.random.default_rng(0)
+    volume = random.integers(0, 999, (192, 192, 192), np.int16)
+    nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / "volume.nii.gz")
+    image = random.integers(0, 64, (3072, 3072), np.uint8)
+    sharded = zarr.create_array(
+        folder / "image.zarr", data=image, chunks=(128, 128), shards=(1024, 1024)
+    )
+    cases = {
+        ".nii.gz": (nibabel.load(folder / "volume.nii.gz").dataobj, torch.nn.Conv3d, 48),
+        "Sharded zarr": (sharded, torch.nn.Conv2d, 200),
+    }
+    with ap.local(2, device="cpu") as cluster:
+        for title, (source, layer, tile) in cases.items():
+            fast = ap.distribute(layer(1, 1, 3, padding=1), cluster, split="space", tile=tile)
+            outs = {way: np.empty(source.shape, np.float32) for way in ("whole", "direct")}
+            seconds: dict[str, list[float]] = {way: [] for way in outs}
+            for way in 5 * [*outs]:
+                started = time.process_time()
+                ap.infer_into(fast, source[...] if way == "whole" else source, outs[way])
+                seconds[way].append(time.process_time() - started)
+            np.testing.assert_allclose(*outs.values(), rtol=1e-4, atol=1e-2)
+            whole, direct = map(np.median, seconds.values())
+            print(f"{title}: {direct:.2f} s of CPU, against {whole:.2f} s if it is loaded whole")
+
+
 def main() -> None:
     """Each in a fresh master, so that its memory is its own."""
     with (
@@ -97,6 +130,7 @@ def main() -> None:
     ):
         for side in (4096, 8192):
             fresh.submit(inference, side, Path(folder)).result()
+        fresh.submit(compressed, Path(folder)).result()
         for side in (1024, 2048, 4096):
             fresh.submit(training, side).result()
     print("The crops, and the gradients at 1024x1024, equal plain PyTorch's.")

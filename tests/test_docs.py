@@ -36,7 +36,7 @@ train_and_score = lambda rate: 1 - rate
 PRINTED = {
     "api.md": ["Matches plain PyTorch"],
     "dashboard.md": ["workers did 100%"],
-    "speed.md": ["workers did 100%"],
+    "large-images.md": ["workers did 100%"],
     "tasks.md": ["0.6633", "{'C': 10}"],
 }
 

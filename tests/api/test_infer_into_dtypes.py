@@ -171,3 +171,10 @@ def test_a_narrow_source_is_the_models_dtype_on_the_master_too(in_process):
     ap.infer_into(ap.distribute(model, in_process, split="space", tile=8), source, out)
     expected = model(torch.tensor(source).double()[None, None])[0, 0]
     torch.testing.assert_close(torch.tensor(out), expected, **EXACT)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("uint8", 255), ("bool", True)])
+def test_a_single_number_is_converted_too(in_process, array, dtype, expected):
+    model, out = Net(lambda self, x: self.copy(x).sum(), copy=copier()), array("tensor", (), dtype)
+    ap.infer_into(ap.distribute(model, in_process), np.full((9, 9), 7.0), out)
+    assert out.item() == expected

@@ -75,7 +75,7 @@ class Cast:
         values = self._without_nan(values)
         self._note_range(values)
         self._is_out_of_range |= bool(((values != 0) & (values != 1)).any())
-        return values != 0
+        return np.asarray(values != 0)
 
     def _to_integers(self, values: Array) -> Array:
         dtype = _numpy_dtype(self._dtype)
@@ -92,7 +92,7 @@ class Cast:
             below, above = values < max(least, source.min), values > min(most, source.max)
         self._is_out_of_range |= bool(below.any() or above.any())
         with np.errstate(invalid="ignore"):
-            integers = values.astype(dtype)
+            integers = np.asarray(values).astype(dtype)  # `rint` may have made a scalar.
         integers[below], integers[above] = least, most
         return integers
 

@@ -4,7 +4,9 @@ Recording alone tells that shape, unless `forward` needs a value on its way, as 
 rule does. Computing that value would read the source before `out` has been checked.
 """
 
+import contextlib
 import random
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -50,10 +52,9 @@ def as_recorded(pending: PendingGraph, value: int, values: torch.Tensor) -> torc
 def can_rehearse(model: torch.nn.Module) -> bool:
     """Says whether the model is without forward hooks, which must not see made-up values."""
     for module in model.modules():
-        if isinstance(module, torch.jit.RecursiveScriptModule):
-            continue  # It takes no hooks.
         for register in (module.register_forward_pre_hook, module.register_forward_hook):
-            with register(lambda *args: None) as probe:
+            # A hook's handle is the only public way to the others. TorchScript takes none.
+            with contextlib.suppress(RuntimeError), register(lambda *args: None) as probe:
                 if len(probe.hooks_dict_ref() or ()) > 1:
                     return False
     return True
@@ -66,10 +67,12 @@ def _saved_state(model: torch.nn.Module) -> Callable[[], None]:
     """
     attributes = [vars(module) for module in model.modules()]
     members = [member for table in attributes for member in table.values()]
-    tables = [(t, t.copy()) for t in (*attributes, *members) if isinstance(t, dict | set)]
-    lists = [(items, items.copy()) for items in members if isinstance(items, list)]
+    # Other subclasses are left alone: Keras's forget their layers when they are cleared.
+    kinds = dict, OrderedDict, defaultdict, set
+    tables = [(table, table.copy()) for table in (*attributes, *members) if type(table) in kinds]
+    lists = [(items, items.copy()) for items in members if type(items) is list]
     plain = (x for x in (*members, *model.buffers()) if type(x) is torch.Tensor)
-    tensors = [(x, x.clone()) for x in plain if x.layout == torch.strided]
+    tensors = [(x, x.clone()) for x in plain if x.layout == torch.strided and not x.is_meta]
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 

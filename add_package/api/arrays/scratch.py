@@ -15,8 +15,8 @@ from add_package.reporting.last_run import readable_size
 _RELEASE_BYTES = 1 << 20
 # The slots of one array stay in memory up to this size, so that a photograph needs no file.
 _SLOT_MEMORY_BYTES = 8 << 20
-# Slots never take more than this share of the free disk space at once. The values between runs
-# may need the rest, and so may `out`.
+# A new file of slots takes at most this share of the free disk space, so that all of them take less
+# than half. The values between runs may need the rest, and so may `out`.
 _SLOT_DISK_SHARE = 0.25
 
 
