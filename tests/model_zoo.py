@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import os
-import sys
 import tempfile
 import warnings
 from unittest import mock

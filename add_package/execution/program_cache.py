@@ -1,7 +1,6 @@
 """Keeps programs and their weights on a worker's device, so that each is fetched only once."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from add_package.storage.memory_cache import MemoryCache
 from add_package.tiling.inference_kernels import SharedFilters, Shortcuts, shortcuts
 from add_package.tiling.program import Program
 from add_package.tiling.regions import Part
-from add_package.tiling.rules.convolution import CONVOLUTIONS
 from add_package.wire.blob import Ref
 from add_package.wire.tensors import decode
 from add_package.worker.devices import Device
@@ -48,13 +46,6 @@ class LoadedProgram:
             leaf = tensor.detach().requires_grad_(node.grad)
             self._weights[value] = Part(leaf, self.manifest[value][1], node.shape)
         return self._weights
-
-    @cached_property
-    def filters(self) -> set[int]:
-        """The weights that nothing but one convolution reads."""
-        reads = Counter(arg for node in self.program.graph for arg in node.args)
-        found = (node.args[1] for node in self.program.graph if node.op in CONVOLUTIONS)
-        return {value for value in found if reads[value] == 1}
 
     @cached_property
     def shortcuts(self) -> Shortcuts:

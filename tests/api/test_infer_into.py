@@ -14,8 +14,8 @@ from torch import nn
 import add_package as ap
 from add_package.api.arrays import scratch, views
 from add_package.bench.models import UNet
+from add_package.execution.feedback import TileTooLarge
 from add_package.execution.passes import Passes
-from add_package.execution.stage_runner import TileTooLarge
 from array_fixtures import Watched, assert_holds, blank, infer
 from support import EXACT, Net, conv, randn, randomize, small_cnn
 

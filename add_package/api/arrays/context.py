@@ -16,9 +16,9 @@ from add_package.api.arrays.views import Intermediate, OutView, Tee, is_small
 from add_package.errors import BadOption, Error
 from add_package.execution.context import Context
 from add_package.execution.evaluation import device_of, note_where, request_for
+from add_package.execution.exchange.band_passes import passes_for
+from add_package.execution.feedback import TileTooLarge
 from add_package.execution.graph_runner import smaller_placements
-from add_package.execution.passes import Passes
-from add_package.execution.stage_runner import TileTooLarge
 from add_package.planning.plan import Calibration, Placement
 from add_package.recording.deferred import is_pending, promise_of
 from add_package.recording.pending_graph import PendingGraph
@@ -144,7 +144,7 @@ class OutOfCoreContext(Context):
             weights = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
             corrected = calibration if placement is longest else None
             try:
-                Passes(self, placement, weights, corrected).forward(inputs, {}, outputs)
+                passes_for(self, placement, weights, corrected).forward(inputs, {}, outputs)
             except TileTooLarge:
                 smaller = smaller_placements(self, request, placement.segment, torch.device("cpu"))
                 self._run_segments(pending, request, smaller, needed, known)
