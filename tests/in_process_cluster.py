@@ -70,17 +70,17 @@ class InProcessCluster(ThreadPoolExecutor, Transport):
             bands = BandHandler(name, device, memory, tiles.programs, borders)
             self._handlers[name] = tiles, bands, ProbeHandler(device)
         # Bands wait for each other, so each worker computes them on a thread of its own.
-        self._threads = {name: ThreadPoolExecutor(1) for name in self.borders}
+        self._band_threads = {name: ThreadPoolExecutor(1) for name in self.borders}
         self._turns = cycle(self._handlers)
 
     def submit(self, submission, reply_to):
         submission.reply_to = reply_to
         worker = submission.pin or next(self._turns)
-        thread = self._threads[worker] if isinstance(submission.job, BandJob) else super()
+        thread = self._band_threads[worker] if isinstance(submission.job, BandJob) else super()
         thread.submit(self._run, submission, worker)
 
     def shutdown(self, *args, **kwargs):
-        for thread in (*self._threads.values(), super()):
+        for thread in (*self._band_threads.values(), super()):
             thread.shutdown(*args, **kwargs)
 
     def cancel(self, submissions):

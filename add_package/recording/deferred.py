@@ -154,7 +154,7 @@ def is_pending(tensor: object) -> bool:
 
 
 def without_value(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns an uninitialised tensor in place of a pending one, for an op that does not read it."""
+    """Returns an uninitialised tensor for a pending one, for an op that does not read it."""
     if type(tensor) is not Deferred or not is_pending(tensor):
         return tensor
     return torch.empty_strided(
