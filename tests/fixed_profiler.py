@@ -9,15 +9,24 @@ class FixedProfiler(Profiler):
     """Measures nothing, learns nothing, and races no tile.
 
     `workers` has each worker's FLOP/s, by the last digit of its name, and `master` the master's.
+    `room` is the master's free memory.
     `force` is "local" or "spread", for `split="auto"`. Any other figure replaces that field of
     every `WorkerProfile`.
     """
 
     def __init__(
-        self, transport, *, workers=None, master=None, force=None, share_a_list=True, **figures
+        self,
+        transport,
+        *,
+        workers=None,
+        master=None,
+        room=None,
+        force=None,
+        share_a_list=True,
+        **figures,
     ):
         super().__init__(transport)
-        self._workers, self._figures = workers, figures
+        self._workers, self._room, self._figures = workers, room, figures
         self._master = 1e-3 if force == "spread" else master
         self._force, self._share_a_list = force, share_a_list
 
@@ -35,6 +44,9 @@ class FixedProfiler(Profiler):
 
     def master_flops(self, device, threads):
         return self._master or super().master_flops(device, threads)
+
+    def master_memory(self, device):
+        return self._room or super().master_memory(device)
 
     def is_trivial(self, effort):
         return self._force == "local" if self._force else super().is_trivial(effort)

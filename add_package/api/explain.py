@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from add_package.api.explain_traffic import traffic_lines
 from add_package.api.model_state import state_restored, with_fresh_tensors
 from add_package.api.wrapper import Distributed
 from add_package.errors import BadType
@@ -94,6 +95,7 @@ def _lines(context: Context) -> Iterator[str]:
         yield _describe(placement)
     if len(remote) > _LISTED_RUNS:
         yield f"  And {len(remote) - _LISTED_RUNS} shorter runs of layers."
+    yield from traffic_lines(remote)
     on_master = context.report.on_master
     for reason in dict.fromkeys(on_master.values()):
         ops = (op for op in on_master if on_master[op] == reason)
@@ -105,14 +107,22 @@ def _lines(context: Context) -> Iterator[str]:
 
 
 def _describe(placement: Placement) -> str:
-    program, forecast = placement.segment.program, placement.forecast
+    segment, forecast = placement.segment, placement.forecast
     assert forecast
-    size, ops = forecast.footprint, sum(not node.is_leaf for node in program.graph)
-    shares = ", ".join(f"{profile.name} {len(tiles)}" for profile, tiles in forecast.tiles.items())
+    program, size = segment.program, forecast.footprint
+    if exchange := segment.exchange:
+        stages, barriers = exchange.stages[1:], exchange.barriers
+        names = ", ".join(profile.name for profile in forecast.tiles)
+        most = max(len(stage.program.tiles) for stage in stages)
+        cut = f"{exchange.bands} bands ({names}) and up to {most} tiles, which exchange "
+        cut += f"borders {len(stages) - 1} times"
+    else:
+        shares = ", ".join(f"{p.name} {len(tiles)}" for p, tiles in forecast.tiles.items())
+        cut, barriers = f"{len(program.tiles)} tiles ({shares})", len(program.barriers)
     return (
-        f"  {ops} ops, split by {placement.segment.split} into {len(program.tiles)} tiles "
-        f"({shares}), with {len(program.barriers)} barriers and {readable_size(size.weights)} of "
-        f"weights. A tile needs {readable_size(size.peak)}.\n"
+        f"  {sum(not node.is_leaf for node in program.graph)} ops, split by {segment.split} into "
+        f"{cut}, with {barriers} barriers and {readable_size(size.weights)} of weights. "
+        f"A tile needs {readable_size(size.peak)}.\n"
         f"    {forecast.compute:.3g} s computing, {forecast.activations + forecast.weights:.3g} s "
         f"waiting for the link, {forecast.round_trips:.3g} s of round trips."
     )

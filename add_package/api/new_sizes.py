@@ -15,7 +15,9 @@ import torch
 
 from add_package.execution.context import Context
 from add_package.planning.plan import Plan, forecasts_of, total_seconds
-from add_package.planning.similar import UnsearchedPlan, free_memory, peak_bytes
+from add_package.planning.profiler import free_memory
+from add_package.planning.similar import UnsearchedPlan
+from add_package.tiling.cost import plain_peak
 from add_package.tiling.graph import WEIGHT, Shape
 from add_package.tiling.rules import dropout
 
@@ -161,7 +163,7 @@ class SizeFamily:
             was_spread=was_spread,
             was_searched=not any(isinstance(plan, UnsearchedPlan) for plan in plans),
             largest=max([*values, *map(math.prod, sizes)], default=0),
-            peak=sum(map(peak_bytes, graphs)),
+            peak=sum(map(plain_peak, graphs)),
             device=device,
             reasons=report.on_master if all(plan.is_settled for plan in plans) else None,
             expires=time.monotonic() + LIFETIME_SECONDS,

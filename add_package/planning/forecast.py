@@ -58,15 +58,18 @@ class Traffic(NamedTuple):
     # The same for the gradients of the outputs, and of the inputs, in the backward pass.
     output_gradients: float
     input_gradients: float
+    # The part of `inputs` that more than one tile gets.
+    halos: float
     # Between the workers, in both passes.
     borders: float = 0
 
     @classmethod
     def of(cls, program: Program, inputs: float, outputs: float, wire_share: float) -> "Traffic":
         """Returns the traffic of a program whose tiles together have these inputs and outputs."""
+        halos = max(inputs - sum(program.graph[v].nbytes for v in program.inputs), 0) * wire_share
         inputs, outputs = inputs * wire_share, outputs * wire_share
         has_gradient = program.has_backward and any(program.graph[v].grad for v in program.inputs)
-        return cls(inputs, outputs, outputs * program.has_backward, inputs * has_gradient)
+        return cls(inputs, outputs, outputs * program.has_backward, inputs * has_gradient, halos)
 
 
 class Forecast(NamedTuple):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from add_package import system
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Reply
@@ -190,6 +191,10 @@ class Profiler:
         """Returns the FLOP per second of the master itself."""
         return _measure_master(device, threads)
 
+    def master_memory(self, device: torch.device) -> int:
+        """Returns the bytes that the master could still get on a device."""
+        return free_memory(device)
+
     def is_trivial(self, effort: float) -> bool:
         """Whether any CPU is done with this effort before a job would be back."""
         return effort < _TRIVIAL_EFFORT
@@ -236,6 +241,14 @@ class Profiler:
             for host, worker in by_host.items():
                 if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
                     self._links[host] = link.bytes_per_second, link.latency
+
+
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that this process could still get on a device."""
+    if device.type != "cuda":
+        return system.available_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 @cache

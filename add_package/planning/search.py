@@ -8,12 +8,11 @@ the uncut graph, and only the forecasts decide between them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 import torch
 
-from add_package import system
 from add_package.errors import OutOfMemory
 from add_package.planning import exchange_forecast, forecast
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
@@ -83,6 +82,9 @@ class Search:
         self._may_stay = request.split is None and not request.all_remote
         on_cpu = self._efforts if device.type == "cpu" else cost.node_efforts(graph, cost.CPU_PLAIN)
         self._is_trivial = self._may_stay and profiler.is_trivial(sum(on_cpu))
+        self._fits_here = self._is_trivial or cost.plain_peak(graph) <= profiler.master_memory(
+            device
+        )
         self._local_flops, self._overhead = math.inf, 0.0
         if measure or (request.split is None and not self._is_trivial):
             profiler.probe()
@@ -108,12 +110,12 @@ class Search:
         try:
             best = self._fastest()
         except OutOfMemory as error:
-            if self._may_stay and sum(n.nbytes for n in request.graph) <= system.available_memory():
+            if self._may_stay and self._fits_here:
                 return self._local_plan(f"no worker can hold it ({error})")
             raise
         forecasts, seconds = forecasts_of(best), self._overhead + total_seconds(best)
         margin = 1 if self._last and not self._last.is_local else _WORTH_SPREADING
-        if not self._may_stay or (forecasts and seconds < margin * local):
+        if not self._weighs_staying or (forecasts and seconds < margin * local):
             return self._plan(best)
         if not forecasts:
             return self._local_plan(_TOO_LIGHT)
@@ -123,6 +125,11 @@ class Search:
         if "link" in limit and any(placement.segment.program.has_backward for placement in best):
             reason += f". {forecast.TRY_TRAIN_EPOCH}"
         return self._local_plan(reason, refused=best)
+
+    @property
+    def _weighs_staying(self) -> bool:
+        """What the master's device cannot hold goes to the workers, however slow, if there are any."""
+        return self._may_stay and (self._fits_here or not self._profiles)
 
     def _plan(self, placements: list[Placement], refused: Sequence[Placement] = ()) -> Plan:
         conditions = self._calibration, self._calibration.basis, self._profiles
@@ -136,16 +143,8 @@ class Search:
         """Fits the user's own split. Tiles exchange their borders if that is quicker, or if
         recomputing them would send activations or large halos through the master."""
         request, profiles = self._request, _evened(self._profiles) or [NOMINAL_WORKER]
-        found, failure = [], None
-        for sizing in [request.sizing, *self._exchanges(profiles)][
-            : 1 + 2 * (request.split == "space")
-        ]:
-            try:
-                found.append(self._fitted(request._replace(sizing=sizing), profiles))
-            except OutOfMemory as error:
-                failure = error
-        if failure and not found:
-            raise failure
+        sizings = [request.sizing, *(self._exchanges(profiles) if request.split == "space" else ())]
+        found = self._all_fitted((request._replace(sizing=sizing), profiles) for sizing in sizings)
         least = min(map(_bytes_through_master, found))
         lean = (p for p in found if _bytes_through_master(p) <= _MOST_TRAFFIC_RATIO * least)
         return min(lean, key=total_seconds)
@@ -166,15 +165,8 @@ class Search:
 
         Each candidate also competes with its slow segments moved to the master.
         """
-        found, failure = [], None
-        for request, profiles in self._candidates():
-            try:
-                found.append(self._fitted(request, profiles))
-            except OutOfMemory as error:
-                failure = error
-        if failure and not found:
-            raise failure
-        if self._may_stay:
+        found = self._all_fitted(self._candidates())
+        if self._weighs_staying:
             mixed = [list(map(self._or_on_master, placements)) for placements in found]
             found += filter(forecasts_of, mixed)
         best, last = min(found, key=total_seconds), self._last_placements()
@@ -195,7 +187,7 @@ class Search:
 
     def _candidates(self) -> Iterator[tuple[Request, Workers]]:
         for profiles in self._worker_sets():
-            tails = {None, self._local_tail(profiles) if self._may_stay else None}
+            tails = {None, self._local_tail(profiles) if self._weighs_staying else None}
             ways = [(s, TileSizing(scale=n)) for s, n in _splits(self._request, len(profiles))]
             if any(split == "space" for split, _ in ways):
                 ways += [("space", sizing) for sizing in self._exchanges(profiles)]
@@ -244,6 +236,18 @@ class Search:
                 crossing = crossing - {value} | set(graph[value].args)
                 best = max(best, (saved - effort * loss - traffic(), value))
         return best[1] if best[0] > _WORTH_A_LOCAL_TAIL * self._local_seconds else None
+
+    def _all_fitted(self, candidates: Iterable[tuple[Request, Workers]]) -> list[list[Placement]]:
+        """Returns the candidates that fit in memory, or raises why the last of them does not."""
+        found, failure = [], None
+        for request, profiles in candidates:
+            try:
+                found.append(self._fitted(request, profiles))
+            except OutOfMemory as error:
+                failure = error
+        if failure and not found:
+            raise failure
+        return found
 
     def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
         """Partitions the graph into tiles that fit these workers' memory, and places them."""

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 
-from add_package import system
 from add_package.errors import OutOfMemory
 from add_package.planning.plan import Calibration, Placement, Plan, total_seconds
 from add_package.planning.profiler import Profiler
@@ -67,7 +66,7 @@ def plan_without_search(
     if not is_deep(graph) or request.split or request.all_remote or not profiler.profiles():
         return None
     effort = sum(cost.node_efforts(graph, cost.CPU_PLAIN))
-    if profiler.is_trivial(effort) or peak_bytes(graph) > free_memory(device):
+    if profiler.is_trivial(effort) or cost.plain_peak(graph) > profiler.master_memory(device):
         return None
     effort = effort if device.type == "cpu" else sum(cost.node_efforts(graph, cost.GPU))
     local = effort / profiler.master_flops(device, torch.get_num_threads())
@@ -166,28 +165,6 @@ def structure(request: Request) -> Hashable:
 def identities(profiles: Workers) -> list[tuple[str, int]]:
     """Returns what a plan needs to stay the same in its workers."""
     return [(profile.id, profile.memory) for profile in profiles]
-
-
-def peak_bytes(graph: Graph) -> int:
-    """Estimates the memory that plain PyTorch needs for a graph's values, its weights apart."""
-    last_read = {arg: value for value, node in enumerate(graph) for arg in node.args}
-    has_backward = any(node.grad for node in graph)
-    sizes = [0 if node.op == WEIGHT else node.nbytes for node in graph]
-    live = peak = 0
-    for value, node in enumerate(graph):
-        live += sizes[value]
-        peak = max(peak, live + 2 * sizes[value])  # A kernel may copy its operand and its result.
-        if not has_backward:
-            live -= sum(sizes[arg] for arg in set(node.args) if last_read[arg] == value)
-    return peak
-
-
-def free_memory(device: torch.device) -> int:
-    """Returns the bytes that the master could still get on a device."""
-    if device.type != "cuda":
-        return system.available_memory()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _value_bytes(graph: Graph) -> int:

@@ -149,6 +149,20 @@ def footprint(program: Program, tile: Tile) -> Footprint:
     return Footprint(inputs, outputs, weights, trained, kept, most + kept + weights + 2 * trained)
 
 
+def plain_peak(graph: Graph) -> int:
+    """Estimates the memory that plain PyTorch needs for a graph's values, its weights apart."""
+    last_read = {arg: value for value, node in enumerate(graph) for arg in node.args}
+    has_backward = any(node.grad for node in graph)
+    sizes = [0 if node.op == WEIGHT else node.nbytes for node in graph]
+    live = peak = 0
+    for value, node in enumerate(graph):
+        live += sizes[value]
+        peak = max(peak, live + 2 * sizes[value])  # A kernel may copy its operand and its result.
+        if not has_backward:
+            live -= sum(sizes[arg] for arg in set(node.args) if last_read[arg] == value)
+    return peak
+
+
 def kept_bytes(program: Program, tile: Tile) -> int:
     """Returns about how much a tile keeps for its backward pass: all values but the weights."""
     sizes = _held_bytes(program, tile)

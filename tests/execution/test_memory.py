@@ -43,6 +43,15 @@ def test_auto_stays_local_when_no_tile_fits(master):
     assert "smallest tile needs" in run.on_master["conv2d"]
 
 
+@pytest.mark.parametrize("room", [10**6, 10**10])
+def test_an_input_that_the_master_cannot_hold_is_tiled_though_staying_is_quicker(
+    cluster, pin_plan, room
+):
+    pin_plan(master=1e18, room=room)
+    run = check(nn.Sequential(conv(3, 32), conv(32, 32)), cluster, randn(1, 3, 96, 96), remote=None)
+    assert run.remote_fraction == (room < 10**7)
+
+
 def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch, pinned):
     monkeypatch.setenv("ADD_PACKAGE_MEMORY", "2MB")
     with ap.local(1, device="cpu") as cluster:
