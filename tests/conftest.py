@@ -14,6 +14,7 @@ from add_package.planning.profiler import Profiler, profiled_by
 from add_package.training.coordinator.training_policy import decided_by
 from center_fixture import Center
 from eager_policy import EagerPolicy, on_each_round
+from exchange_fixtures import recomputing
 from fixed_profiler import FixedProfiler
 from in_process_cluster import InProcessCluster
 from support import OwnRedis, wait_for_workers, wait_until
@@ -68,6 +69,13 @@ def pin_plan(new_profiler):
 def pinned(pin_plan):
     """For a test that counts jobs or bytes: a busy machine changes no plan, and races no tile."""
     pin_plan()
+
+
+@pytest.fixture
+def fused():
+    """For a test of tiles that recompute their halos, where the planner might exchange them."""
+    with recomputing():
+        yield
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Makes a space split exchange its borders, at boundaries that a test chooses."""
+"""Makes a space split exchange its borders, at boundaries that a test chooses, or never."""
 
 import contextlib
 from unittest import mock
@@ -39,6 +39,11 @@ def exchanging(ends=lambda place: True, tiles=1, shares=()):
         mock.patch("add_package.planning.search.partition", with_shares),
     ):
         yield
+
+
+def recomputing():
+    """No tile exchanges its borders, as on an executor whose workers keep nothing."""
+    return mock.patch.object(Search, "_exchanges", lambda search, profiles: [])
 
 
 def dense_block(self, x):

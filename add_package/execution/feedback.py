@@ -52,10 +52,14 @@ class Feedback:
         if is_last:
             self._learn()
 
-    def count_job(self, reply: Reply, computed: float) -> None:
-        """Enters a finished job in the report, with the seconds in which it really computed."""
+    def count_job(self, reply: Reply, computed: float, tiles: int = 1) -> None:
+        """Enters a finished job in the report, with the seconds in which it really computed.
+
+        A band's job is a time slice, so it counts as many times as it has computed `tiles`.
+        """
         report, name = self._report, reply.worker_name
-        report.jobs_by_worker[name] = report.jobs_by_worker.get(name, 0) + 1
+        if tiles:
+            report.jobs_by_worker[name] = report.jobs_by_worker.get(name, 0) + tiles
         report._computed += computed
         report._transferred += reply.fetch_seconds
 

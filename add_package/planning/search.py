@@ -55,6 +55,8 @@ _SPACE_SCALES = (1, 4, 16)
 # An explicit split moves at most this many times the fewest bytes through the master that it could.
 # The links are not timed for it, so its forecasts must not be trusted with a slow one.
 _MOST_TRAFFIC_RATIO = 1.3
+# Describing a run's stages to the workers takes about this much, so an exchange must save more.
+_NEGLIGIBLE_BYTES, _NEGLIGIBLE_SECONDS = 16 << 10, 0.1
 
 Workers = Sequence[WorkerProfile]
 
@@ -128,7 +130,7 @@ class Search:
 
     @property
     def _weighs_staying(self) -> bool:
-        """What the master's device cannot hold goes to the workers, however slow, if there are any."""
+        """What the master cannot hold goes to the workers, however slow, if there are any."""
         return self._may_stay and (self._fits_here or not self._profiles)
 
     def _plan(self, placements: list[Placement], refused: Sequence[Placement] = ()) -> Plan:
@@ -140,14 +142,20 @@ class Search:
         return self._plan([self._on_master(segment, reason) for segment in segments], refused)
 
     def _as_asked(self) -> list[Placement]:
-        """Fits the user's own split. Tiles exchange their borders if that is quicker, or if
-        recomputing them would send activations or large halos through the master."""
+        """Fits the user's own split. Tiles exchange their borders only if recomputing them would
+        send activations or large halos through the master, or is clearly slower."""
         request, profiles = self._request, _evened(self._profiles) or [NOMINAL_WORKER]
         sizings = [request.sizing, *(self._exchanges(profiles) if request.split == "space" else ())]
         found = self._all_fitted((request._replace(sizing=sizing), profiles) for sizing in sizings)
-        least = min(map(_bytes_through_master, found))
-        lean = (p for p in found if _bytes_through_master(p) <= _MOST_TRAFFIC_RATIO * least)
-        return min(lean, key=total_seconds)
+        most = _MOST_TRAFFIC_RATIO * min(map(_bytes_through_master, found)) + _NEGLIGIBLE_BYTES
+        lean = [placements for placements in found if _bytes_through_master(placements) <= most]
+        simplest = min(lean, key=lambda placements: len(forecasts_of(placements)))
+        quickest = min(lean, key=total_seconds)
+        is_clear = (
+            total_seconds(quickest)
+            < _WORTH_SPREADING * total_seconds(simplest) - _NEGLIGIBLE_SECONDS
+        )
+        return quickest if is_clear else simplest
 
     def _exchanges(self, profiles: Workers) -> list[TileSizing]:
         """Returns the ways to exchange borders: waiting for them, or with tiles to hide them."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from add_package.tiling.graph import Graph, operand_shapes
-from add_package.tiling.rule import RULES, AxisLink, Roles
+from add_package.tiling.rule import RULES, AxisLink, Reduction, Roles
 
 Split = Literal["batch", "space", "channel"]
 # Axis -> dimension. Axes count from the end: batch and channel have only -1; an image, -2 and -1.
@@ -49,9 +49,13 @@ def label(graph: Graph, values: Sequence[int], split: Split) -> list[Labels]:
         labels[value] = _of_roles(RULES[node.op].roles(node), len(node.shape), split)
     spread()
     # Where no op says, assume PyTorch's usual order: batch, channels, space.
+    statistics: set[int] = set()
     for value in values:
-        ndim = len(graph[value].shape)
-        if not any(labels[v] for v in (value, *graph[value].args)) and ndim > 1:
+        node, ndim = graph[value], len(graph[value].shape)
+        is_reduced = isinstance(RULES[node.op], Reduction) and labels[node.args[0]]
+        if not labels[value] and (is_reduced or statistics.issuperset(node.args)):
+            statistics.add(value)  # What is summed over all samples has no batch.
+        elif not any(labels[v] for v in (value, *node.args)) and ndim > 1:
             if split == "space" and any(labels):
                 continue  # What follows a flatten has no space.
             labels[value] = _of_roles(Roles(0, 1, min(ndim - 2, 3)), ndim, split)

@@ -7,9 +7,10 @@ them. The outcome is a `Template`, cached by the call's signature.
 
 import contextlib
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,11 @@ NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": F, "linalg": torch.li
 # For a channels-last operand, these get other strides without data than with it in some versions
 # of torch. They are tried on ones.
 _STRIDES_MISPREDICTED = re.compile("log_sigmoid|max_unpool|channel_shuffle|roll|pad|group_norm")
+# For these, fake tensors give a dimension of size 1 another stride than real and meta tensors do.
+# That of a batch of one decides whether the layers after it are channels-last.
+_RESHAPES, _META = re.compile("view|reshape|unflatten|view_as|reshape_as"), torch.device("meta")
+# A real trial of more elements would cost more than the layout of a result is worth.
+_LARGEST_TRIED = 1 << 24
 
 _C = TypeVar("_C", bound=Capture)
 
@@ -256,12 +262,26 @@ class Call:
         if not isinstance(trial.result, torch.Tensor):
             template.container = type(trial.result)
         is_doubtful = _STRIDES_MISPREDICTED.match(signature.function.__name__)
-        if is_doubtful and not trial.first.is_contiguous():
+        if (is_doubtful and not trial.first.is_contiguous()) or self._keeps_an_odd_stride():
             results = [signature.call_with([operand.ones() for operand in signature.operands])]
         for x, result in zip([made] if isinstance(made, Operand) else made, results, strict=True):
             is_view = not template.returns_self and memory(result) == memory(trial.first)
-            template.outputs.append(TemplateOutput(x.index, result.stride(), is_view))
+            strides = result.stride()
+            if is_view and _RESHAPES.fullmatch(signature.function.__name__):
+                first = signature.operands[0]
+                strides = replace(first, device=_META).empty().view(result.shape).stride()
+            template.outputs.append(TemplateOutput(x.index, strides, is_view))
         return template
+
+    def _keeps_an_odd_stride(self) -> bool:
+        """Says whether the result may inherit the short batch stride of one reshaped image.
+
+        Arithmetic with a number does that on real tensors, and not on fake ones.
+        """
+        first, *others = self.signature.operands
+        is_odd = first.ndim > 3 and first.shape[0] == 1 and 0 < first.strides[0] < first.strides[2]
+        is_arithmetic = self.template.nodes[-1].op == "pointwise" and not others
+        return is_odd and is_arithmetic and math.prod(first.shape) < _LARGEST_TRIED
 
     def _autocast_operands(self) -> list[Operand]:
         """Returns the operands, cast as autocast would where it changes the op's dtype."""

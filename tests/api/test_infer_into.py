@@ -29,7 +29,7 @@ def open_array(kind, path, shape, dtype):
 
 
 @pytest.mark.parametrize("kind", ["memmap", "zarr"])
-@pytest.mark.parametrize("tile", [16, 128], ids=["several runs", "one run"])
+@pytest.mark.parametrize("tile", [16, 128], ids=["small tiles", "large tiles"])
 def test_infer_into_reads_and_writes_tile_by_tile(cluster, tmp_path, monkeypatch, kind, tile):
     monkeypatch.setattr(views, "_SMALL_BYTES", 1000)
     monkeypatch.setattr(scratch, "_RELEASE_BYTES", 1000)
@@ -134,7 +134,7 @@ def test_infer_into_refuses_before_it_writes(cluster, monkeypatch):
 
 @pytest.mark.parametrize("small_bytes", [1000, 1 << 20], ids=["in files", "in memory"])
 def test_values_between_runs_keep_their_layout_and_end_with_their_last_use(
-    in_process, monkeypatch, small_bytes
+    in_process, monkeypatch, small_bytes, fused
 ):
     monkeypatch.setattr(views, "_SMALL_BYTES", small_bytes)
     seen, alive, forward = [], [], Passes.forward
@@ -238,7 +238,7 @@ def test_made_up_values_refuse_nothing_that_real_ones_allow(in_process, how):
     assert_holds(out, model(x))
 
 
-def test_a_full_disk_is_named(in_process, monkeypatch):
+def test_a_full_disk_is_named(in_process, monkeypatch, fused):
     def full(file, size):
         raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -203,7 +203,7 @@ def test_the_master_lets_go_of_the_programs_of_old_sizes(in_process, pinned, mon
 def test_workers_prepare_and_count_the_same_weights_once(in_process, counts, pinned):
     model = randomize(nn.Sequential(conv(3, 64), nn.BatchNorm2d(64), nn.ReLU(), conv(64, 64)))
     fast = ap.distribute(model.float().eval(), in_process, split="batch")
-    caches = [handler._programs for handler, _ in in_process._handlers.values()]
+    caches = [handler.programs for handler, *_ in in_process._handlers.values()]
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
 
     def compare(width):

@@ -9,13 +9,14 @@ from msgspec import Raw, inspect, structs
 
 from add_package.broker.messages import Job, JobRecord, Policy, Result, WorkerMessage
 from add_package.errors import Malformed
+from add_package.execution.exchange.messages import BandJob
 from add_package.execution.messages import CollectJob, PreloadJob, TileJob
 from add_package.tasks.messages import TaskJob
 from add_package.training.messages import RoundJob
 from add_package.wire.packing import Message, pack, unpack
 from add_package.worker.probe import ProbeJob
 
-JOBS = [TileJob, PreloadJob, CollectJob, TaskJob, RoundJob, ProbeJob]
+JOBS = [TileJob, BandJob, PreloadJob, CollectJob, TaskJob, RoundJob, ProbeJob]
 ANY_JOB = reduce(operator.or_, JOBS)
 SCALARS = {
     inspect.AnyType: "anything",

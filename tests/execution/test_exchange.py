@@ -9,7 +9,7 @@ from torch import nn
 
 import add_package as ap
 from add_package.bench.models import upscaler
-from add_package.execution.exchange.band_runner import BandRunner
+from add_package.execution.exchange.band_passes import BandPasses
 from add_package.tiling import cost
 from add_package.tiling.regions import volume
 from exchange_fixtures import deep_net, exchanging
@@ -100,12 +100,12 @@ def test_activations_of_ten_times_a_workers_memory_cost_little_more_arithmetic(
     monkeypatch, pinned, is_training
 ):
     memory, x = 1 << 20, randn(1, 3, 416, 400)
-    model, runners = deep_net(6, 8), calls_of(monkeypatch, BandRunner, "__init__")
+    model, runs = deep_net(6, 8), calls_of(monkeypatch, BandPasses, "forward")
     assert x.nbytes / 3 * 8 > 10 * memory
     with InProcessCluster(2, memory) as cluster, torch.set_grad_enabled(is_training):
         check(model, cluster, x, split="space")
-    ((_, _, placement, *_),) = runners
-    whole, stages = placement.segment.program.graph, placement.segment.exchange.stages
+    (passes,) = runs
+    whole, stages = passes.program.graph, passes._routes.stages
     computed = sum(
         cost.flops(graph, value) * volume(held[value]) / np.prod(graph[value].shape)
         for program, graph in ((stage.program, stage.program.graph) for stage in stages)

@@ -50,8 +50,10 @@ def at(monkeypatch, cluster, moment, is_backward, fault):
         return submission.job.is_backward == is_backward and reply.result.is_done
 
     def strike():
-        fault(processes[victim])
-        processes[other].resume()
+        try:
+            fault(processes[victim])
+        finally:
+            processes[other].resume()
 
     if moment == "before":
         return before(monkeypatch, BandRunner, "run", strike, in_pass)
@@ -148,8 +150,8 @@ def test_ctrl_c_during_an_exchange_leaves_the_cluster_usable(cluster, request, m
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(partial(signal.signal, signal.SIGINT, earlier))
     main = threading.main_thread().ident
-    at(monkeypatch, cluster, "during", False, lambda _: signal.pthread_kill(main, signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        at(patch, cluster, "during", False, lambda _: signal.pthread_kill(main, signal.SIGINT))
         run_deep(cluster)
     assert run_deep(cluster).retries == 0
 

@@ -52,7 +52,7 @@ def test_an_input_that_the_master_cannot_hold_is_tiled_though_staying_is_quicker
     assert run.remote_fraction == (room < 10**7)
 
 
-def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch, pinned):
+def test_a_worker_keeps_what_fits_and_recomputes_the_rest(monkeypatch, pinned, fused):
     monkeypatch.setenv("ADD_PACKAGE_MEMORY", "2MB")
     with ap.local(1, device="cpu") as cluster:
         for norm in (False, True):

@@ -53,7 +53,7 @@ def test_a_worker_killed_in_a_tile_costs_a_retry_and_restarts(cluster, monkeypat
 @pytest.mark.parametrize("split", ["batch", "space"])
 @pytest.mark.parametrize("phase", range(1, 6))
 def test_a_worker_killed_at_each_stage_of_two_barriers_changes_no_number(
-    cluster, monkeypatch, split, phase
+    cluster, monkeypatch, split, phase, fused
 ):
     model = small_cnn(norm=True).extend([nn.BatchNorm2d(2).double(), conv(2, 2)])
     holders = []

@@ -35,7 +35,7 @@ def test_a_tile_has_a_size_per_axis(cluster, pinned):
         )
 
 
-def test_a_run_ends_where_its_halo_outgrows_the_tile(cluster, pinned):
+def test_a_run_ends_where_its_halo_outgrows_the_tile(cluster, pinned, fused):
     model, x = nn.Sequential(*[conv() for _ in range(12)]), randn(1, 3, 48, 8)
     with torch.no_grad():
         fused = check(model, cluster, x, split="space", tile=24)

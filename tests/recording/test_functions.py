@@ -63,7 +63,7 @@ def test_a_function_of_frozen_values_is_recorded_while_later_layers_train(in_pro
 
 
 def test_infer_into_goes_through_a_function(in_process, monkeypatch):
-    monkeypatch.setattr("add_package.api.infer_into._SMALL_BYTES", 0)
+    monkeypatch.setattr("add_package.api.arrays.views._SMALL_BYTES", 0)
     model, x = around(RECORDED["saves for backward"]), randn(1, 3, 12, 12)
     out = np.zeros(x.shape)
     ap.infer_into(ap.distribute(model, in_process, split="space", tile=6), x.numpy(), out)

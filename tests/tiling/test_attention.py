@@ -40,7 +40,7 @@ def test_multi_head_attention_does_not_end_a_run_of_samples(in_process, runs, na
 
 
 @pytest.mark.parametrize("name", ["attention causal", "class token", "cat levels"])
-def test_strips_of_rows_are_exact(in_process, runs, name):
+def test_strips_of_rows_are_exact(in_process, runs, name, fused):
     model = between_convolutions(OPS[name])
     check(model, in_process, randn(2, 3, 13, 10), split="space", tile=(5, 10))
     cut = [run.program for run in runs if run.program.grid]

@@ -219,7 +219,7 @@ def test_each_dropout_draws_anew_and_eval_turns_it_off(in_process):
 def test_a_forward_without_a_backward_is_let_go_of(cluster):
     fast = ap.distribute(small_cnn(norm=True), cluster, split="batch")
     y, store = fast(randn(4, 3, 8, 8)), cluster._queue._jobs.blobs
-    hold = y.grad_fn.segment._passes._lineage._run.digest
+    hold = y.grad_fn.segment._passes._lineage._blobs.run.digest
     published = lambda: client(cluster._address).get(master_key(cluster, "live"))  # noqa: E731
     assert hold in published()
     del y

@@ -190,7 +190,8 @@ class BandRunner:
             band.crashes += submission.crashes.values()
             self._restart(band, reply.worker_id)
             return
-        self._feedback.count_job(reply, max(result.seconds - band.seconds, 0))
+        seconds, tiles = result.seconds - band.seconds, result.progress - band.progress
+        self._feedback.count_job(reply, max(seconds, 0), max(tiles, 0))
         self._report.bytes_between_workers += result.border_bytes
         self._longest_job = max(self._longest_job, reply.compute_seconds)
         band.heard_at, band.seconds = time.monotonic(), result.seconds

@@ -43,7 +43,7 @@ class BandLost(Result, frozen=True):
 class BandJob(Job, frozen=True):
     """Asks for the next time slice of a band. Any worker but the band's own answers `BandLost`."""
 
-    kind, result_type = "tile", BandResult | BandLost | NoMemory
+    kind, result_type = "band", BandResult | BandLost | NoMemory
     policy = Policy(may_be_stolen=True, may_be_raced=False, replays=DEFAULT_REPLAYS)
 
     # These are as in `TileJob`.

@@ -83,7 +83,7 @@ class Staging:
         inputs = [value for value, node in enumerate(graph) if node.op == INPUT]
         size = min(_INPUT_PIECE_BYTES, self._spec.sizing.memory / cost.VALUES_PER_OP)
         count = sum(graph[value].nbytes for value in inputs) / size
-        pieces = self._pieces(self._axes, -int(-count // self._bands), fewest=True)
+        pieces = self._pieces(self._axes, -int(-count // self._bands))
         return self._with_grid(tuple(graph[v] for v in inputs), inputs, inputs, inputs, pieces)
 
     def _stage(self, group: list[int], outputs: list[int]) -> Stage:
@@ -113,12 +113,12 @@ class Staging:
             return self._pieces(axes, -(-sizing.fewest_tiles(nbytes) // self._bands))
         return self._pieces(axes, sizing.tile_count(nbytes, False) // self._bands)
 
-    def _pieces(self, axes: list[int], count: int, fewest: bool = False) -> dict[int, int]:
+    def _pieces(self, axes: list[int], count: int) -> dict[int, int]:
         """Cuts a band into about `count` tiles, or into the user's if those are smaller."""
         extent = {axis: self._extent[axis] for axis in axes}
         extent[axes[0]] = -(-extent[axes[0]] // self._bands)
         sizes = even_tiles(extent, count)
-        if self._spec.tile and not fewest:
+        if self._spec.tile:
             sizes = {axis: min(size, self._spec.tile[axis]) for axis, size in sizes.items()}
         return {axis: -(-extent[axis] // sizes[axis]) for axis in axes}
 
