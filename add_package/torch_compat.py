@@ -175,13 +175,15 @@ def fake_tensors() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def onednn_convolution() -> tuple[Any, Any] | None:
-    """Returns the ops that pack filters and convolve with them, which torch.compile uses on x86."""
+def onednn_convolution() -> tuple[Any, Any, Any] | None:
+    """Returns the ops that pack filters, describe their layout and convolve with them, which
+    torch.compile uses on x86."""
     has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if has_vectors and torch.backends.mkldnn.is_available():
         with contextlib.suppress(AttributeError):  # They only save time.
             ops = torch.ops.mkldnn
-            return ops._reorder_convolution_weight, ops._convolution_pointwise.default
+            pack, describe = ops._reorder_convolution_weight, ops._get_mkldnn_serialized_md
+            return pack, describe, ops._convolution_pointwise.default
     return None
 
 

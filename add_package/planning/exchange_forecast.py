@@ -17,10 +17,12 @@ from add_package.tiling import cost
 from add_package.tiling.exchange.routes import Piece, Routes, routes_of
 from add_package.tiling.exchange.stages import Exchange
 from add_package.tiling.program import Program
-from add_package.tiling.sizing import ExchangePrices
+from add_package.tiling.sizing import ExchangePrices, TileSizing
 
-# With this many tiles in a band, half of them compute while the borders of the others travel.
-OVERLAPPING_TILES = 4
+# With this many tiles in a band, one computes while the borders of the other travel.
+_OVERLAPPING_TILES = 2
+# A stage's halos are thin, so its tiles may be this many times the usual size and fit the cache.
+_TILE_SCALE = 1.5
 # A border makes one trip to Redis and one from it. A job that does nothing makes four.
 _LATENCY_SHARE = 0.5
 # Where tiles overlap with the link, an exchange still costs this share of its time: the workers
@@ -42,14 +44,16 @@ def in_band_order(profiles: Sequence[WorkerProfile]) -> list[WorkerProfile]:
     return [*remote[: len(remote) // 2], *near, *remote[len(remote) // 2 :]]
 
 
-def prices(profiles: Sequence[WorkerProfile], overlaps: bool) -> ExchangePrices:
+def sizing(profiles: Sequence[WorkerProfile], overlaps: bool) -> TileSizing:
     """Returns the prices for these workers, as powers of two, so that noise seldom changes them."""
     flops = sum(profile.flops for profile in profiles) * (_EXPOSED_SHARE if overlaps else 1)
     latency = _LATENCY_SHARE * max(profile.latency for profile in profiles) * (len(profiles) > 1)
     per_byte = 2 * weight_seconds(1, profiles) / len(profiles)  # Up to Redis, and down from it.
     overhead = _OPS_PER_TILE * sum(profile.machine.per_op for profile in profiles)
     both = latency * flops + overhead, per_byte * flops
-    return ExchangePrices(*(2.0 ** round(math.log2(price)) for price in both))
+    prices = ExchangePrices(*(2.0 ** round(math.log2(price)) for price in both))
+    least = _OVERLAPPING_TILES if overlaps else 1
+    return TileSizing(scale=_TILE_SCALE, exchange=prices, least_tiles=least)
 
 
 def forecast(
@@ -68,9 +72,9 @@ def forecast(
         slowest = max(by_band, key=sum)
         computing += sum(slowest)
         if stage - 1 in border_seconds:
-            # The first tile needs borders from two tiles of the stage before. The rest hide them.
+            # The first tile's borders travel while the other tiles compute.
             earlier = max(tile_seconds.get(stage - 1, [[]]), key=sum)
-            hidden = 0 if exchange.stages[stage - 1].program.barriers else sum(earlier[2:])
+            hidden = 0 if exchange.stages[stage - 1].program.barriers else sum(earlier[1:])
             link, wait = passes * border_seconds[stage - 1], passes * latency
             exposed = max(1 - hidden / (link + wait), _EXPOSED_SHARE)
             waiting, round_trips = waiting + link * exposed, round_trips + wait * exposed

@@ -161,12 +161,10 @@ class Search:
         """Returns the ways to exchange borders: waiting for them, or with tiles to hide them."""
         if not self._keeps_tiles or self._request.norm_group:
             return []
-        sizings = [TileSizing(exchange=exchange_forecast.prices(profiles, overlaps=False))]
+        ways = [False]
         if any(profile.is_remote for profile in profiles) and not self._request.tile:
-            prices = exchange_forecast.prices(profiles, overlaps=True)
-            least = exchange_forecast.OVERLAPPING_TILES
-            sizings.append(TileSizing(exchange=prices, least_tiles=least))
-        return sizings
+            ways.append(True)
+        return [exchange_forecast.sizing(profiles, overlaps) for overlaps in ways]
 
     def _fastest(self) -> list[Placement]:
         """Returns the candidate with the best forecast, or the last plan if that is nearly as good.

@@ -14,6 +14,7 @@
     execute            runs a tile, stage by stage, forward and backward
     precision          PyTorch's switches that change a result
     inference_kernels  faster kernels for when no gradient is wanted
+    in_place           pointwise ops that then overwrite their operand
 
 Every plan is exact: an op that cannot make a part of a dimension makes all of it. The planner
 decides only how much work is done twice.

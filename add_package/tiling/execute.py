@@ -7,6 +7,7 @@ import torch
 
 from add_package.errors import Error
 from add_package.tiling.graph import Node
+from add_package.tiling.in_place import in_place_kernels
 from add_package.tiling.inference_kernels import Kernel, Shortcuts
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Part, Region, sizes, volume, whole
@@ -99,7 +100,7 @@ class TileRun:
         shortcuts: Shortcuts | None = None,
     ) -> None:
         """Without `grad`, nothing is kept for a backward pass, and `shortcuts` may be taken."""
-        self._shortcuts = shortcuts or {}
+        self._shortcuts = {} if grad else in_place_kernels(program) | (shortcuts or {})
         self._program, self._layout, self._grad = program, program.layout(tile), grad
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
         self._parts: dict[int, Part] = {}

@@ -68,11 +68,16 @@ class Program:
         return [value for value, node in enumerate(self.graph) if node.op == WEIGHT]
 
     @cached_property
+    def only_readers(self) -> dict[int, int]:
+        """For each value that is no output and is read just once, the value that reads it."""
+        reads = Counter([*self.outputs, *(arg for node in self.graph for arg in node.args)])
+        return {a: v for v, node in enumerate(self.graph) for a in node.args if reads[a] == 1}
+
+    @cached_property
     def filters(self) -> set[int]:
         """The weights that nothing but one convolution reads."""
-        reads = Counter(arg for node in self.graph for arg in node.args)
         found = (node.args[1] for node in self.graph if node.op in CONVOLUTIONS)
-        return {value for value in found if reads[value] == 1}
+        return self.only_readers.keys() & found
 
     @cached_property
     def stages(self) -> list[list[int]]:

@@ -69,16 +69,29 @@ class Part(NamedTuple):
         tensor = self.tensor
         if wanted == self.region:
             return tensor
-        padding: list[int] = []
-        for dim, ((start, stop), (first, last)) in enumerate(zip(wanted, self.region, strict=True)):
-            low = min(max(start, first), last)
-            length = max(min(stop, last) - low, 0)
-            if length != last - first:
-                tensor = tensor.narrow(dim, low - first, length)
-            before = min(max(first - start, 0), stop - start)
-            padding[:0] = before, stop - start - before - length
-        return F.pad(tensor, padding, value=fill) if any(padding) else tensor
+        if tensor.requires_grad and is_channels_last(tensor):
+            # The gradient of a crop is contiguous, in whatever order the dimensions then have.
+            own, other = ((r[0], *r[2:], r[1]) for r in (self.region, wanted))
+            return _window(tensor.movedim(1, -1), own, other, fill).movedim(-1, 1)
+        return _window(tensor, self.region, wanted, fill)
 
     def crop(self, wanted: Region) -> "Part":
         """Returns `window(wanted)` as a part."""
         return self if wanted == self.region else Part(self.window(wanted), wanted, self.shape)
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Says whether an image's channels lie next to each other in memory, cropped or not."""
+    return tensor.dim() > 3 and tensor.stride(1) == 1 < tensor.shape[1]
+
+
+def _window(tensor: torch.Tensor, region: Region, wanted: Region, fill: float) -> torch.Tensor:
+    padding: list[int] = []
+    for dim, ((start, stop), (first, last)) in enumerate(zip(wanted, region, strict=True)):
+        low = min(max(start, first), last)
+        length = max(min(stop, last) - low, 0)
+        if length != last - first:
+            tensor = tensor.narrow(dim, low - first, length)
+        before = min(max(first - start, 0), stop - start)
+        padding[:0] = before, stop - start - before - length
+    return F.pad(tensor, padding, value=fill) if any(padding) else tensor

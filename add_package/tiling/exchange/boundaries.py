@@ -172,7 +172,7 @@ class Boundaries:
         """Returns the effort that a boundary costs: a wait, its bytes, and joining its pieces."""
         graph, prices = self._graph, self._prices
         new = sum(graph[v].nbytes * max(share - sent.get(v, 0), 0) for v, share in borders.items())
-        joining = 2 * self._machine.per_cached_byte * sum(graph[v].nbytes for v in borders)
+        joining = 2 * self._machine.per_byte * sum(graph[v].nbytes for v in borders)
         once = prices.per_exchange + prices.per_byte * new * (self._bands - 1) + joining
         return once * (1 + self._is_training)
 

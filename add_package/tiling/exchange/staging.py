@@ -1,5 +1,6 @@
 """Cuts a run into stages and bands, and lays each stage's grid of tiles."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -19,6 +20,10 @@ _CUT_EFFORT_SHARE = 0.9
 # Bands end on whole elements of a stage's coarsest value, if that gives each at least this many.
 # With fewer, rounding would make the bands more unequal than ending within an element costs.
 _FEWEST_UNITS = 4
+# Cropping rows is free, and cropping columns makes every later copy about twice as slow. So bands
+# are rows unless the columns are this many times as long, and tiles are this many times as wide
+# as they are high.
+_SLOWNESS, _FLATNESS = {-3: 1, -2: 1, -1: 2}, 8
 # The most bytes of a piece of an input. The master and the worker each hold a few of them at once.
 _INPUT_PIECE_BYTES = 4 << 20
 
@@ -43,7 +48,7 @@ class Staging:
         # The bands' axis comes first. It is the longest, so that borders are short.
         self._axes = sorted(
             (axis for axis in reach if reach[axis] >= _CUT_EFFORT_SHARE * max(reach.values())),
-            key=lambda axis: (-self._extent[axis] / (spec.tile[axis] if spec.tile else 1), axis),
+            key=lambda axis: (-self._extent[axis] / (spec.tile or _SLOWNESS)[axis], axis),
         )
         self._barriers = {v for v in self._values if spec.is_barrier(v, self._axes)}
         self._cut_lines = lru_cache(self._count_cut_lines)
@@ -117,7 +122,11 @@ class Staging:
         """Cuts a band into about `count` tiles, or into the user's if those are smaller."""
         extent = {axis: self._extent[axis] for axis in axes}
         extent[axes[0]] = -(-extent[axes[0]] // self._bands)
-        sizes = even_tiles(extent, count)
+        # Each further axis counts as shorter than it is, and so is cut later.
+        shrunk = {a: -(-n // (1 if a == axes[0] else _FLATNESS)) for a, n in extent.items()}
+        shrunk = shrunk if count * _FLATNESS < math.prod(shrunk.values()) else extent
+        parts = {a: -(-shrunk[a] // size) for a, size in even_tiles(shrunk, count).items()}
+        sizes = {axis: -(-extent[axis] // parts[axis]) for axis in axes}
         if self._spec.tile:
             sizes = {axis: min(size, self._spec.tile[axis]) for axis, size in sizes.items()}
         return {axis: -(-extent[axis] // sizes[axis]) for axis in axes}

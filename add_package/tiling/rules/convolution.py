@@ -22,6 +22,8 @@ from add_package.tiling.regions import Part, Region, Span, sizes
 from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through, scaled
 
 CONVOLUTIONS = ("conv", "conv_transpose")
+# A tile makes up to this many times its outputs to avoid a padded copy, which costs about as much.
+_MOST_OUTPUTS = 1.07
 
 
 class Window(NamedTuple):
@@ -166,33 +168,37 @@ class Convolution(_Convolving, op="conv"):
     transposed = False
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        x, padding, groups = self.prepare(node, parts, out)
+        x, padding, groups, made = self.prepare(node, parts, out)
         stride, _, dilation, _ = node.attrs
         bias = parts[2].tensor if len(parts) > 2 else None
         function = (F.conv1d, F.conv2d, F.conv3d)[len(stride) - 1]
         if _is_strided_1x1(node, parts) and not any(padding):
             steps = [1] * (x.dim() - len(stride)) + list(stride)
             x, stride = x[tuple(slice(None, None, step) for step in steps)], 1
-        return function(x, parts[1].tensor, bias, stride, padding, dilation, groups)
+        result = function(x, parts[1].tensor, bias, stride, padding, dilation, groups)
+        return Part(result, made, node.shape).window(out)
 
     def prepare(
         self, node: Node, parts: list[Part], out: Region
-    ) -> tuple[torch.Tensor, list[int], int]:
-        """Returns the operand, the padding and the groups for PyTorch's convolution.
+    ) -> tuple[torch.Tensor, list[int], int, Region]:
+        """Returns the operand, the padding and the groups for PyTorch's convolution, and the
+        region that it then makes, which is right within `out`.
 
-        Its padding is free but symmetric, so only a tile at one border pays for a padded copy.
+        Its padding is free but symmetric. So a tile at one border makes a few outputs too many at
+        its other end, which costs less than a padded copy of its operand.
         """
         x, rank = parts[0], len(node.attrs[0])
-        wanted, padding = list(x.region), [0] * rank
+        wanted, made, padding = list(x.region), list(out), [0] * rank
         for dim, window in enumerate(self._windows(node, parts[1].shape), -rank):
-            (first, last), reads = x.region[dim], window.reads(*out[dim])
-            before = first - reads[0]
-            count = (last - first + 2 * before - window.extent) // window.stride + 1
-            if 0 <= before <= window.padding and count == sizes(out)[dim]:
-                padding[dim] = before
+            (first, last), (start, stop), reads = x.region[dim], out[dim], window.reads(*out[dim])
+            pad = max(first - reads[0], reads[1] - last, 0)
+            early, misfit = divmod(reads[0] - first + pad, window.stride)
+            count = (last - first + 2 * pad - window.extent) // window.stride + 1
+            if pad <= window.padding and not misfit and count <= (stop - start) * _MOST_OUTPUTS:
+                padding[dim], made[dim] = pad, (start - early, start - early + count)
             else:
                 wanted[dim] = reads
-        return x.window(tuple(wanted)), padding, self._groups(node, x)
+        return x.window(tuple(wanted)), padding, self._groups(node, x), tuple(made)
 
 
 class TransposedConvolution(_Convolving, op="conv_transpose"):

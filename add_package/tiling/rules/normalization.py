@@ -187,8 +187,12 @@ class Moments(Reduction, op="moments"):
 
     def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
         (samples, channels), (part,) = node.attrs, parts
-        if _is_per_channel(part.tensor, samples, channels, node.dtype):
-            return _ChannelMoments.apply(part.tensor)[:, None]
+        if _is_per_channel(part.tensor, samples, node.dtype):
+            moments = _ChannelMoments.apply(part.tensor)
+            if channels > 1:
+                means, variances = moments.unflatten(1, (-1, channels))
+                moments = _moments(means, [1]) + F.pad(variances.mean(1)[None], (0, 0, 1, 0))
+            return moments[:, None]
         x = part.tensor.to(node.dtype).unflatten(1, (-1, channels))
         within = list(range(2, x.dim()))
         if samples == 1:
@@ -204,9 +208,9 @@ class Moments(Reduction, op="moments"):
         return torch.stack([mean, var]).to(node.dtype)
 
 
-def _is_per_channel(x: torch.Tensor, samples: int, channels: int, dtype: torch.dtype) -> bool:
+def _is_per_channel(x: torch.Tensor, samples: int, dtype: torch.dtype) -> bool:
     """Returns whether BatchNorm's kernels apply, which make a third as many passes over memory."""
-    is_one_block = channels == 1 and len(x) <= samples
+    is_one_block = len(x) <= samples
     return is_one_block and x.dtype == dtype and x.device.type in ("cpu", "cuda") and x.dim() > 2
 
 
@@ -260,8 +264,8 @@ class Normalize(Rule, op="normalize"):
                 groups = torch.arange(*out[dim - 1], device=x.device) // block
                 moments = moments.index_select(dim, groups - parts[1].region[dim][0])
         weight, bias = _optional(parts[2:], present)
-        if moments.shape[1] == 1 and _is_per_channel(x, samples, channels, moments.dtype):
-            return _with_live_statistics(x, moments[:, 0], weight, bias, eps)
+        if moments.shape[1] == 1 and _is_per_channel(x, samples, moments.dtype):
+            return _with_live_statistics(x, moments[:, 0].expand(2, x.shape[1]), weight, bias, eps)
         scale = (moments[1] + eps).rsqrt() * (1 if weight is None else weight)
         space = (..., *[None] * (x.dim() - 2))
         centred = x - moments[0][space]
@@ -285,7 +289,7 @@ def _with_live_statistics(
     The kernel takes its statistics for constants. Their gradients go through a weight and a bias
     that have the layer's values, and vary with the statistics as the result does.
     """
-    (mean, var), (fixed_mean, fixed_var) = moments, moments.detach()
+    (mean, var), (fixed_mean, fixed_var) = moments, moments.detach().contiguous()
     scale = (var + eps).rsqrt() * (1 if weight is None else weight)
     shift = (fixed_mean - mean) * scale + (0 if bias is None else bias)
     stretch = scale * (fixed_var + eps).sqrt()

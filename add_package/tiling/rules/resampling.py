@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, captures
 from add_package.tiling.graph import Node, Shape
-from add_package.tiling.regions import Part, Region, Span, sizes
+from add_package.tiling.regions import Part, Region, Span, is_channels_last, sizes
 from add_package.tiling.rule import Axis, AxisLink, Roles, Rule, passed_through, scaled
 from add_package.tiling.rules.convolution import Window
 from add_package.tiling.rules.pooling import adaptive_average
@@ -128,11 +128,13 @@ class _Tapped(Rule):
         x, tables = parts[0], self.taps(node, parts[0].shape)
         if all(sizes(out)[dim] == node.shape[dim] for dim in tables):
             return self.run_uncut(node, x.tensor)
-        tensor = x.tensor
+        # `index_select` makes a contiguous result, in whatever order the dimensions have.
+        moves = is_channels_last(x.tensor) and min(tables) > 1
+        tensor = x.tensor.movedim(1, -1) if moves else x.tensor
         for dim, taps in reversed(tables.items()):
             assert taps
-            tensor = taps.apply(tensor, dim, x.region[dim], out[dim])
-        return tensor.to(node.dtype)
+            tensor = taps.apply(tensor, dim - moves, x.region[dim], out[dim])
+        return (tensor.movedim(-1, 1) if moves else tensor).to(node.dtype)
 
 
 class Extend(_Tapped, op="extend"):

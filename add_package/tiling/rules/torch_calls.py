@@ -39,11 +39,19 @@ def describe(
     return operands, (name, marked, [(key, mark(value)) for key, value in kwargs.items()])
 
 
-def invoke(described: tuple[Any, ...], tensors: Sequence[torch.Tensor]) -> Any:
-    """Repeats a call that `describe` has described, on these tensors."""
-    name, args, kwargs = described
+def arguments_of(
+    described: tuple[Any, ...], tensors: Sequence[torch.Tensor]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the arguments of a call that `describe` has described, with these tensors."""
+    _, args, kwargs = described
 
     def fill(value: Any) -> Any:
         return tensors[value[1]] if isinstance(value, tuple) and value[:1] == (_OPERAND,) else value
 
-    return FUNCTIONS[name](*map(fill, args), **{key: fill(value) for key, value in kwargs})
+    return list(map(fill, args)), {key: fill(value) for key, value in kwargs}
+
+
+def invoke(described: tuple[Any, ...], tensors: Sequence[torch.Tensor]) -> Any:
+    """Repeats a call that `describe` has described, on these tensors."""
+    args, kwargs = arguments_of(described, tensors)
+    return FUNCTIONS[described[0]](*args, **kwargs)
