@@ -62,19 +62,20 @@ class Planner:
     def _search(
         self, request: Request, device: torch.device, last: Plan | None, measure: bool
     ) -> Plan:
-        """Searches for a plan. A graph that is new follows the choice for a similar one."""
+        """Searches for a plan. A graph that is new or deep follows the choice for a similar one."""
         key, choice = structure(request), None
-        if not (last or measure):
+        if not measure and (not last or is_deep(request.graph)):
             profiles = self.profiler.profiles()
             similar = (choice for own, choice in reversed(self._choices) if own == key)
             choice = next((choice for choice in similar if choice.suits(request, profiles)), None)
-            if not choice and (unsearched := plan_without_search(request, self.profiler, device)):
+            is_new = not (choice or last)
+            if is_new and (unsearched := plan_without_search(request, self.profiler, device)):
                 return unsearched
         search = ShortSearch(request, self.profiler, device, self._wire, last, measure, choice)
         plan = search.run()
-        if winner := search.winner:
+        if contenders := search.contenders:
             conditions = replace(plan, placements=[], refused=())
-            self._choices.append((key, Choice(*winner, conditions)))
+            self._choices.append((key, Choice(contenders, conditions)))
         return plan
 
     def _is_stale(self, plan: Plan) -> bool:

@@ -1,7 +1,8 @@
-"""Shortens the search for a graph of new sizes, which may never come again.
+"""Shortens the search for a graph like one that has been searched.
 
 Searching a deep network takes seconds. So a new size takes the choice that won for a similar
-graph, and a graph that could not gain even on perfect workers is not searched until it repeats.
+graph, a graph that could not gain even on perfect workers is not searched until it repeats, and a
+search that is repeated tries only the candidates that came close.
 """
 
 import math
@@ -27,20 +28,23 @@ _SIMILAR_RATIO = 4
 # the candidates ages, and a search of some seconds costs about 1%.
 _CHOICE_SECONDS = 300.0
 # A graph with fewer nodes is searched in about a tenth of a second, and gets the better reason.
-_DEEP_NODES = 500
+_DEEP_NODES = 300
+# A candidate that took more than this many times the winner's seconds is not tried again.
+_CLOSE_RATIO = 1.5
+
+Candidate = tuple[Request, Workers]
 
 
 class Choice(NamedTuple):
-    """The candidate that won a whole search."""
+    """The candidate that won a whole search, and then those that came close."""
 
-    request: Request
-    workers: Workers
+    candidates: list[Candidate]
     # The calibration and conditions of the plan that came of it, without its placements.
     plan: Plan
 
     def suits(self, request: Request, profiles: Workers) -> bool:
         """Says whether a request with the same `structure` may follow it, on these workers."""
-        ratio = _value_bytes(request.graph) / _value_bytes(self.request.graph)
+        ratio = _value_bytes(request.graph) / _value_bytes(self.candidates[0][0].graph)
         is_fresh = time.monotonic() - self.plan.made_at < _CHOICE_SECONDS
         is_same_cluster = identities(profiles) == identities(self.plan.profiles)
         return is_fresh and is_same_cluster and 1 / _SIMILAR_RATIO <= ratio <= _SIMILAR_RATIO
@@ -96,9 +100,9 @@ def _ideal_seconds(graph: Graph, profiles: Workers) -> float:
 
 
 class ShortSearch(Search):
-    """A search that tries only an earlier `choice`, if it is given one, and keeps its calibration.
+    """A search that tries only the candidates of an earlier `choice`, if it is given one.
 
-    After a whole search, `winner` has the best candidate.
+    A new graph takes over that choice's calibration, and tries only its winner.
     """
 
     def __init__(
@@ -111,15 +115,18 @@ class ShortSearch(Search):
         measure: bool,
         choice: Choice | None,
     ) -> None:
-        last = choice.plan if choice else last
+        if choice and not last:
+            last, choice = choice.plan, choice._replace(candidates=choice.candidates[:1])
         super().__init__(request, profiler, device, wire, last, measure)
         self._choice = choice
         self._tried: list[tuple[float, Request, Workers]] = []
 
     @property
-    def winner(self) -> tuple[Request, Workers] | None:
-        is_whole = self._tried and not (self._choice or self._request.split)
-        return min(self._tried, key=lambda tried: tried[0])[1:] if is_whole else None
+    def contenders(self) -> list[Candidate]:
+        """After a whole search, the best candidates, in their order."""
+        ranked = sorted(self._tried, key=lambda tried: tried[0])
+        close = [tried[1:] for tried in ranked if tried[0] <= _CLOSE_RATIO * ranked[0][0]]
+        return [] if self._choice or self._request.split else close
 
     def _fastest(self) -> list[Placement]:
         try:
@@ -130,13 +137,14 @@ class ShortSearch(Search):
         self._choice = None  # Another candidate may fit.
         return super()._fastest()
 
-    def _candidates(self) -> Iterator[tuple[Request, Workers]]:
+    def _candidates(self) -> Iterator[Candidate]:
         if not self._choice:
             yield from super()._candidates()
             return
         current = {profile.id: profile for profile in self._profiles}
-        workers = [current.get(profile.id, profile) for profile in self._choice.workers]
-        yield self._choice.request._replace(graph=self._request.graph), workers
+        for request, earlier in self._choice.candidates:
+            workers = [current.get(profile.id, profile) for profile in earlier]
+            yield request._replace(graph=self._request.graph), workers
 
     def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
         placements = super()._fitted(request, profiles)

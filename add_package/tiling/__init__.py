@@ -12,6 +12,7 @@
     program            a run with its grid, and the regions that each tile needs
     cost               the effort, bytes and memory of a node, a run and a tile
     execute            runs a tile, stage by stage, forward and backward
+    crops              crops a value for all its readers, with a cheap backward pass
     precision          PyTorch's switches that change a result
     inference_kernels  faster kernels for when no gradient is wanted
     in_place           pointwise ops that then overwrite their operand

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from add_package.tiling.graph import Graph, operand_shapes
-from add_package.tiling.rule import RULES, AxisLink, Reduction, Roles
+from add_package.tiling.rule import RULES, AxisLink, Reduction, Roles, axes_of
 
 Split = Literal["batch", "space", "channel"]
 # Axis -> dimension. Axes count from the end: batch and channel have only -1; an image, -2 and -1.
@@ -18,7 +18,7 @@ Labels = dict[int, int]
 def links(graph: Graph, value: int) -> Iterator[tuple[int, int, AxisLink]]:
     """Yields each output dimension that can be cut, with each operand and link that it follows."""
     node = graph[value]
-    for dim, axis in RULES[node.op].axes(node, operand_shapes(graph, value)).items():
+    for dim, axis in axes_of(node, operand_shapes(graph, value)).items():
         yield from (
             (dim, arg, link) for arg, link in zip(node.args, axis.links, strict=True) if link
         )

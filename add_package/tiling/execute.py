@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 from add_package.errors import Error
+from add_package.tiling.crops import crops
 from add_package.tiling.graph import Node
 from add_package.tiling.in_place import in_place_kernels
 from add_package.tiling.inference_kernels import Kernel, Shortcuts
@@ -104,6 +105,12 @@ class TileRun:
         self._program, self._layout, self._grad = program, program.layout(tile), grad
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
         self._parts: dict[int, Part] = {}
+        # The regions of each value that are read, and its crops to those in this stage.
+        self._regions_read: dict[int, dict[Region, None]] = {}
+        self._crops: dict[int, dict[Region, Part]] = {}
+        for value, regions in self._layout.reads.items() if grad else ():
+            for arg, region in zip(program.graph[value].args, regions, strict=True):
+                self._regions_read.setdefault(arg, {})[region] = None
         self._leaves: Tensors = {}
         # These keep their autograd graphs: what went to the master, and what a later stage reads.
         self._results: Tensors = {}
@@ -125,6 +132,7 @@ class TileRun:
             with torch.set_grad_enabled(self._grad and program.graph[value].grad):
                 if (result := self._run_node(value)) is not None:
                     results[value] = result
+        self._crops.clear()
         if self._grad:
             self._results.update(
                 {v: tensor for v, tensor in results.items() if tensor.requires_grad}
@@ -146,8 +154,11 @@ class TileRun:
         """Computes one node, and returns what the master gets of it."""
         node, layout = self._program.graph[value], self._layout
         reads = zip(node.args, layout.reads[value], strict=True)
-        parts = [self._parts[arg].crop(region) for arg, region in reads]
+        parts = [self._crop(arg, region) for arg, region in reads]
         _release(node, self._uses, self._parts)
+        for arg in node.args:
+            if arg not in self._parts:
+                self._crops.pop(arg, None)
         rule = RULES[node.op]
         if isinstance(rule, Reduction) and value in self._program.barriers:
             return rule.partial(node, parts)
@@ -155,6 +166,14 @@ class TileRun:
         if value in self._uses:
             self._parts[value] = part
         return part.window(layout.owned[value]) if value in layout.owned else None
+
+    def _crop(self, value: int, region: Region) -> Part:
+        part, regions = self._parts[value], self._regions_read.get(value, ())
+        if len(regions) < 2 or not (part.tensor.requires_grad and torch.is_grad_enabled()):
+            return part.crop(region)
+        if value not in self._crops:
+            self._crops[value] = crops(part, list(regions))
+        return self._crops[value][region]
 
     def backward(self, stage: int, gradients: Tensors) -> Tensors:
         """Runs one stage backward, given the gradients of its outputs and partials.

@@ -98,9 +98,13 @@ def partition(request: Request) -> list[Segment]:
     return segments
 
 
+# The candidates of one search share these.
+_labels = lru_cache(maxsize=8)(label)
+
+
 def _split_spec(request: Request, values: list[int], constants: frozenset[int]) -> SplitSpec:
     graph, split = request.graph, request.split or "batch"
-    labels = label(graph, values, split)
+    labels = _labels(graph, tuple(values), split)
     extent: dict[int, int] = {}
     # A mask is as large as its layer, which in an upscaler is larger than the image.
     masks = {arg for node in graph if node.op == "dropout" for arg in node.args[1:]}

@@ -1,6 +1,7 @@
 """What tiling must know about an op: what a part of its output needs, and how to compute it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -101,6 +102,17 @@ class Reduction(Rule):
         raise NotImplementedError
 
 
+def axes_of(node: Node, shapes: list[Shape]) -> dict[int, Axis]:
+    """Returns the axes that the node's rule gives, which the caller must not change."""
+    return _axes(node._replace(args=()), tuple(shapes))
+
+
+# Deep networks repeat their layers, and a search asks for each many times.
+@lru_cache(maxsize=4096)
+def _axes(node: Node, shapes: tuple[Shape, ...]) -> dict[int, Axis]:
+    return RULES[node.op].axes(node, list(shapes))
+
+
 def work_back(
     node: Node, shapes: list[Shape], wanted: Region, may_wrap: bool = False
 ) -> tuple[Region, list[Region]]:
@@ -110,7 +122,7 @@ def work_back(
     """
     out = list(whole(node.shape))
     needs = [list(whole(shape)) for shape in shapes]
-    for dim, axis in RULES[node.op].axes(node, shapes).items():
+    for dim, axis in axes_of(node, shapes).items():
         start, stop = wanted[dim]
         span = start - start % axis.grain, min(stop + -stop % axis.grain, node.shape[dim])
         if span != out[dim]:

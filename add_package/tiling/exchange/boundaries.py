@@ -13,7 +13,7 @@ from add_package.tiling import cost
 from add_package.tiling.fusion import SplitSpec
 from add_package.tiling.graph import operand_shapes
 from add_package.tiling.regions import Span, clamp
-from add_package.tiling.rule import RULES, AxisLink
+from add_package.tiling.rule import AxisLink, axes_of
 from add_package.tiling.sizing import ExchangePrices
 
 # A stage is not followed further once it wastes this many times what its cheapest boundary costs.
@@ -82,7 +82,7 @@ class Boundaries:
 
     def _layer(self, value: int, effort: float) -> _Layer:
         node = self._graph[value]
-        axes = RULES[node.op].axes(node, operand_shapes(self._graph, value))
+        axes = axes_of(node, operand_shapes(self._graph, value))
         axis = axes.get(self._dims.get(value, -1))
         links = axis.links if axis else [None] * len(node.args)
         operands = [
