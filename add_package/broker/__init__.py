@@ -27,6 +27,7 @@ outage         how long to wait for Redis or for workers
 
 The hosts' end:
 worker_queue   `WorkerQueue`: claims, fetches and commits
+border_queue   carries the borders of tiles from worker to worker
 roster         the list of live workers
 hosts          the list of live hosts, their logs, and requests to stop
 

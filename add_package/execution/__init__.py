@@ -11,6 +11,8 @@ The master's side, in the order in which a tile passes through it:
     scheduler           chooses each tile's worker
     dispatch            keeps a window of jobs in flight, and races stragglers
     grad_reduce         collects the workers' sums of weight gradients
+    run_blobs           the program, weights and settings that all jobs of a run name
+    feedback            tells the report and the planner what a run has shown
 
 The worker's side:
 
@@ -20,6 +22,7 @@ The worker's side:
 And for both:
 
     messages            the jobs and their results
+    exchange/           both sides of a run whose tiles exchange their borders
     context             what the master's parts share during one call
     executor_transport  sends tiles to another system's Executor, such as Dask's
     executor_worker     computes them there

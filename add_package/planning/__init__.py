@@ -1,10 +1,11 @@
 """Decides how a recorded graph is cut into tiles, and who computes each.
 
-options    checks the arguments of `distribute`
-planner    caches the plan for each graph, and plans again when the conditions change
-search     finds the fastest plan among a few splits and sets of workers
-similar    shortens that search for a graph of new sizes
-forecast   assigns a segment's tiles to workers, and predicts the seconds from `tiling/cost.py`
-plan       the result, and the calibration that corrects its forecasts from real timings
-profiler   measures the speed of workers and links
+options            checks the arguments of `distribute`
+planner            caches the plan for each graph, and plans again when the conditions change
+search             finds the fastest plan among a few splits and sets of workers
+similar            shortens that search for a graph of new sizes
+forecast           assigns a segment's tiles to workers, and predicts their seconds
+exchange_forecast  does so for tiles that exchange their borders, and prices an exchange
+plan               the result, and the calibration that corrects its forecasts from real timings
+profiler           measures the speed of workers and links
 """
