@@ -1,7 +1,7 @@
 """Fuzzes one decoder with atheris. Findings become examples in test_untrusted_input.py.
 
 pip install atheris
-python scripts/fuzz.py record|job|tensors|program|invitation|hosts [SECONDS]
+python scripts/fuzz.py record|job|tensors|program|exchange|border|invitation|hosts [SECONDS]
 """
 
 import contextlib
@@ -14,9 +14,11 @@ import torch
 
 with atheris.instrument_imports(include=["add_package", "urllib"]):
     from add_package.broker.address import Address
+    from add_package.broker.border_queue import BorderChunk
     from add_package.cluster.host_list import read_hosts
     from add_package.errors import BadOption, Malformed
     from add_package.execution.messages import TileJob
+    from add_package.tiling.exchange.stages import Exchange, Stage
     from add_package.tiling.graph import Node
     from add_package.tiling.program import Program
     from add_package.wire.blob import Ref
@@ -49,6 +51,14 @@ def main(target: str, seconds: str = "60") -> None:
         "program": (
             lambda d: Program.from_data(tensors(d)).schedule,
             encode(program.to_data()).join(),
+        ),
+        "exchange": (
+            lambda data: Exchange.from_data(tensors(data)).barriers,
+            encode(Exchange((Stage(program, (0, 1), (0, 1)),), (1,)).to_data()).join(),
+        ),
+        "border": (
+            lambda data: unpack(data, BorderChunk),
+            pack(BorderChunk("master", b"run", "to", "from", 0, 0, b"data")),
         ),
         "invitation": (
             lambda data: Address.of_cluster(data.decode(errors="surrogateescape")).url(),

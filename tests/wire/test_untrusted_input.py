@@ -29,6 +29,7 @@ from add_package.broker.messages import (
 from add_package.cluster import host_list
 from add_package.errors import BadOption, Malformed
 from add_package.tasks.messages import TaskJob, TaskResult
+from add_package.tiling.exchange.stages import Exchange
 from add_package.tiling.program import Program
 from add_package.wire import pickling
 from add_package.wire.limits import RECORD_BYTES
@@ -153,6 +154,12 @@ def test_damaged_tensors_decode_or_are_malformed(data):
 def test_any_data_is_a_program_or_malformed(data):
     with contextlib.suppress(Malformed):
         assert Program.from_data(data).stages
+
+
+@given(PLAIN | st.tuples(PLAIN, st.lists(st.tuples(*[PLAIN] * 3)).map(tuple), PLAIN))
+def test_any_data_is_a_run_in_stages_or_malformed(data):
+    with contextlib.suppress(Malformed):
+        assert Exchange.from_data(data).stages
 
 
 @given(damaged(URL.encode()))
