@@ -124,3 +124,9 @@ def test_what_does_not_fit_is_refused_before_any_read(
 def test_axes_are_a_string(in_process):
     with pytest.raises(TypeError, match="axes is a tuple"):
         infer(in_process, conv(), np.ones((9, 9, 3)), blank(9, 9, 3), (2, 0, 1))
+
+
+def test_a_photograph_without_axes_gets_a_hint(in_process):
+    fast, image = ap.distribute(conv(), in_process), np.zeros((13, 7, 3))
+    with pytest.raises(RuntimeError, match=r"\(13, 7, 3\).*axes='HWC'"):
+        ap.infer_into(fast, image, np.empty_like(image))

@@ -61,10 +61,16 @@ class ModelOrder:
         full = (1,) * (2 + (first.space if first else 2) - len(source)) + source
         fits = full[1] == first.channels if first else len(source) == 2
         shape = full if fits and (first or not [*model.parameters()]) else source
-        self.source = Layout(shape, _aligned_at_end(source, shape))
+        self.source, self._first = Layout(shape, _aligned_at_end(source, shape)), first
 
     def misfit(self, failure: Exception) -> BadOption | None:
-        """Returns None: the model got the source as it is, so its own error says enough."""
+        """Returns None, since the model got the source as it is. Its own error may get a hint."""
+        first, shape = self._first, self.source.shape
+        if first and not first.takes(shape) and first.channels in shape[-1:]:
+            failure.add_note(
+                f"source has the shape {shape}, and the model's first convolution takes "
+                f"{first.channels} channels. If they come last, say so, as in axes='HWC'."
+            )
         return None
 
     def of_out(self, name: str, out: Shape, result: Shape) -> Dims:
