@@ -221,10 +221,12 @@ class Recorder(TorchFunctionMode):
     def _record_or_run(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records an op, or else runs it on the master and reports why."""
         tensors = tensors_in((args, kwargs))
-        if self._pending.will_update(tensors) or (
+        if self._pending.will_update(self._read_by(func, args, kwargs, tensors)) or (
             func in _GRAD_SETTERS and self._pending.reads(args[0])
         ):
             self.flush()
+        if func is torch.Tensor.type and not (args[1:] or kwargs) and is_pending(args[0]):
+            return torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()
         capture = CAPTURES.get(func)
         is_convolution, is_transposed = capture in (conv, conv_transpose), capture is conv_transpose
         if is_convolution:
@@ -249,6 +251,8 @@ class Recorder(TorchFunctionMode):
                     return self._record(name, func, types, *operands)
             except NoRule as no_rule:
                 reason = str(no_rule)
+            if self._pending.will_update(tensors):
+                self.flush()
         was_pending = any(map(is_pending, tensors))
         result = interruptible(func, *settled(args), **settled(kwargs))
         results = tensors_in(result)
@@ -267,6 +271,19 @@ class Recorder(TorchFunctionMode):
                 tensors[0].shape, tensors[1].shape, result.shape, transposed=is_transposed
             )
         return result
+
+    def _read_by(
+        self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Returns those of an op's `tensors` whose values it needs, if it is recorded.
+
+        A live BatchNorm only updates its running statistics, and updates are made in order. So one
+        such layer can serve many times in a graph.
+        """
+        is_live = func is F.batch_norm and _is_training_batch_norm(func, args, kwargs)
+        if is_live and self._is_activation(args[0]) and not self._pending.writes:
+            return tensors_in((args[:1], args[3:], kwargs))
+        return tensors
 
     def _settle_foreign(
         self, tensors: list[torch.Tensor], args: Any, kwargs: Any
