@@ -13,7 +13,6 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import cached_property
 
 from add_package.broker.border_queue import BorderChunk, BorderQueue
 from add_package.errors import RedisUnavailable
@@ -117,11 +116,12 @@ class BorderPost:
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._has_work = threading.Event()
         self._full: set[str] = set()
+        self._threads: list[threading.Thread] = []
 
     def inbox(self, master: str, run: bytes, attempt: str) -> Inbox:
         """Returns an attempt's inbox. Borders may arrive before the attempt's first job does."""
         with self._lock:
-            assert self._threads
+            self._threads = self._threads or self._start_threads()
             if not (inbox := self._inboxes.get((run, attempt), master)):
                 self._inboxes.put((run, attempt), master, inbox := Inbox(), 0)
             return inbox
@@ -137,8 +137,7 @@ class BorderPost:
     def sweep(self, live_digests: LiveDigests) -> None:
         self._inboxes.sweep(live_digests)
 
-    @cached_property
-    def _threads(self) -> list[threading.Thread]:
+    def _start_threads(self) -> list[threading.Thread]:
         works = self._send_some, self._receive_some
         threads = [threading.Thread(target=_repeat, args=[work], daemon=True) for work in works]
         for thread in threads:

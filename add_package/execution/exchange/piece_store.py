@@ -23,6 +23,8 @@ _HOST_SHARE = 0.25
 # Autograd's graphs may fill the device's budget up to this share. The rest is for pieces, which
 # cost more to park than a graph costs to compute again.
 _RESERVABLE_SHARE = 0.75
+# A piece is often a view, which keeps its tile's halo alive. Beyond this ratio it is copied out.
+_MOST_STORAGE_RATIO = 1.5
 
 
 class Budget:
@@ -52,6 +54,8 @@ class PieceStore:
     def put(self, key: Hashable, tensor: torch.Tensor) -> None:
         self.drop(key)
         size, budget = tensor.nbytes, self._budget
+        if tensor.untyped_storage().nbytes() > _MOST_STORAGE_RATIO * size:
+            tensor = tensor.clone()
         if self._take(key, size, budget.on_device):
             self._entries[key] = tensor.to(self.device)
         elif size + sum(store._host_bytes for store in budget.stores) <= budget.on_host:
