@@ -58,10 +58,13 @@ def explain(fast: Distributed, /, *args: Any, **kwargs: Any) -> Explanation:
 class _DryRun(Context):
     """Plans each graph, and gives the model zeros in place of its values."""
 
+    has_live_batch_norm = False
+
     def evaluate(self, pending: PendingGraph, held: set[int]) -> Tensors:
         request = request_for(self, pending, held)
         self.plans.append(self.planner.choose(request, device_of(pending), measure=True))
         note_where(self, pending, self.plans[-1].placements)
+        self.has_live_batch_norm |= bool(pending.updates)
 
         def zeros(value: int) -> torch.Tensor:
             node, device = pending.graph[value], pending.devices[value]
@@ -79,7 +82,7 @@ def _explanation(lines: list[str], plans: Sequence[Plan]) -> Explanation:
     return text
 
 
-def _lines(context: Context) -> Iterator[str]:
+def _lines(context: _DryRun) -> Iterator[str]:
     plans = context.plans
     seconds, local = sum(p.seconds for p in plans), sum(p.local_seconds for p in plans)
     placements = [placement for plan in plans for placement in plan.placements]
@@ -113,22 +116,26 @@ def _describe(placement: Placement) -> str:
     if exchange := segment.exchange:
         stages, barriers = exchange.stages[1:], exchange.barriers
         names = ", ".join(profile.name for profile in forecast.tiles)
-        most = max(len(stage.program.tiles) for stage in stages)
-        cut = f"{exchange.bands} bands ({names}) and up to {most} tiles, which exchange "
-        cut += f"borders {len(stages) - 1} times"
+        most = -(-max(len(stage.program.tiles) for stage in stages) // exchange.bands)
+        cut = f"{_counted(exchange.bands, 'band')} ({names}) of up to {_counted(most, 'tile')} "
+        cut += f"each, which exchange borders {_counted(len(stages) - 1, 'time')}"
     else:
         shares = ", ".join(f"{p.name} {len(tiles)}" for p, tiles in forecast.tiles.items())
-        cut, barriers = f"{len(program.tiles)} tiles ({shares})", len(program.barriers)
+        cut, barriers = f"{_counted(len(program.tiles), 'tile')} ({shares})", len(program.barriers)
     return (
         f"  {sum(not node.is_leaf for node in program.graph)} ops, split by {segment.split} into "
-        f"{cut}, with {barriers} barriers and {readable_size(size.weights)} of weights. "
-        f"A tile needs {readable_size(size.peak)}.\n"
+        f"{cut}, with {_counted(barriers, 'barrier')} and {readable_size(size.weights)} of "
+        f"weights. A tile needs {readable_size(size.peak)}.\n"
         f"    {forecast.compute:.3g} s computing, {forecast.activations + forecast.weights:.3g} s "
         f"waiting for the link, {forecast.round_trips:.3g} s of round trips."
     )
 
 
-def _advice(context: Context, placements: Sequence[Placement]) -> Iterator[str]:
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _advice(context: _DryRun, placements: Sequence[Placement]) -> Iterator[str]:
     """Yields what the user could change to make these remote placements faster."""
     forecasts, programs = forecasts_of(placements), [p.segment.program for p in placements]
     is_training = any(program.has_backward for program in programs)
@@ -150,7 +157,7 @@ def _advice(context: Context, placements: Sequence[Placement]) -> Iterator[str]:
         yield "Every step moves all weights and gradients. A larger batch makes that rarer."
     if is_link_bound and is_training:
         yield f"{TRY_TRAIN_EPOCH}."
-    if any(program.barriers for program in programs) and matters("replays", "round_trips"):
+    if context.has_live_batch_norm and matters("replays", "round_trips"):
         yield (
             "Each live normalisation is a round trip, and makes a tile that does not fit in memory "
             "replay from its start. Freeze BatchNorm with .eval(), or use norm='tile'."

@@ -5,12 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 
+import torch
+
 from add_package.planning.forecast import (
     TRAINED_TRANSFERS,
     Conditions,
     Forecast,
     Traffic,
     weight_seconds,
+    wire_share,
 )
 from add_package.planning.profiler import WorkerProfile
 from add_package.tiling import cost
@@ -65,7 +68,7 @@ def forecast(
     passes = 1 + program.has_backward
     tile_seconds = _tile_seconds(routes, workers, conditions.compute_factor)
     latency = _LATENCY_SHARE * max(worker.latency for worker in workers)
-    border_seconds, border_bytes = _borders(routes, workers, conditions.wire_share)
+    border_seconds, border_bytes = _borders(routes, workers, conditions.wire)
 
     computing = waiting = round_trips = 0.0
     for stage, by_band in tile_seconds.items():
@@ -84,9 +87,10 @@ def forecast(
         for of in (routes.inputs_of, routes.outputs_of)
     )
     size = _footprint(program, exchange, max(inputs), max(outputs))
-    traffic = Traffic.of(program, sum(inputs), sum(outputs), conditions.wire_share)
+    traffic = Traffic.of(program, sum(inputs), sum(outputs), conditions.wire)
     moved = (
-        (sent + received) * passes * conditions.wire_share / worker.bytes_per_second
+        Traffic.of(program, sent, received, conditions.wire).through_master
+        / worker.bytes_per_second
         for worker, sent, received in zip(workers, inputs, outputs, strict=True)
     )
     frozen = (size.weights - size.trained) * conditions.weights_share
@@ -134,12 +138,12 @@ def _tile_seconds(
 
 
 def _borders(
-    routes: Routes, workers: Sequence[WorkerProfile], wire_share: float
+    routes: Routes, workers: Sequence[WorkerProfile], wire: torch.dtype | None
 ) -> tuple[dict[int, float], float]:
     """Returns the seconds that each stage's borders take on the link, and the bytes of all."""
 
     def nbytes(piece: Piece, band: int) -> float:
-        return piece.nbytes_in(band) * (1 if piece.is_statistic else wire_share)
+        return piece.nbytes_in(band) * (1 if piece.is_statistic else wire_share([piece.node], wire))
 
     seconds, total = defaultdict[int, float](float), 0.0
     for piece in routes.pieces.values():

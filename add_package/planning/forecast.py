@@ -9,8 +9,11 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import torch
+
 from add_package.planning.profiler import WorkerProfile
 from add_package.tiling import cost
+from add_package.tiling.graph import Node
 from add_package.tiling.program import Program, Tile
 
 # A job costs the master this share of the latency of one that does nothing. Only the first few jobs
@@ -43,8 +46,8 @@ class Conditions(NamedTuple):
 
     # How many times the cost model's estimate this graph takes to compute on workers.
     compute_factor: float
-    # The share of the activations' bytes that `wire` leaves.
-    wire_share: float
+    # The dtype in which activations travel, if the user has chosen one.
+    wire: torch.dtype | None
     # Weights that do not change travel once. This call is charged this share of that.
     weights_share: float
 
@@ -64,12 +67,27 @@ class Traffic(NamedTuple):
     borders: float = 0
 
     @classmethod
-    def of(cls, program: Program, inputs: float, outputs: float, wire_share: float) -> "Traffic":
+    def of(
+        cls, program: Program, inputs: float, outputs: float, wire: torch.dtype | None
+    ) -> "Traffic":
         """Returns the traffic of a program whose tiles together have these inputs and outputs."""
-        halos = max(inputs - sum(program.graph[v].nbytes for v in program.inputs), 0) * wire_share
-        inputs, outputs = inputs * wire_share, outputs * wire_share
+        given, made = ([program.graph[v] for v in own] for own in (program.inputs, program.outputs))
+        halos = max(inputs - sum(node.nbytes for node in given), 0) * wire_share(given, wire)
+        inputs, outputs = inputs * wire_share(given, wire), outputs * wire_share(made, wire)
         has_gradient = program.has_backward and any(program.graph[v].grad for v in program.inputs)
         return cls(inputs, outputs, outputs * program.has_backward, inputs * has_gradient, halos)
+
+    @property
+    def through_master(self) -> float:
+        return self.inputs + self.outputs + self.output_gradients + self.input_gradients
+
+
+def wire_share(nodes: Sequence[Node], wire: torch.dtype | None) -> float:
+    """Returns the share of these values' bytes that `wire` leaves. It narrows only floats."""
+    floats = [node for node in nodes if wire and node.dtype.is_floating_point]
+    size = wire.itemsize if wire else 0
+    saved = sum(node.nbytes * max(1 - size / node.dtype.itemsize, 0) for node in floats)
+    return 1 - saved / max(sum(node.nbytes for node in nodes), 1)
 
 
 class Forecast(NamedTuple):
@@ -126,11 +144,10 @@ def forecast(
 
     # The typical tile on each worker, which computes one tile while it transfers others.
     compute = {p: efforts[p.machine] * factor / p.flops for p in profiles}
-    moved = max(size.inputs, size.outputs)  # Links are duplex.
-    if program.has_backward:
-        has_gradient = any(program.graph[value].grad for value in program.inputs)
-        moved = size.inputs * (1 + has_gradient) + 2 * size.outputs
-    transfer = {p: moved * conditions.wire_share / p.bytes_per_second for p in profiles}
+    one = Traffic.of(program, size.inputs, size.outputs, conditions.wire)
+    # Links are duplex.
+    moved = one.through_master if program.has_backward else max(one.inputs, one.outputs)
+    transfer = {p: moved / p.bytes_per_second for p in profiles}
     # The remote workers share the center's link, and so slow each other once it is full.
     usage = sum(transfer[p] / max(compute[p], transfer[p], 1e-9) for p in profiles if p.is_remote)
     slowdown = {p: max(usage, 1) if p.is_remote else 1 for p in profiles}
@@ -158,7 +175,7 @@ def forecast(
     replays = computing * max(lost, 0) * (phases - 1) * _FORWARD_SHARE
     seconds = computing, activations, weights, round_trips, replays
     count, used = sum(loads.values()), {p: each[p] for p in tiles}
-    traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire_share)
+    traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire)
     return Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
 
 

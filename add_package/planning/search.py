@@ -96,10 +96,8 @@ class Search:
             self._overhead = profiler.recording_seconds(len(graph), weights)
         self._local_seconds = sum(self._efforts) / self._local_flops
         self._profiles = profiler.profiles()
-        itemsize = max((n.dtype.itemsize for n in graph if n.dtype.is_floating_point), default=4)
-        wire_share = min(wire.itemsize / itemsize, 1) if wire else 1
         self._conditions = forecast.Conditions(
-            calibration.compute_factor, wire_share, 1 / calibration.expected_calls
+            calibration.compute_factor, wire, 1 / calibration.expected_calls
         )
 
     def run(self) -> Plan:

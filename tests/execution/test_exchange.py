@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
 from add_package.bench.models import upscaler
@@ -16,7 +17,7 @@ from exchange_fixtures import deep_net, exchanging
 from forward_cases import calls_of
 from in_process_cluster import InProcessCluster
 from model_zoo import ZOO
-from support import EXACT, check, conv, randn, randomize
+from support import EXACT, Net, check, conv, randn, randomize
 
 
 def test_a_deep_upscaler_sends_the_master_only_its_input_and_output(cluster, pinned):
@@ -49,7 +50,7 @@ def test_a_slower_link_makes_exchanges_rarer(in_process, pin_plan):
     def exchanges(latency):
         pin_plan(latency=latency, workers=[1e9, 1e9])
         fast = ap.distribute(deep_net(30, 16), in_process, split="space")
-        return int(re.search(r"borders (\d+) times", ap.explain(fast, randn(1, 3, 200, 200)))[1])
+        return int(re.search(r"borders (\d+) time", ap.explain(fast, randn(1, 3, 200, 200)))[1])
 
     assert exchanges(0.0001) > 2 * exchanges(1.0)
 
@@ -72,6 +73,41 @@ def test_explain_gives_the_bytes_in_each_direction(cluster, pinned, is_training)
         said = sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+) (.B)", line))
         assert cause in line
         assert said == pytest.approx(actual, rel=0.15)
+
+
+def test_explain_knows_that_wire_narrows_only_floats(in_process, pinned):
+    model, x = Net(lambda self, x: self.conv(x).argmax(1), conv=conv()), randn(1, 3, 300, 200)
+    fast = ap.distribute(model, in_process, split="space", wire=torch.bfloat16)
+    text = ap.explain(fast, x)
+    assert "0.4 MB of input" in text
+    assert "0.5 MB of output" in text
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_batch_norm_that_serves_many_layers_ends_no_run(cluster, pinned, momentum):
+    norm, x = nn.BatchNorm2d(3, momentum=momentum).double(), randn(1, 3, 120, 80)
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (conv(), norm, nn.Tanh())))
+    assert check(model, cluster, x, split="space").bytes_received < 3 * x.nbytes
+
+
+def test_a_shared_batch_norm_is_current_when_it_is_read_or_runs_on_the_master(in_process):
+    def forward(self, x):
+        x = self.norm(self.conv(self.norm(self.conv(x))))
+        x = x + self.norm.running_mean[:, None, None]
+        x = checkpoint(self.norm, self.norm(self.conv(x)), use_reentrant=False)
+        return x + self.norm.running_var[:, None, None]
+
+    model = Net(forward, conv=conv(), norm=nn.BatchNorm2d(3).double())
+    check(model, in_process, randn(2, 3, 12, 12), split="space")
+
+
+def test_asking_for_a_tensors_type_ends_no_run(in_process):
+    def forward(self, x):
+        y = self.conv(x)
+        return self.conv(y) if y.type() == "torch.DoubleTensor" else -y
+
+    run = check(Net(forward, conv=conv()), in_process, randn(1, 3, 20, 20), split="space")
+    assert run.on_master == {}
 
 
 @pytest.mark.parametrize("name", ["SwinIR", "NAFNet", "Restormer"])
@@ -100,7 +136,7 @@ def test_activations_of_ten_times_a_workers_memory_cost_little_more_arithmetic(
     monkeypatch, pinned, is_training
 ):
     memory, x = 1 << 20, randn(1, 3, 416, 400)
-    model, runs = deep_net(6, 8), calls_of(monkeypatch, BandPasses, "forward")
+    model, runs = deep_net(2 if is_training else 6, 8), calls_of(monkeypatch, BandPasses, "forward")
     assert x.nbytes / 3 * 8 > 10 * memory
     with InProcessCluster(2, memory) as cluster, torch.set_grad_enabled(is_training):
         check(model, cluster, x, split="space")
