@@ -122,8 +122,10 @@ def _tile_seconds(
     @cache
     def effort_per_share(program: Program, machine: cost.Machine) -> float:
         tile = cost.typical_tile(program)
-        whole = cost.effort(program, machine, tile).total + _OPS_PER_TILE * machine.per_op
-        return whole / cost.share(program, tile)
+        # Joining reads and writes each input. Backward does so again, to add up the gradients.
+        joining = 2 * cost.footprint(program, tile).inputs * machine.per_byte
+        overhead = (joining + _OPS_PER_TILE * machine.per_op) * (1 + 2 * program.has_backward)
+        return (cost.effort(program, machine, tile).total + overhead) / cost.share(program, tile)
 
     found: dict[int, list[list[float]]] = {
         stage: [[] for _ in workers] for stage in range(1, len(routes.stages))

@@ -2,11 +2,12 @@
 
 In float32, a convolution takes over the fixed BatchNorm that follows it. On a CPU the filters are
 packed for oneDNN once, instead of in every tile. Programs that have the same weights, as those for
-images of different sizes do, share all of that.
+images of different sizes do, share all of that. A widely dilated kernel skips the padding above
+and below the image.
 """
 
 from collections.abc import Callable, Hashable, MutableMapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ import torch
 from add_package import torch_compat
 from add_package.tiling.graph import Node
 from add_package.tiling.program import Program
-from add_package.tiling.regions import Part, Region
-from add_package.tiling.rules.convolution import Convolution
+from add_package.tiling.regions import Part, Region, empty_like
+from add_package.tiling.rules.convolution import Convolution, Window
 
 Kernel = Callable[[Node, list[Part], Region], torch.Tensor]
 # By value: what to call instead of the rule.
@@ -26,6 +27,8 @@ Shortcuts = dict[int, Kernel]
 _MOST_LAYOUTS = 2
 # The limit bounds memory when input shapes keep changing. A full table is emptied.
 _MOST_FORMS = 64
+# A kernel runs row by row if that leaves at most this share of its arithmetic.
+_WORTH_ROWS = 0.9
 
 
 class Filters:
@@ -40,6 +43,11 @@ class Filters:
         # The layout for each shape of operand and geometry, and the filters in each layout.
         self._layouts: dict[Hashable, bytes] = {}
         self._packed: dict[bytes, torch.Tensor] = {}
+
+    @cached_property
+    def rows(self) -> list["Filters"]:
+        """Each row of a 2-D kernel, as filters of its own without the bias."""
+        return [Filters([row], [], ()) for row in self.operands[0].split(1, dim=2)]
 
     def packed(
         self,
@@ -90,7 +98,8 @@ def shortcuts(
         filters = known.get(key) or known.setdefault(key, Filters(operands, norm, attrs))
         if follower and filters.has_norm:
             found[follower] = _unchanged
-        found[value] = _convolution(node, filters)
+        is_dilated = is_batched and len(node.shape) == 4 and node.attrs[2][0] > 1
+        found[value] = (_dilated_convolution if is_dilated else _convolution)(node, filters)
     return found
 
 
@@ -137,5 +146,39 @@ def _convolution(node: Node, shared: Filters) -> Kernel:
         rows = out[-filters.dim() + 1]
         cut = [Part.of(tensor[rows[0] : rows[1]]) for tensor in operands]
         return rule.run(node, [parts[0], *cut], out)
+
+    return run
+
+
+def _dilated_convolution(node: Node, shared: Filters) -> Kernel:
+    """Returns a kernel that convolves with each row of the filters only where that meets the image.
+
+    A tile at the image's edge would otherwise make a padded copy of its operand, and multiply all
+    its zeros. In atrous pyramid pooling they are most of that copy.
+    """
+    stride, padding, dilation, groups = node.attrs
+    at_once, bias = _convolution(node, shared), shared.operands[1:]
+    rows = []
+    for index, filters in enumerate(shared.rows):
+        above = padding[0] - index * dilation[0]
+        alone = node._replace(attrs=(stride, (above, padding[1]), (1, dilation[1]), groups))
+        weight = Part.of(filters.operands[0])
+        rows.append((Window(1, stride[0], above), alone, weight, _convolution(alone, filters)))
+
+    def run(node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        x, (start, stop) = parts[0], out[2]
+        readers = (window.readers(0, x.shape[2]) for window, *_ in rows)
+        spans = [range(max(first, start), min(last, stop)) for first, last in readers]
+        is_worth_it = sum(map(len, spans)) <= _WORTH_ROWS * len(rows) * (stop - start)
+        if not (is_worth_it and parts[1].is_whole_from(0)):
+            return at_once(node, parts, out)
+        result = Part(empty_like(x.tensor, out), out, node.shape)
+        result.tensor[:] = bias[0].view(-1, 1, 1) if bias else 0
+        for span, (window, alone, weight, kernel) in zip(spans, rows, strict=True):
+            if span:
+                made = (*out[:2], (span.start, span.stop), out[3])
+                read = x.crop((*x.region[:2], window.reads(*made[2]), x.region[3]))
+                result.window(made).add_(kernel(alone, [read, weight], made))
+        return result.tensor
 
     return run
