@@ -3,12 +3,14 @@
 Inference goes from one memmap to another, and is checked on crops. A training step, with BatchNorm
 in eval mode, is checked at 1024x1024. Memory is each process's peak resident size.
 
-It also compares the master's CPU time for a compressed file with that for loading it whole first.
+It also compares the master's CPU time for a compressed file with that for loading it whole first,
+and `infer_into` with an ordinary call for a deep network on an image that fits in memory.
 """
 
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -18,7 +20,7 @@ import psutil
 import torch
 
 import add_package as ap
-from add_package.bench.models import UNet
+from add_package.bench.models import UNet, upscaler
 
 # Beyond the receptive field, and on the pooling grid.
 _MARGIN, _CROP = 128, 256
@@ -122,6 +124,20 @@ def compressed(folder: Path) -> None:
             print(f"{title}: {direct:.2f} s of CPU, against {whole:.2f} s if it is loaded whole")
 
 
+def deep_network(side: int) -> None:
+    """The two ways take turns. The first call of each plans, and is not counted."""
+    torch.manual_seed(0)
+    model, x = upscaler().eval(), torch.rand(1, 3, side, side)
+    out = np.empty((3, 4 * side, 4 * side), np.float32)
+    with ap.local(2, device="cpu") as cluster, torch.no_grad():
+        fast = ap.distribute(model, cluster)
+        ways = [lambda: ap.infer_into(fast, x[0].numpy(), out), lambda: fast(x)]
+        rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(4)]
+        torch.testing.assert_close(torch.from_numpy(out), model(x)[0], rtol=1e-3, atol=1e-4)
+    into, called = np.median(rounds[1:], axis=0)
+    print(f"Upscaler, {side}x{side}: {into:.2f} s by infer_into, against {called:.2f} s for a call")
+
+
 def main() -> None:
     """Each in a fresh master, so that its memory is its own."""
     with (
@@ -131,6 +147,7 @@ def main() -> None:
         for side in (4096, 8192):
             fresh.submit(inference, side, Path(folder)).result()
         fresh.submit(compressed, Path(folder)).result()
+        fresh.submit(deep_network, 192).result()
         for side in (1024, 2048, 4096):
             fresh.submit(training, side).result()
     print("The crops, and the gradients at 1024x1024, equal plain PyTorch's.")
