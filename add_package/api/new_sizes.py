@@ -121,7 +121,7 @@ class SizeFamily:
         if spread >= _WORTH_PLANNING * local:
             return _NOT_WORTH_PLANNING
         is_doubtful = self._can_time and not timed and local < _CLEAR_GAIN * spread
-        has_tried = sum(sample.was_spread for sample in samples) == _TIMINGS
+        has_tried = any(sample.was_spread for sample in samples)
         return _BEING_TIMED if is_doubtful and has_tried else None
 
     def _is_safe(self, sample: _Sample, sizes: Sizes) -> bool:
