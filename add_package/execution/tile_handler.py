@@ -28,15 +28,13 @@ from add_package.tiling.execute import Tensors, TileRun, add_gradients
 from add_package.tiling.graph import WEIGHT
 from add_package.tiling.program import Tile
 from add_package.tiling.regions import volume
+from add_package.tiling.sizing import CPU_STATE_BYTES
 from add_package.wire.blob import Blob, Ref
 from add_package.wire.packing import unpack
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.devices import Device, is_out_of_memory
 from add_package.worker.handler import Handler, JobInputs, LiveDigests, Output
 
-# The most state that a CPU worker keeps of tiles without barriers. Such a tile is cheap to compute
-# again, and a CPU's memory is also its user's. The planner expects 600 MB of it to be kept.
-_CPU_STATE_BYTES = 640 << 20
 # For how long a worker that ran out of memory keeps less. The master's profiler waits as long.
 _RECOVERY_SECONDS = 300.0
 
@@ -190,7 +188,7 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
         if time.monotonic() > self._recovers_at:
             self._states.resize(self._state_bytes)
         is_capped = loaded.device.torch.type == "cpu" and not loaded.program.barriers
-        is_over_cap = is_capped and self._states.size + size > _CPU_STATE_BYTES
+        is_over_cap = is_capped and self._states.size + size > CPU_STATE_BYTES
         return self._states.has_room(size) and not is_over_cap
 
     def _add_to_sum(

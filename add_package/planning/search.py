@@ -23,7 +23,7 @@ from add_package.tiling.axes import Split
 from add_package.tiling.graph import WEIGHT
 from add_package.tiling.partition import Request, Segment, partition
 from add_package.tiling.rule import RULES
-from add_package.tiling.sizing import CPU_TILE_BYTES, TileSizing
+from add_package.tiling.sizing import CPU_STATE_BYTES, CPU_TILE_BYTES, TileSizing
 
 _TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
 # Spreading must promise to take less than this share of the time, and so must a new plan. Forecasts
@@ -37,6 +37,8 @@ _WORTH_A_LOCAL_TAIL = 0.03
 _TYPICAL_TRANSFERS = 1.5
 # The share of a worker's memory that one tile may need. The rest is for caches and prefetching.
 _TILE_MEMORY = 0.5
+# Bands that keep more than a CPU worker keeps of tiles must be this many times as fast as those.
+_WORTH_MEMORY = 1.5
 # Tiles are as small as they get once their need has stopped falling, and is this many times what
 # was asked for. One halving alone may change nothing, since tile counts are rounded.
 _HOPELESS_RATIO = 16
@@ -251,7 +253,21 @@ class Search:
                 failure = error
         if failure and not found:
             raise failure
-        return found
+        return [placements for placements in found if not self._wastes_memory(placements, found)]
+
+    def _wastes_memory(self, placements: list[Placement], rivals: list[list[Placement]]) -> bool:
+        """Says whether its bands fill CPUs' memory, though one run of tiles is nearly as fast.
+
+        A band keeps its share of the whole image for backward. A tile that recomputes its halo can
+        be dropped and computed again.
+        """
+        if not any(map(_fills_cpu_memory, placements)):
+            return False
+        most = _WORTH_MEMORY * total_seconds(placements)
+        if self._weighs_staying:
+            most = min(most, _WORTH_SPREADING * self._local_seconds - self._overhead)
+        single = (rival[0] for rival in rivals if len(rival) == 1 and rival[0].forecast)
+        return any(not run.segment.exchange and run.seconds < most for run in single)
 
     def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
         """Partitions the graph into tiles that fit these workers' memory, and places them."""
@@ -302,6 +318,14 @@ class Search:
         """Moves a segment to the master if that is faster."""
         local = self._on_master(placement.segment, _TOO_LIGHT)
         return local if local.seconds < placement.seconds else placement
+
+
+def _fills_cpu_memory(placement: Placement) -> bool:
+    """Says whether its bands keep more than tiles would. With barriers, those keep all they can."""
+    exchange, expected = placement.segment.exchange, placement.forecast
+    if not exchange or not expected or exchange.barriers:
+        return False
+    return expected.footprint.kept > CPU_STATE_BYTES and not all(p.is_gpu for p in expected.tiles)
 
 
 def _bytes_through_master(placements: Sequence[Placement]) -> float:

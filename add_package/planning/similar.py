@@ -119,13 +119,17 @@ class ShortSearch(Search):
             last, choice = choice.plan, choice._replace(candidates=choice.candidates[:1])
         super().__init__(request, profiler, device, wire, last, measure)
         self._choice = choice
-        self._tried: list[tuple[float, Request, Workers]] = []
+        self._tried: list[tuple[list[Placement], Candidate]] = []
 
     @property
     def contenders(self) -> list[Candidate]:
         """After a whole search, the best candidates, in their order."""
-        ranked = sorted(self._tried, key=lambda tried: tried[0])
-        close = [tried[1:] for tried in ranked if tried[0] <= _CLOSE_RATIO * ranked[0][0]]
+        rivals = [placements for placements, _ in self._tried]
+        timed = [
+            (total_seconds(p), c) for p, c in self._tried if not self._wastes_memory(p, rivals)
+        ]
+        ranked = sorted(timed, key=lambda tried: tried[0])
+        close = [found for seconds, found in ranked if seconds <= _CLOSE_RATIO * ranked[0][0]]
         return [] if self._choice or self._request.split else close
 
     def _fastest(self) -> list[Placement]:
@@ -148,7 +152,7 @@ class ShortSearch(Search):
 
     def _fitted(self, request: Request, profiles: Workers) -> list[Placement]:
         placements = super()._fitted(request, profiles)
-        self._tried.append((total_seconds(placements), request, profiles))
+        self._tried.append((placements, (request, profiles)))
         return placements
 
 

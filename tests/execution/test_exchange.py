@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
-from add_package.bench.models import upscaler
+from add_package.bench.models import UNet, upscaler
 from add_package.execution.exchange.band_passes import BandPasses
+from add_package.planning import search
 from add_package.tiling import cost
 from add_package.tiling.regions import volume
 from exchange_fixtures import deep_net, exchanging
@@ -44,6 +45,24 @@ def test_default_settings_exchange_borders_in_a_deep_network(cluster, pin_plan, 
 def test_a_shallow_network_exchanges_nothing(cluster, pinned):
     run = check(nn.Sequential(conv(), conv()), cluster, randn(1, 3, 200, 200), split="space")
     assert run.bytes_between_workers == 0
+
+
+def test_bands_fill_a_cpus_memory_only_for_a_clear_gain(in_process, pin_plan, monkeypatch):
+    def exchanges(model, *shape):
+        pin_plan(
+            force="spread",
+            workers=[1e10, 1e10],
+            memory=16 << 30,
+            latency=0.001,
+            bytes_per_second=1e9,
+        )
+        text = ap.explain(ap.distribute(model.eval(), in_process), torch.zeros(1).expand(shape))
+        return "exchange borders" in text
+
+    assert exchanges(upscaler(blocks=4), 1, 3, 256, 256)
+    assert not exchanges(UNet(8), 1, 1, 2048, 2048)
+    monkeypatch.setattr(search, "CPU_STATE_BYTES", 1 << 40)
+    assert exchanges(UNet(8), 1, 1, 2048, 2048)
 
 
 def test_a_slower_link_makes_exchanges_rarer(in_process, pin_plan):
