@@ -15,6 +15,7 @@
     crops              crops a value for all its readers, with a cheap backward pass
     precision          PyTorch's switches that change a result
     inference_kernels  faster kernels for when no gradient is wanted
+    training_kernels   a faster gradient of filters, for large images on a CPU
     in_place           pointwise ops that then overwrite their operand
 
 Every plan is exact: an op that cannot make a part of a dimension makes all of it. The planner

@@ -13,6 +13,7 @@ from add_package.tiling.inference_kernels import Kernel, Shortcuts
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Part, Region, sizes, volume, whole
 from add_package.tiling.rule import RULES, Reduction
+from add_package.tiling.training_kernels import training_kernels
 
 Tensors = dict[int, torch.Tensor]
 
@@ -101,7 +102,9 @@ class TileRun:
         shortcuts: Shortcuts | None = None,
     ) -> None:
         """Without `grad`, nothing is kept for a backward pass, and `shortcuts` may be taken."""
-        self._shortcuts = {} if grad else in_place_kernels(program) | (shortcuts or {})
+        self._shortcuts = (
+            training_kernels(program) if grad else in_place_kernels(program) | (shortcuts or {})
+        )
         self._program, self._layout, self._grad = program, program.layout(tile), grad
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)
         self._parts: dict[int, Part] = {}
