@@ -4,15 +4,20 @@ Python runs a signal's handler between any two bytecodes of the main thread. An 
 leave a mode on PyTorch's stack, or abort the process from a C++ destructor. So during a call, our
 handler looks at the interrupted stack. The innermost frame that is `shielded` or `interruptible`
 decides. Functions are known by their code, so marking one costs nothing when it runs.
+
+Python also drops an exception that is raised in a callback of the garbage collector, of a weak
+reference or the like. A Ctrl-C that is dropped so is held, and delivered again.
 """
 
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -45,7 +50,8 @@ def interruptible(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def deliver() -> None:
     """Runs the handlers of the signals that were held back. They may raise."""
     while _held and threading.current_thread() is threading.main_thread():
-        _held.popitem()[1][1]()
+        number, (_, handler) = _held.popitem()
+        _run_handler(number, handler)
 
 
 @shielded
@@ -54,15 +60,21 @@ def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if threading.current_thread() is not threading.main_thread():
         return function(*args, **kwargs)
     ours: dict[int, _DeferringHandler] = {}
+    their_hook = sys.unraisablehook
+    our_hook = partial(_hold_if_dropped, their_hook)
     try:
         for number in _SIGNALS:
             handler = signal.getsignal(number)
             if callable(handler) and not isinstance(handler, _DeferringHandler):
                 ours[number] = _DeferringHandler(handler)
                 signal.signal(number, ours[number])
+        if ours:
+            sys.unraisablehook = our_hook
         return function(*args, **kwargs)
     finally:
         try:
+            if sys.unraisablehook is our_hook:
+                sys.unraisablehook = their_hook
             for number, wrapper in reversed(ours.items()):
                 current: object = signal.getsignal(number)
                 if current is wrapper:  # Unless the user's code has set another.
@@ -83,7 +95,26 @@ class _DeferringHandler:
             _held[number] = since, partial(self.original, number, frame)
         else:
             _held.pop(number, None)
-            self.original(number, frame)
+            _run_handler(number, partial(self.original, number, frame))
+
+
+def _run_handler(number: int, handler: Callable[[], Any]) -> None:
+    """Runs a signal's handler. This frame in a traceback tells which signal an exception is for."""
+    handler()
+
+
+@shielded
+def _hold_if_dropped(their_hook: Callable[..., Any], dropped: "sys.UnraisableHookArgs") -> None:
+    """Holds an exception that Python has dropped, if a signal's handler raised it."""
+    for frame, _ in traceback.walk_tb(dropped.exc_traceback):
+        if frame.f_code is _run_handler.__code__ and dropped.exc_value is not None:
+            _held[frame.f_locals["number"]] = time.monotonic(), partial(_raise, dropped.exc_value)
+            return
+    their_hook(dropped)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error.with_traceback(None)
 
 
 def _is_shielded(frame: FrameType | None) -> bool:
@@ -102,6 +133,6 @@ def _is_shielded(frame: FrameType | None) -> bool:
 
 
 def _is_finalizer(frame: FrameType) -> bool:
-    """Detects a finalizer, in which Python would print an exception and go on."""
+    """Detects a finalizer, which an exception would leave with its clean-up half done."""
     module = frame.f_globals.get("__name__")
     return frame.f_code.co_name == "__del__" or module in ("weakref", "_weakrefset")

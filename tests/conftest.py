@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 from functools import partial
 
 import psutil
@@ -115,6 +116,14 @@ def in_process():
     """Two workers in this process, with no Redis. It serves tests of ops and of recording."""
     with InProcessCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts a background job with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -1,14 +1,18 @@
 """Ctrl-C at any moment of a call gives KeyboardInterrupt, and leaves PyTorch as it was."""
 
+import gc
 import signal
 import sys
 import time
+import weakref
 
 import pytest
 import torch
 
 import add_package as ap
-from support import Net, conv, python, randn
+from add_package.execution.dispatch import Dispatcher
+from faults import before
+from support import Net, check, conv, python, randn
 
 SCRIPT = """
     import gc, random, signal, sys
@@ -71,18 +75,14 @@ def test_two_hundred_interrupts_in_calls_with_new_shapes_leave_no_trace(cluster)
     assert (process.returncode, output.split()) == (0, ["200", "1.0"])
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A shell starts a background job with that signal ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
+def press_ctrl_c(*_):
+    signal.raise_signal(signal.SIGINT)
 
 
 def test_the_users_own_code_is_interrupted_at_once(in_process, ctrl_c_raises):
     def forward(self, x):
         y = self.a(x)
-        signal.raise_signal(signal.SIGINT)
+        press_ctrl_c()
         time.sleep(600)
         return y
 
@@ -104,7 +104,93 @@ def test_explain_restores_the_whole_model_before_it_is_interrupted(
     in_process, ctrl_c_raises, monkeypatch
 ):
     model = Net(lambda self, x: setattr(self, "calls", 1) or self.a(x), a=conv(), calls=0)
-    monkeypatch.setattr("numpy.random.set_state", lambda state: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("numpy.random.set_state", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         ap.explain(ap.distribute(model, in_process, split="batch"), randn(2, 3, 4, 4))
     assert model.calls == 0
+
+
+def in_a_gc_callback():
+    gc.callbacks.append(lambda phase, info: phase == "stop" and press_ctrl_c())
+    try:
+        gc.collect(0)
+    finally:
+        gc.callbacks.pop()
+
+
+def in_a_weakref_callback():
+    reference = weakref.ref(referent := set(), press_ctrl_c)
+    del referent
+    assert reference() is None
+
+
+def in_a_generator_that_is_dropped():
+    def generate():
+        try:
+            yield
+        finally:
+            press_ctrl_c()
+
+    next(generate())
+
+
+def in_a_finalizer():
+    class Resource:
+        def __del__(self):
+            press_ctrl_c()
+            torch.zeros(1)  # An op is where a held signal is delivered.
+
+    Resource()
+
+
+WHERE_PYTHON_DROPS_EXCEPTIONS = pytest.mark.parametrize(
+    "press",
+    [in_a_gc_callback, in_a_weakref_callback, in_a_generator_that_is_dropped, in_a_finalizer],
+)
+
+
+@WHERE_PYTHON_DROPS_EXCEPTIONS
+def test_ctrl_c_in_a_callback_ends_forward_at_its_next_op(in_process, ctrl_c_raises, press):
+    def forward(self, x):
+        press()
+        self.a(x)
+        pytest.fail("Ctrl-C was lost.")
+
+    hook = sys.unraisablehook
+    with pytest.raises(KeyboardInterrupt):
+        ap.distribute(Net(forward, a=conv()), in_process, split="batch")(randn(2, 3, 4, 4))
+    assert sys.unraisablehook is hook
+
+
+@WHERE_PYTHON_DROPS_EXCEPTIONS
+def test_ctrl_c_in_a_callback_ends_the_wait_for_tiles(
+    in_process, ctrl_c_raises, monkeypatch, press
+):
+    answers, receive = [], Dispatcher.receive
+
+    def counted(dispatcher):
+        for answer in receive(dispatcher):
+            answers.append(answer)
+            yield answer
+
+    monkeypatch.setattr(Dispatcher, "receive", counted)
+    before(monkeypatch, Dispatcher, "receive", press)
+    with pytest.raises(KeyboardInterrupt):
+        ap.distribute(conv(), in_process, split="batch", tile=1)(randn(4, 3, 4, 4))
+    assert answers == []
+    check(conv(), in_process, randn(4, 3, 4, 4), split="batch")
+
+
+def test_a_finalizers_own_error_is_still_only_reported(in_process, ctrl_c_raises, monkeypatch):
+    class Resource:
+        def __del__(self):
+            raise ValueError
+
+    def forward(self, x):
+        Resource()
+        return self.a(x)
+
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: reported.append(dropped.exc_type))
+    ap.distribute(Net(forward, a=conv()), in_process, split="batch")(randn(2, 3, 4, 4))
+    assert reported == [ValueError]

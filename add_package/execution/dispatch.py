@@ -10,6 +10,7 @@ from typing import NamedTuple
 from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import Error
+from add_package.interrupts import deliver
 from add_package.reporting.last_run import LastRun
 
 # The most jobs, and bytes of their inputs and results, that are in flight. More would not keep any
@@ -60,6 +61,7 @@ class Dispatcher:
 
     def receive(self) -> Iterator[Answer]:
         """Yields the next answer, if one comes within a moment. A job's error is raised here."""
+        deliver()  # A Ctrl-C that came during a finalizer must not wait until the pass is over.
         try:
             submission, outcome = self._completions.get(timeout=_WAIT_SECONDS)
         except queue.Empty:

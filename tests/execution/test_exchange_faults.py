@@ -146,9 +146,9 @@ def test_a_lost_border_is_noticed(monkeypatch, pinned, lost):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="a signal to one thread is POSIX")
-def test_ctrl_c_during_an_exchange_leaves_the_cluster_usable(cluster, request, monkeypatch, pinned):
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, earlier))
+def test_ctrl_c_during_an_exchange_leaves_the_cluster_usable(
+    cluster, ctrl_c_raises, monkeypatch, pinned
+):
     main = threading.main_thread().ident
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         at(patch, cluster, "during", False, lambda _: signal.pthread_kill(main, signal.SIGINT))

@@ -188,10 +188,7 @@ def test_a_job_that_takes_down_every_worker_fails_with_the_cause(cluster, monkey
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a signal to one thread is POSIX")
-def test_ctrl_c_cancels_the_run_and_leaves_the_cluster_usable(cluster, request, monkeypatch):
-    # A job in the background starts with SIGINT ignored.
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, earlier))
+def test_ctrl_c_cancels_the_run_and_leaves_the_cluster_usable(cluster, ctrl_c_raises, monkeypatch):
     main, server = threading.main_thread().ident, client(cluster._address)
     pids, (model, x) = [worker.pid for worker in cluster.workers()], slow_work()
 

@@ -182,16 +182,14 @@ def test_a_replica_that_diverges_is_reported_and_never_merged(cluster, spread, c
     assert accuracy(model) > 0.85
 
 
-def test_after_ctrl_c_the_model_holds_what_was_merged(cluster, spread, after_batches):
+def test_after_ctrl_c_the_model_holds_what_was_merged(
+    cluster, spread, after_batches, ctrl_c_raises
+):
     model, batches = cnn(), loader(training_fixtures.patterns(4096))
     optimizer = sgd(model)
     after_batches(150, lambda: signal.raise_signal(signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster)
     merged = sum(batches for _, batches in spread)
     assert model[1].num_batches_tracked == 3 + merged < 512
     images, labels = training_fixtures.patterns().tensors
