@@ -57,6 +57,8 @@ class TelemetryReport:
     time: float
     # Whether probes have ended, or are all that is out.
     is_measuring: bool = False
+    # The seconds since the tile map changed. The first report to a dashboard may have an old one.
+    tile_map_age: float = 0.0
 
 
 class TelemetryCollector:
@@ -117,6 +119,7 @@ class TelemetryCollector:
             self._changed_tile_map(),
             now + self._server_offset,
             "probe" in self._done or {submission.job.kind for submission in sent} == {"probe"},
+            now - self.tile_map.changed_at if self.tile_map else 0.0,
         )
         record = seal(self._key, "telemetry", self._master, report)
         self._clear()

@@ -1,6 +1,7 @@
 """Records which worker did which tile of one phase, for a dashboard's tile map."""
 
 import math
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,11 @@ class TileMap:
     columns: int | None
     # The name of the worker that did each tile.
     done: dict[Hashable, str] = field(default_factory=dict)
+    # When the phase began or its latest tile was done, by `perf_counter`.
+    changed_at: float = field(default_factory=time.perf_counter)
+
+    def note_done(self, tile: Hashable, worker_name: str) -> None:
+        self.changed_at, self.done[tile] = time.perf_counter(), worker_name
 
     def as_report(self) -> dict[str, Any]:
         """Returns the grid as a report carries it. A cell has a worker's name once it is done."""

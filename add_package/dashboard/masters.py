@@ -54,9 +54,9 @@ class MasterTracker:
         self._errors = dict(list(self._errors.items())[-_MAX_ERRORS:])
         if self._shown:
             self._shown = self._unshown.pop(self._shown.master, self._shown)
-        is_fresh = self._shown and self._shown.time > self._time - _TILE_MAP_SECONDS
+        is_fresh = self._shown and _changed_at(self._shown) > self._time - _TILE_MAP_SECONDS
         if self._unshown and not is_fresh:
-            self._shown = max(self._unshown.values(), key=lambda report: report.time)
+            self._shown = max(filter(None, [*self._unshown.values(), self._shown]), key=_changed_at)
             self._unshown.clear()
 
     def _add_report(self, report: TelemetryReport) -> None:
@@ -104,8 +104,13 @@ class MasterTracker:
             **self._shown.tile_map,
             "program": self._shown.program,
             "has_left": self._shown.master not in self._holders,
-            "minutes_ago": self._minutes_since(self._shown.time),
+            "minutes_ago": self._minutes_since(_changed_at(self._shown)),
         }
 
     def _minutes_since(self, time: float) -> int:
         return max(int(self._time - time) // 60, 0)
+
+
+def _changed_at(report: TelemetryReport) -> float:
+    """Returns when the report's tile map last changed, on the server's clock."""
+    return report.time - report.tile_map_age

@@ -135,7 +135,7 @@ class StageRunner:
         """Enters a finished job in the report, the lineage and the timings."""
         worker, phases = reply.worker_id, len(self._program.schedule)
         self._done += 1
-        self._tile_map.done[tile] = reply.worker_name
+        self._tile_map.note_done(tile, reply.worker_name)
         self._feedback.count_job(reply, reply.compute_seconds)
         if reply.result.replayed:
             self._feedback.is_disturbed, holder = True, self._lineage.holders.get(tile)

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
@@ -352,6 +353,21 @@ def report(master, unanswered=0, done=(), tile_map=None, is_measuring=False):
     return TelemetryReport(
         master, master, unanswered, dict(done), {}, {}, {}, [], tile_map, 0, is_measuring
     )
+
+
+@pytest.mark.parametrize("order", [["new old"], ["new", "old"], ["old", "new"]], ids=str)
+def test_an_idle_programs_old_tile_map_does_not_displace_a_newer_one(order):
+    reports = {
+        "new": replace(report("new", tile_map={"title": "new"}), time=600),
+        "old": replace(report("old", tile_map={"title": "old"}), time=601, tile_map_age=300),
+    }
+    masters = MasterTracker()
+    for names in [*order, ""]:
+        arrived = [reports[name] for name in names.split()]
+        masters.update(ClusterSnapshot(602 if names else 610, [], [], {}, arrived))
+        shown = masters.tile_map()
+        assert shown["minutes_ago"] == {"new": 0, "old": 5}[shown["title"]]
+    assert shown["title"] == "new"
 
 
 def test_the_time_since_the_last_probe_is_known():

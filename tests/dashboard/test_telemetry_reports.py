@@ -49,6 +49,13 @@ def test_probes_are_reported_while_they_are_out_and_when_they_end(telemetry, pro
     assert not next_report(telemetry).is_measuring
 
 
+def test_a_report_tells_how_long_ago_its_tile_map_changed(telemetry):
+    telemetry.tile_map = TileMap("", range(2), None, changed_at=time.perf_counter() - 600)
+    assert next_report(telemetry).tile_map_age >= 600
+    telemetry.tile_map.note_done(0, "w")
+    assert next_report(telemetry).tile_map_age < 600
+
+
 def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():
     small = TileMap(
         "", [(row, column) for row in range(2) for column in range(3)], 3, {(1, 0): "a"}

@@ -208,7 +208,7 @@ class BandRunner:
         yield BandOutput(reply.worker_name, parcels, sums if None in band.lacking else {})
         if is_last_word:
             band.lacking.discard(None)
-            self._tile_map.done[band.number] = reply.worker_name
+            self._tile_map.note_done(band.number, reply.worker_name)
         band.is_running = not result.is_done
 
     def _call_finished_bands(self) -> None:
