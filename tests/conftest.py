@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import zlib
 from functools import partial
 
 import psutil
@@ -50,6 +51,13 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("ADD_PACKAGE_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("ADD_PACKAGE_URL", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def unseen_weights(request, isolated):
+    """For a test that counts a first call's bytes. With the usual seed, Redis or the workers may
+    still hold equal weights of an earlier test, and they would not travel."""
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture(autouse=True)

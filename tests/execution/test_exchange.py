@@ -75,7 +75,7 @@ def test_a_slower_link_makes_exchanges_rarer(in_process, pin_plan):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-def test_explain_gives_the_bytes_in_each_direction(cluster, pinned, is_training):
+def test_explain_gives_the_bytes_in_each_direction(cluster, pinned, unseen_weights, is_training):
     model, x = deep_net(12, 16), randn(1, 3, 300, 200).requires_grad_(is_training)
     fast = ap.distribute(model, cluster, split="space")
     with torch.set_grad_enabled(is_training), exchanging(ends=None):

@@ -111,7 +111,7 @@ def test_inference_shortcuts_change_only_rounding(cluster, split):
 @pytest.mark.parametrize(
     ("build", "shape"), [(denoiser, (1, 3, 384, 384)), (resnet18, (8, 3, 128, 128))]
 )
-def test_a_second_call_sends_no_weights(cluster, dealt, build, shape):
+def test_a_second_call_sends_no_weights(cluster, dealt, unseen_weights, build, shape):
     model, x = build().eval(), torch.randn(shape)
     weights = sum(p.nbytes for p in model.parameters() if p.dim() > 1)
     fast = ap.distribute(model, cluster, split="batch" if len(x) > 1 else "space")
