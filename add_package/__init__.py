@@ -13,12 +13,16 @@ from add_package.errors import Error, NoWorkers, WorkerLost
 if TYPE_CHECKING:
     from add_package.api.explain import explain
     from add_package.api.infer_into import infer_into
+    from add_package.api.share import share
     from add_package.api.verify import verify
     from add_package.api.wrapper import distribute
     from add_package.cluster.client import Cluster
     from add_package.cluster.connect import connect, local
+    from add_package.prediction.predict import predict
     from add_package.tasks.context import device
+    from add_package.training.keras_fit import keras_fit
     from add_package.training.train_epoch import train_epoch
+    from add_package.training.train_steps import train_steps
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,8 +35,12 @@ __all__ = [
     "distribute",
     "explain",
     "infer_into",
+    "keras_fit",
     "local",
+    "predict",
+    "share",
     "train_epoch",
+    "train_steps",
     "verify",
 ]
 
@@ -47,6 +55,10 @@ _MODULE_OF = {
     "infer_into": "api.infer_into",
     "verify": "api.verify",
     "train_epoch": "training.train_epoch",
+    "train_steps": "training.train_steps",
+    "keras_fit": "training.keras_fit",
+    "predict": "prediction.predict",
+    "share": "api.share",
 }
 
 joblib_hook.install()

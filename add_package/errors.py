@@ -15,6 +15,10 @@ class BadType(Error, TypeError):
     """An argument of ours has the wrong type."""
 
 
+class MissingPath(Error, FileNotFoundError):
+    """A path that was given to `share` does not exist."""
+
+
 class Malformed(Error):
     """Bytes from outside are not what they claim to be: damaged, forged, or of another version."""
 

@@ -10,6 +10,7 @@ import json
 import math
 import mmap
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,7 +26,7 @@ from typing import IO, Any
 import platformdirs
 import psutil
 
-from add_package.errors import Error
+from add_package.errors import BadOption, Error
 
 DELETES_OPEN_FILES = sys.platform != "win32"
 _PR_SET_PDEATHSIG = 1
@@ -48,6 +49,20 @@ def center_folder() -> Path:
 def worker_home() -> Path:
     """Returns the folder in which a host keeps what the center has sent it."""
     return Path(os.environ.get("ADD_PACKAGE_WORKER_HOME") or home())
+
+
+def worker_homes() -> list[Path]:
+    """Returns the folders that this computer has had as a host: by `worker`, and by `up`."""
+    chosen = os.environ.get("ADD_PACKAGE_WORKER_HOME")
+    return [Path(chosen)] if chosen else [home(), Path.home() / ".add-package"]
+
+
+def bytes_from_environment(name: str, default: str) -> int:
+    """Returns the size in an environment variable, such as 2GB."""
+    text = os.environ.get(name) or default
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*) *([kmgt])i?b?\s*", text.lower())):
+        raise BadOption(f"{name} is {text!r}. Set it to a size, such as 2GB or 500MB.")
+    return max(int(float(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1)), 1)
 
 
 def working_folder() -> str:

@@ -50,7 +50,7 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[], object]]] = {
     "distribute": ("_buffers", torch.nn.Module),
     # With a generator of its own, because making an iterator draws a number.
     "train_epoch": (
-        "_sampler_iter",
+        "_index_sampler",
         lambda: iter(DataLoader(Subset(Dataset(), []), generator=torch.Generator())),
     ),
 }
@@ -218,9 +218,31 @@ def enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
     optimizer._patch_step_function()
 
 
-def remaining_indices(batches: Iterator[Any]) -> list[Any]:
-    """Takes from a DataLoader's iterator the indices that it has not begun to load."""
-    return list(batches._sampler_iter)  # type: ignore[attr-defined]
+def iterate_with(loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+    """Returns `iter(loader)` for one epoch, which takes its indices from another sampler."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    own = {name: vars(loader)[name], "in_order": loader.in_order}
+    if (kept := loader._iterator) is not None:
+        kept._index_sampler = sampler
+    vars(loader).update({name: sampler, "in_order": True})
+    try:
+        return iter(loader)
+    finally:
+        vars(loader).update(own)
+        if (kept := loader._iterator) is not None:
+            kept._index_sampler = own[name]
+
+
+def has_persistent_iterator(loader: DataLoader[Any]) -> bool:
+    """Says whether a loader has processes that serve one epoch after another."""
+    return loader._iterator is not None
+
+
+def is_compiled(item: Any) -> bool:
+    """Says whether a function or a module comes from `torch.compile` or `Module.compile`."""
+    attributes = getattr(item, "__dict__", {})
+    names = "_torchdynamo_orig_callable", "_compiled_call_impl", "dynamo_ctx"
+    return callable(item) and any(attributes.get(name) is not None for name in names)
 
 
 def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:

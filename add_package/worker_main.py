@@ -66,9 +66,13 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     # The imports are here so that a missing or broken torch is reported to the supervisor.
     import torch
 
+    from add_package.data.folders.job_files import Mirrors
     from add_package.execution.exchange.band_handler import BandHandler
     from add_package.execution.tile_handler import TileHandler
-    from add_package.storage.disk_cache import DiskCache
+    from add_package.prediction.predict_handler import PredictHandler
+    from add_package.replication.resources import WorkerResources
+    from add_package.storage.disk_cache import DiskCache, configured_limit
+    from add_package.storage.folder_cache import FolderCache
     from add_package.storage.host_cache import HostCache
     from add_package.tasks.task_handler import TaskHandler
     from add_package.training.replica.round_handler import RoundHandler
@@ -94,18 +98,17 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     sharers = sum(other.device == assignment.device for other in assignments)
     memory = min(device.memory() // sharers, configured_memory())
     host_cache = HostCache(folder, has_several_workers=len(assignments) > 1)
-    tasks, context.workers_device = TaskHandler(name), device.torch
-    # The center has the data anyway, and so keeps it no longer than its workers run.
-    is_at_center = settings["is_at_center"]
-    data_folder = folder if is_at_center else system.worker_home()
-    disk_cache = DiskCache(data_folder, is_temporary=is_at_center)
+    configured_limit()  # A wrong value stops the start, and not some later job.
+    caches = Path(settings["cache_folder"])
+    disk_cache = DiskCache(caches, is_temporary=settings["is_at_center"])
+    tasks, context.workers_device = TaskHandler(name, Mirrors(FolderCache(caches))), device.torch
     loading = folder / "loading" / f"{settings['index']}{'r' * settings['is_relief']}"
     shutil.rmtree(loading, ignore_errors=True)  # This worker's last process left that there.
-    rounds = RoundHandler(worker_id, device.torch, disk_cache, tasks, loading, status_page.waiting)
+    host = WorkerResources(worker_id, device.torch, disk_cache, tasks, loading, status_page.waiting)
     address, tiles = Address.of_cluster(settings["url"]), TileHandler(device, memory)
     borders = BorderQueue(address, worker_id)
     bands = BandHandler(worker_id, device, memory, tiles.programs, borders, loading)
-    handlers = tiles, bands, tasks, rounds, ProbeHandler(device)
+    handlers = tiles, bands, tasks, RoundHandler(host), PredictHandler(host), ProbeHandler(device)
 
     lanes = lanes_served(PYTHON, assignment.device, settings["is_relief"])
     inward, outward = (

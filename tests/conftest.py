@@ -1,9 +1,12 @@
 import contextlib
 import gc
 import os
+import runpy
 import signal
+import weakref
 import zlib
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,14 +15,22 @@ from hypothesis import HealthCheck, settings
 
 import add_package as ap
 from add_package import system
+from add_package.data.folders import shares
 from add_package.planning.profiler import Profiler, profiled_by
+from add_package.prediction import predict_policy, sessions
 from add_package.training.coordinator.training_policy import decided_by
 from center_fixture import Center
-from eager_policy import EagerPolicy, on_each_round
+from eager_policy import EagerPolicy, EagerPredicting, on_each_round
 from exchange_fixtures import recomputing
 from fixed_profiler import FixedProfiler
 from in_process_cluster import InProcessCluster
 from support import OwnRedis, wait_for_workers, wait_until
+
+VISION_SITE = Path(__file__).parents[1] / "benchmarks" / "vision_site"
+runpy.run_path(str(VISION_SITE / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(VISION_SITE), os.getenv("PYTHONPATH")])
+)
 
 # Seeded and quick. For a wider search: EXAMPLES=2000 pytest tests/tiling/test_properties.py
 settings.register_profile(
@@ -50,6 +61,7 @@ def isolated(monkeypatch, tmp_path):
     assert gc.isenabled()  # See quick_start.py.
     monkeypatch.setenv("ADD_PACKAGE_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("ADD_PACKAGE_URL", raising=False)
+    monkeypatch.setattr(shares, "_shares", {})
     torch.manual_seed(0)
 
 
@@ -175,15 +187,23 @@ def master(cluster):
 
 @pytest.fixture
 def policy():
-    """The `EagerPolicy` that `train_epoch` follows. A test may set its thresholds."""
+    """The `EagerPolicy` that training follows. A test may set its thresholds."""
     with decided_by(policy := EagerPolicy()):
         yield policy
 
 
 @pytest.fixture
 def spread(policy, pinned, caplog):
-    """`train_epoch` uses the workers. This lists each merged round's worker and batches."""
+    """Training uses the workers. This lists each merged round's worker and batches."""
     rounds = []
     caplog.set_level("INFO", "add_package.training.rounds")  # `caplog` leaves the rounds out.
     with on_each_round(lambda worker, batches, loss: rounds.append((worker, batches))):
         yield rounds
+
+
+@pytest.fixture
+def predicting(pinned, monkeypatch):
+    """`predict` uses the workers, and has learnt nothing from an earlier test."""
+    monkeypatch.setattr(sessions, "_sessions", weakref.WeakKeyDictionary())
+    with predict_policy.decided_by(policy := EagerPredicting()):
+        yield policy

@@ -1,10 +1,11 @@
-"""Makes `train_epoch` use the workers, and shows what they did. See the fixture `spread`."""
+"""Makes training and `predict` use the workers. See the fixtures `spread` and `predicting`."""
 
 import contextlib
 import logging
 import math
 
-from add_package.training import train_epoch
+from add_package.prediction.predict_policy import PredictPolicy
+from add_package.training import epoch
 from add_package.training.coordinator.metrics import round_log
 from add_package.training.coordinator.training_policy import TrainingPolicy
 
@@ -13,13 +14,14 @@ class EagerPolicy(TrainingPolicy):
     """Uses every worker, however small the work, and waits for one that is slow to start."""
 
     shortest_epoch_seconds = timing_seconds = min_speedup = 0
-    grace_seconds = math.inf
+    grace_seconds = hopeless_slowdown = math.inf
+    trains_while_starting = False
 
     def can_keep_up(self, worker, workers, load, batch):
         return True
 
     def may_train(self, replica, group):
-        are_there = all(other.blocks is not None for other in group)
+        are_there = all(other.blocks is not None and other.has_first_files for other in group)
         return are_there and super().may_train(replica, group)
 
 
@@ -39,4 +41,11 @@ def on_each_round(listener):
 
 def replication_of(model):
     """Returns what `train_epoch` keeps for a model: its replica `group`, and its `planner`."""
-    return train_epoch._states[model].replication
+    return epoch._states[model].replication
+
+
+class EagerPredicting(PredictPolicy):
+    """Leaves every batch but the first to the workers, however small the work."""
+
+    shortest_pass_seconds, master_computes = 0, False
+    max_time_share = grace_seconds = math.inf

@@ -36,7 +36,7 @@ class FixedProfiler(Profiler):
             return profiles
         return [p._replace(flops=self._workers[int(p.name[-1])]) for p in profiles]
 
-    def probe(self):
+    def probe(self, again=False):
         pass
 
     def note(self, timings):

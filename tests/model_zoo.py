@@ -34,18 +34,6 @@ def library(name):
         pytest.skip(f"{top} needs TorchScript, which torch {torch.__version__} lacks")
 
 
-class VisionFirst:
-    """Imports torchvision as `vision` does, here and wherever it is unpickled, for the sake of a
-    library that comes after it in the pickle."""
-
-    def __init__(self):
-        if importlib.util.find_spec("torchvision"):
-            vision()
-
-    def __reduce__(self):
-        return VisionFirst, ()
-
-
 def block(before, after):
     return nn.Sequential(
         *(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(inplace=True)),

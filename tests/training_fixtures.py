@@ -1,6 +1,7 @@
 """Data sets and models for the tests of train_epoch. They travel as this module's source."""
 
 import copy
+import functools
 import os
 import random
 import time
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import task_fixtures
+from add_package.training.delta_compression import add_to
 
 
 def patterns(count=512, size=8):
@@ -43,6 +45,11 @@ def accuracy(model, data=None):
     images, labels = (data or patterns()).tensors
     guesses = copy.deepcopy(model).eval().to("cpu", images.dtype)(images).argmax(1)
     return (guesses == labels).float().mean().item()
+
+
+def decompress(delta, like):
+    add_to(delta, (vector := torch.zeros_like(like), 1.0))
+    return vector
 
 
 def plain_epoch(model, batches, loss_fn, optimizer, scheduler=None):
@@ -235,7 +242,7 @@ class Cloning(Wrapping):
 
 
 class ThroughGlobal(Wrapping):
-    """A worker imports this module anew, and so has another network under that name."""
+    """A worker imports this module anew, and is sent the network under that name."""
 
     def __init__(self):
         global NETWORK
@@ -244,6 +251,23 @@ class ThroughGlobal(Wrapping):
 
     def forward(self, x):
         return NETWORK(x)
+
+
+@functools.cache
+def cached_network():
+    return cnn()
+
+
+class ThroughCache(Wrapping):
+    """A worker's cache is its own, and so holds another network."""
+
+    def __init__(self):
+        super().__init__()
+        cached_network.cache_clear()
+        self.net = cached_network()
+
+    def forward(self, x):
+        return cached_network()(x)
 
 
 with torch.random.fork_rng(devices=[]):

@@ -7,7 +7,7 @@ import torch
 
 from add_package.api.explain_traffic import traffic_lines
 from add_package.api.model_state import state_restored, with_fresh_tensors
-from add_package.api.wrapper import Distributed
+from add_package.api.wrapper import Distributed, takes_in_place_models
 from add_package.errors import BadType
 from add_package.execution.context import Context
 from add_package.execution.evaluation import device_of, note_where, request_for
@@ -37,6 +37,7 @@ class Explanation(str):
         return str(self)
 
 
+@takes_in_place_models
 def explain(fast: Distributed, /, *args: Any, **kwargs: Any) -> Explanation:
     """Says what `fast(*args, **kwargs)` would do, how long it would take, and what limits it.
 

@@ -14,7 +14,7 @@ from add_package.api.arrays.read_cache import cached_reads
 from add_package.api.arrays.rehearsal import Rehearsal, can_rehearse
 from add_package.api.arrays.views import OutView, SourceView
 from add_package.api.distribution import Distribution
-from add_package.api.wrapper import Distributed
+from add_package.api.wrapper import Distributed, takes_in_place_models
 from add_package.errors import BadOption, BadType, Error
 from add_package.recording.scope import active_recorder
 from add_package.tiling.graph import INPUT, Node
@@ -22,6 +22,7 @@ from add_package.tiling.graph import INPUT, Node
 log = logging.getLogger(__name__)
 
 
+@takes_in_place_models
 def infer_into(fast: Distributed, source: Any, out: Any, *, axes: str | None = None) -> None:
     """Computes `out[...] = fast(source)` without gradients, reading and writing tile by tile.
 

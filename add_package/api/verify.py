@@ -14,7 +14,7 @@ from add_package import torch_compat
 from add_package.api.comparison import Comparison
 from add_package.api.local_cache import LocalCache
 from add_package.api.model_state import state_restored, with_fresh_tensors
-from add_package.api.wrapper import Distributed
+from add_package.api.wrapper import Distributed, takes_in_place_models
 from add_package.errors import BadType, Error
 from add_package.recording.containers import named_tensors
 from add_package.tiling.capture import CAPTURES
@@ -67,6 +67,7 @@ class _CallTensors(NamedTuple):
         return self.outputs | self.buffers | self.gradients
 
 
+@takes_in_place_models
 def verify(fast: Distributed, /, *args: Any, **kwargs: Any) -> Verification:
     """Calls `fast` and its plain model with these arguments, forward and backward.
 

@@ -6,16 +6,20 @@ import importlib
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from add_package.api import in_place
+from add_package.api.backends import refuse_other_backends
 from add_package.api.distribution import Distribution
 from add_package.cluster.connect import default_cluster
 from add_package.errors import BadType, Error, kind_of
 from add_package.planning.options import Options, check_options
 from add_package.reporting.last_run import LastRun
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _PICKLE_VERSION = 1
 
@@ -28,7 +32,8 @@ def distribute(
     tile: int | tuple[int, ...] | None = None,
     norm: str = "exact",
     wire: torch.dtype | None = None,
-) -> "Distributed":
+    inplace: bool = False,
+) -> Any:
     """Returns a module that acts as `model`, with its convolutions computed by the workers.
 
     It shares the model's parameters and buffers, so gradients and optimizers work as before, and
@@ -41,7 +46,10 @@ def distribute(
         tile: The largest tile along an explicit split, in samples, input pixels or channels.
         norm: "tile" gives BatchNorm the statistics of groups of `tile` samples (default 16).
         wire: torch.float16 or torch.bfloat16 halves the traffic of activations, and rounds them.
+        inplace: Distribute the calls of `model` itself, and return it. That suits a trainer which
+            checks the model's class, as Lightning's and Hugging Face's do.
     """
+    refuse_other_backends(model)
     if not isinstance(model, nn.Module):
         raise BadType(f"distribute takes a torch.nn.Module, and got {kind_of(model)}.")
     if hasattr(cluster, "get_executor"):  # Dask's Client
@@ -54,11 +62,36 @@ def distribute(
     if cluster is None and options.split != "none":
         default_cluster()  # Now, so that a cluster that cannot start is an error of this call.
     plain = model._add_package.model if isinstance(model, Distributed) else model
+    if inplace:
+        return in_place.install(plain, options, cluster)
     return _wrap(plain, options, cluster)
 
 
+def unwrap(model: Any, cluster: Executor | None) -> tuple[Any, Executor | None]:
+    """Returns the model within a wrapper, and the wrapper's cluster unless another is given."""
+    own = model._add_package if isinstance(model, Distributed) else in_place.distribution_of(model)
+    return (own.model, cluster or own.cluster) if own else (model, cluster)
+
+
+def takes_in_place_models(function: _F) -> _F:
+    """Lets a function that takes a wrapper first take a model that is distributed in place."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not (args and (distribution := in_place.distribution_of(args[0]))):
+            return function(*args, **kwargs)
+        with in_place.suspended(args[0]):
+            return function(_wrapper_of(distribution), *args[1:], **kwargs)
+
+    return cast(_F, call)
+
+
 def _wrap(model: nn.Module, options: Options, cluster: Executor | None) -> "Distributed":
-    return _wrapper_class(cast(type, type(model)))(Distribution(model, options, cluster))
+    return _wrapper_of(Distribution(model, options, cluster))
+
+
+def _wrapper_of(distribution: Distribution) -> "Distributed":
+    return _wrapper_class(cast(type, type(distribution.model)))(distribution)
 
 
 class Distributed(nn.Module):

@@ -107,7 +107,7 @@ class BlobStore:
             submission.bytes_sent += len(chunk)
             return "RPUSH", key, chunk
 
-        for digest, index in wanted:
+        for digest, index in (chunk for chunk in wanted if chunk[0] in blobs):
             self._outbox.add(partial(reply, digest, index), CHUNK_BYTES, repeatable=False)
 
     def evict(self, *, republish: bool = False) -> None:

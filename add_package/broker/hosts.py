@@ -10,7 +10,7 @@ from add_package.broker import roster
 from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import EXPIRY_MS, PROTOCOL
 from add_package.errors import Malformed
-from add_package.wire.signing import seal, unseal
+from add_package.wire.signing import new_id, seal, unseal
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Host:
     errors: Sequence[str] = ()
     # How many seconds ago each of those was logged.
     error_ages: Sequence[float] = ()
+    # The size of its lasting caches, and the id of the last request to empty them that it obeyed.
+    cache_bytes: int = 0
+    cleared: str = ""
 
 
 class HeartbeatReply(NamedTuple):
@@ -44,6 +47,8 @@ class HeartbeatReply(NamedTuple):
 
     must_stop: bool
     is_center_alive: bool
+    # The id of a request to empty its caches, or "".
+    clearing: str
 
 
 def join(connection: RedisConnection, host: Host) -> str:
@@ -70,10 +75,17 @@ def heartbeat(
     key = connection.address.key
     record = "" if leaving else seal(key, "host", host.id, host)
     is_center = int(host.link == "local" and not leaving)
-    stop, center = connection.run("host_heartbeat", host.id, host.name, record, is_center, *log)
+    reply = connection.run("host_heartbeat", host.id, host.name, record, is_center, *log)
+    stop, center, clear = reply
+    must_stop = _subject(key, "stop", stop) == host.id
+    return HeartbeatReply(must_stop, bool(center), _subject(key, "clear", clear))
+
+
+def _subject(key: bytes, context: str, request: bytes) -> str:
+    """Returns the subject of a signed request, or "" if there is none."""
     with contextlib.suppress(Malformed):
-        return HeartbeatReply(bool(stop) and unseal(key, "stop", stop)[0] == host.id, bool(center))
-    return HeartbeatReply(False, bool(center))
+        return unseal(key, context, request)[0] if request else ""
+    return ""
 
 
 def read(connection: RedisConnection) -> list[Host]:
@@ -87,6 +99,14 @@ def request_stop(connection: RedisConnection, ids: Iterable[str]) -> None:
     for host in ids:
         request = seal(connection.address.key, "stop", host, {})
         connection.call("SET", connection.keys("stop", host=host), request, "PX", EXPIRY_MS)
+
+
+def request_clearing(connection: RedisConnection, ids: Iterable[str]) -> str:
+    """Asks these hosts to empty their caches, and returns the id of that request."""
+    request = seal(connection.address.key, "clear", request_id := new_id(), {})
+    for host in ids:
+        connection.call("SET", connection.keys("clear", host=host), request, "PX", EXPIRY_MS)
+    return request_id
 
 
 def has_stopped(connection: RedisConnection, host_id: str) -> bool:

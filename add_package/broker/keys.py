@@ -1,7 +1,7 @@
 """Names every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raise this whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 5
+PROTOCOL = 6
 # A worker or a master that was silent for this long is gone, and its leases or jobs do not count.
 # Less would take a busy computer or a Wi-Fi hiccup for dead. More would hold up a dead one's jobs.
 LEASE_MS = 10_000
@@ -24,6 +24,8 @@ KEYS = {
     "center": "center",
     # String: a signed request for a host's supervisor to stop.
     "stop": "stop:{host}",
+    # String: a signed request for a host's supervisor to empty its cache.
+    "clear": "clear:{host}",
     # List: a host's latest log lines, by its name.
     "log": "log:{name}",
     # String: this package as a zip file, for invited hosts. They check it against a hash.
@@ -58,7 +60,7 @@ KEYS = {
     "live": "master:{master}:live",
     # List: results and their parts, requests for chunks, and the master's own audit marks.
     "inbox": "master:{master}:inbox",
-    # List: chunks that one claim asked the master for.
+    # List: the chunks and the answers that one claim asked the master for.
     "reply": "master:{master}:reply:{token}",
 }
 

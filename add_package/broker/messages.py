@@ -137,6 +137,21 @@ class WantChunks(Message, frozen=True):
     chunks: list[tuple[bytes, int]]
 
 
+class Ask(Message, frozen=True):
+    """A question that the job's `Submission.answer` answers, such as for a shared file."""
+
+    # It is new for each question, and comes back as the subject of the answer.
+    id: str
+    question: bytes
+
+
+class Answer(Message, frozen=True):
+    """The answer to an `Ask`, or why the master refuses to give one."""
+
+    data: bytes = b""
+    refusal: str = ""
+
+
 # The events that end a claim.
 Outcome = Done | Failed | Returned | Crashed
 
@@ -147,12 +162,17 @@ class WorkerMessage(Message, frozen=True):
     token: str
     worker_name: str
     worker_id: str
-    event: Outcome | WantChunks | InParts
+    event: Outcome | WantChunks | Ask | InParts
 
 
 def to_worker(master: str) -> str:
     """Returns the signing context of a master's jobs."""
     return f"job:{master}"
+
+
+def to_asker(master: str) -> str:
+    """Returns the signing context of a master's answers."""
+    return f"answer:{master}"
 
 
 def to_master(master: str) -> str:

@@ -14,18 +14,23 @@ from add_package.broker.inbox import Received
 from add_package.broker.lanes import TILES
 from add_package.broker.messages import (
     INLINE_BYTES,
+    Answer,
+    Ask,
     Crashed,
     Done,
     Failed,
     JobRecord,
     Returned,
     WantChunks,
+    WorkerMessage,
+    to_asker,
     to_worker,
 )
 from add_package.broker.outbox import Outbox
 from add_package.broker.submission import Reply, Submission
 from add_package.broker.telemetry import TelemetryCollector
 from add_package.errors import Error, Malformed, TimeLimit, WorkerError, WorkerLost
+from add_package.wire.blob import CHUNK_BYTES
 from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import pack, unpack
 from add_package.wire.signing import seal
@@ -115,6 +120,9 @@ class OpenJobs:
                     self._finish(submission, Reply(worker, message.worker_id, result, *facts))
             case WantChunks(chunks):
                 self.blobs.serve(submission, message.token, chunks)
+            case Ask() as ask:
+                answer = partial(self._answer, submission, message, ask)
+                self.outbox.add(answer, 2 * CHUNK_BYTES, repeatable=False)
             case Returned():
                 self._send_again(submission)
             case Failed(traceback):
@@ -125,6 +133,23 @@ class OpenJobs:
             case Crashed(cause) if message.token not in submission.crashes:
                 submission.crashes[message.token] = f"{worker} {cause}"
                 self._replay_or_fail(submission)
+
+    def _answer(self, submission: Submission, message: WorkerMessage, ask: Ask) -> Command | None:
+        if submission.id not in self.by_id:
+            return None
+        try:
+            if not submission.answer:
+                raise Error("nothing is shared with this job")
+            answer = Answer(submission.answer(message.worker_name, ask.question))
+        except Error as error:
+            answer = Answer(refusal=str(error).encode(errors="replace").decode())
+        record = seal(self._connection.address.key, to_asker(self._master), ask.id, answer)
+        submission.bytes_sent += len(record)
+        return (
+            "RPUSH",
+            self._connection.keys("reply", master=self._master, token=message.token),
+            record,
+        )
 
     def _replay_or_fail(self, submission: Submission) -> None:
         if (crashes := len(submission.crashes)) <= submission.job.policy.replays:

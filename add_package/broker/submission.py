@@ -3,7 +3,7 @@
 import queue
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -39,6 +39,9 @@ class Submission:
     # These go only to a worker that asks, because it lacks the state that the job builds on.
     spare: Sequence[Blob] = ()
     keep_alive: Sequence[KeepAlive] = ()
+    # Given a worker's name and its question, this returns the answer or raises an `Error` that
+    # refuses it. It runs on the queue's thread.
+    answer: Callable[[str, bytes], bytes] | None = None
     # The id of the worker that should get the job, or None for any worker of its lane.
     pin: str | None = None
     lane: str = TILES

@@ -1,5 +1,6 @@
 """A worker's end of the queue: it claims jobs, fetches their blobs, and commits their outcomes."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +16,15 @@ from add_package.broker.messages import (
     PART,
     PART_HEADER,
     REPLY_HEADER,
+    Answer,
+    Ask,
     Crashed,
     InParts,
     JobRecord,
     Outcome,
     WantChunks,
     WorkerMessage,
+    to_asker,
     to_master,
     to_worker,
 )
@@ -42,6 +46,10 @@ _INBOX_LIMIT = 8
 
 class ClaimLost(Error):
     """The job was cancelled or given to another worker, or its master is gone."""
+
+
+class Refused(Error):
+    """The master does not answer a question. The message says why."""
 
 
 class Claim(NamedTuple):
@@ -173,6 +181,22 @@ class WorkerQueue:
                     found[header] = memoryview(popped[1])[REPLY_HEADER.size :]
         return list(found.values())
 
+    def ask(self, claim: Claim, question: bytes) -> bytes:
+        """Asks the master until it has answered. Its answer is signed, since no digest names it."""
+        ask, key = Ask(new_id(), question), self.connection.address.key
+        replies = self.connection.keys("reply", master=claim.master, token=claim.token)
+        check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
+        push = expiring(("RPUSH", self._inbox(claim), self._seal(claim, ask)))
+        while self.connection.send([("DEL", replies), *push, check])[-1] >= 0:
+            while popped := self.connection.call("BLPOP", replies, _BLOCK_SECONDS):
+                with contextlib.suppress(Malformed):
+                    subject, answer = unseal(key, to_asker(claim.master), popped[1], Answer)
+                    if subject == ask.id:
+                        if answer.refusal:
+                            raise Refused(f"the master refuses to send a file: {answer.refusal}")
+                        return answer.data
+        raise ClaimLost
+
     def upload(self, claim: Claim, payload: Blob) -> bytes | InParts:
         """Returns a small payload, to ride in its message. A large one is sent ahead through the
         inbox, as fast as the master reads that."""
@@ -215,7 +239,7 @@ class WorkerQueue:
         """Gives back every other job that this worker holds."""
         self.connection.run("release", self._id, "", claim.job_id)
 
-    def _seal(self, claim: Claim, event: Outcome | WantChunks | InParts) -> bytes:
+    def _seal(self, claim: Claim, event: Outcome | WantChunks | Ask | InParts) -> bytes:
         message = WorkerMessage(claim.token, self._name, self._id, event)
         return seal(self.connection.address.key, to_master(claim.master), claim.job_id, message)
 

@@ -1,6 +1,7 @@
 """The `add-package` command. Each verb is a module with `add_arguments` and `run`.
 
     up, down, status, doctor, invite   the verbs for `cluster.commands`
+    cache          shows or empties the hosts' caches
     logs           prints the hosts' logs
     worker         joins a cluster from this computer
     demo/          denoises a photograph on the workers
@@ -20,13 +21,25 @@ import sys
 from collections.abc import Sequence
 
 from add_package import __version__, system
-from add_package.cli import bench, dashboard, demo, doctor, down, invite, logs, status, up, worker
+from add_package.cli import (
+    bench,
+    cache,
+    dashboard,
+    demo,
+    doctor,
+    down,
+    invite,
+    logs,
+    status,
+    up,
+    worker,
+)
 from add_package.cli.output import as_json
 from add_package.errors import BadOption, Error
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb
-    for verb in (demo, up, down, status, doctor, logs, invite, worker, bench, dashboard)
+    for verb in (demo, up, down, status, doctor, logs, cache, invite, worker, bench, dashboard)
 }
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 

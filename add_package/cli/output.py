@@ -5,13 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-_COLUMNS = "Host", "Workers", "Python", "torch", "Link", "CPU", "Memory", "Jobs"
+_COLUMNS = "Host", "Workers", "Python", "torch", "Link", "CPU", "Memory", "Cache", "Jobs"
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def readable_size(size: int) -> str:
+    """Returns a number of bytes in MB or GB."""
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def describe_cluster(report: dict[str, Any]) -> str:
@@ -25,7 +30,8 @@ def describe_cluster(report: dict[str, Any]) -> str:
         load = [f"{host[name]:.0f}%" for name in ("cpu_percent", "memory_percent")]
         shown = counted or ("none" if host["ready"] else "starting")
         jobs = sum(worker["jobs_done"] for worker in workers)
-        rows.append([host["name"], shown, host["python"], host["torch"], host["link"], *load, jobs])
+        facts = host["python"], host["torch"], host["link"], *load
+        rows.append([host["name"], shown, *facts, readable_size(host["cache_bytes"]), jobs])
         problems = filter(None, [*host["warnings"], host["failure"]])
         remarks += [f"{host['name']}: {text}" for text in problems]
     return "\n".join([_table(rows), *remarks])

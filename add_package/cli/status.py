@@ -1,4 +1,4 @@
-"""Show each host with its devices, versions, link, load and jobs done."""
+"""Show each host with its devices, versions, link, load, cache and jobs done."""
 
 import argparse
 import contextlib

@@ -1,5 +1,6 @@
 """Loads batches on a worker as the user's DataLoader would. It knows nothing of training.
 
+folders/        shared folders, and their mirrors on other hosts
 loaders         `InProcessLoader` and `ProcessLoader`, which a worker asks for batches
 source          one epoch's data set as it reaches a loader, and the copy that is made from it
 tables          a data set's large arrays, which processes share and which may still be arriving

@@ -145,4 +145,4 @@ def _read_batch_file(message: object) -> object:
     try:
         return Loaded(files.take(message.batch))
     except (OSError, MemoryError) as error:
-        return LoadError(f"its batch cannot be read: {error!r}", lacks_file=False)
+        return LoadError(f"its batch cannot be read: {error!r}")

@@ -21,6 +21,7 @@ import torch
 
 from add_package import torch_compat
 from add_package.data import messages, tables
+from add_package.data.folders import job_files, shares
 from add_package.data.messages import Hello, LoadBatch, Loaded, LoadError, StartEpoch
 from add_package.data.source import DatasetCopy
 from add_package.data.tables import NotArrived
@@ -56,7 +57,7 @@ class _BatchServer:
         except Exception as error:
             traceback.print_exc()  # It goes to `add-package logs`.
             text = f"{type(error).__name__}: {error}"
-            failure = LoadError(text, lacks_file=isinstance(error, FileNotFoundError))
+            failure = LoadError(text, shares.missing_file(error))
             if isinstance(message, StartEpoch):
                 self._start_failure = failure
             return failure
@@ -70,6 +71,8 @@ class _BatchServer:
         self._modules.close()
         gc.collect()  # It closes the files of the epoch before.
         self._modules.enter_context(start.setup())
+        if source.paths:
+            self._modules.enter_context(job_files.entered(source.paths))
         torch.set_num_threads(1)
 
         def initialize(dataset: Any, worker_init_fn: Any) -> None:
@@ -88,7 +91,7 @@ class _BatchServer:
     def _load(self, load: LoadBatch) -> Loaded:
         assert self._copy
         indices = pickling.loads(bytearray(load.pickled_indices))
-        batch = self._copy.load(indices, load.arrived, self._send_alive)
+        batch = self._copy.load(indices, load.available, self._send_alive)
         pickled = pickling.dumps(batch, is_reply=True)
         path = self._folder / f"{os.getpid()}-{next(self._numbers)}"
         if pickled.size > _PIPE_BYTES and files.write(path, pickled.buffers):

@@ -18,7 +18,7 @@ from add_package import torch_compat
 from add_package.data import messages, rng
 from add_package.data.loader_handle import Exchange, LoaderHandle, Patience
 from add_package.data.messages import LoadBatch, LoadError, Setup, StartEpoch
-from add_package.data.source import DatasetCopy, Source
+from add_package.data.source import Available, DatasetCopy, Source
 from add_package.data.tables import NotArrived, Tables
 from add_package.errors import Error
 from add_package.wire import pickling
@@ -36,9 +36,10 @@ Waiting = Callable[[], AbstractContextManager[Any]]
 class LoadingFailed(Error):
     """A loader process raised, or one after another died on the same batch."""
 
-    def __init__(self, text: str, *, lacks_file: bool = False) -> None:
+    def __init__(self, text: str, file: str = "") -> None:
+        """`file` is the one that was not found, if that was the error."""
         super().__init__(text)
-        self.lacks_file = lacks_file
+        self.file = file
 
 
 @dataclass(eq=False)
@@ -121,18 +122,18 @@ class InProcessLoader:
     """Loads each batch in the thread that takes it, as a DataLoader with `num_workers=0` does."""
 
     def __init__(self) -> None:
-        self._epoch: tuple[DatasetCopy, Tables] | None = None
+        self._copy: DatasetCopy | None = None
         self._in_use: DatasetCopy | None = None
 
     def begin(self, source: Source, tables: Tables) -> None:
         """Begins an epoch: later requests are loaded from a new copy of this data set."""
-        self._epoch = DatasetCopy(source, lambda is_complete: tables.memory), tables
+        self._copy = DatasetCopy(source, lambda is_complete: tables.memory)
 
-    def request(self, batches: Iterable[Any]) -> Batches:
+    def request(self, batches: Iterable[Any], available: Available) -> Batches:
         """Returns the batches with these indices, which are loaded as they are taken."""
-        assert self._epoch
-        copy, arrived = self._epoch[0], self._epoch[1].arrived
-        return Batches(lambda indices: self._use(copy).load(indices, arrived), list(batches))
+        assert self._copy
+        copy = self._copy
+        return Batches(lambda indices: self._use(copy).load(indices, available), list(batches))
 
     def _use(self, copy: DatasetCopy) -> DatasetCopy:
         """Closes the copy of the epoch before, at the first batch of the next."""
@@ -179,13 +180,13 @@ class ProcessLoader:
             count = source.options.num_workers
             self._starting = [_Request(self._epoch, process, None) for process in range(count)]
 
-    def request(self, batches: Iterable[Any]) -> Batches:
+    def request(self, batches: Iterable[Any], available: Available) -> Batches:
         """Begins to load the batches with these indices, behind those of earlier requests."""
         with self._changed:
             epoch, requests = self._epoch, list[_Request]()
             assert epoch
             for indices in batches:
-                load = LoadBatch(b"".join(pickling.dumps(indices).buffers), epoch.tables.arrived)
+                load = LoadBatch(b"".join(pickling.dumps(indices).buffers), available)
                 requests.append(_Request(epoch, self._next_process, load))
                 self._next_process = (self._next_process + 1) % epoch.source.options.num_workers
             starts, self._starting = self._starting, []
@@ -262,7 +263,7 @@ class ProcessLoader:
             self._dispatch()
         if isinstance(answer, LoadError):
             text = f"{answer.text} (in loader process {request.process})"
-            raise LoadingFailed(text, lacks_file=answer.lacks_file)
+            raise LoadingFailed(text, answer.file)
         if answer == messages.NOT_ARRIVED:
             raise NotArrived
         return answer.batch

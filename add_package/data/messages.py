@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from add_package.data.source import Source
+from add_package.data.source import Available, Source
 
 # Makes the user's modules importable for as long as its block lasts. It must be picklable.
 Setup = Callable[[], AbstractContextManager[Any]]
@@ -36,7 +36,7 @@ class LoadBatch(NamedTuple):
 
     # They are unpickled only once the user's modules are there.
     pickled_indices: bytes
-    arrived: int
+    available: Available
 
 
 class Hello(NamedTuple):
@@ -55,7 +55,8 @@ class LoadError(NamedTuple):
     """Answers with the exception that the user's code raised."""
 
     text: str
-    lacks_file: bool
+    # The file that was not found, or "".
+    file: str = ""
 
 
 # The first says that a sample was loaded; the second, that a batch needs rows that are missing.

@@ -11,6 +11,7 @@ import hashlib
 import pickle
 import random
 import types
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ _unpickling: contextvars.ContextVar[_Unpickling] = contextvars.ContextVar("unpic
 def derive_seed(*parts: int) -> int:
     """Returns a seed of 62 bits. Seeds from different parts are unrelated."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
+
+
+def peek_seed() -> int:
+    """Returns a seed that follows from PyTorch's global generator, and leaves that as it is."""
+    return derive_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()))
 
 
 def seed_globals(seed: int) -> None:

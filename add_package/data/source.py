@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from add_package.data import rng
+from add_package.data.folders import guard, shares
+from add_package.data.folders.paths import PathMap
 from add_package.data.tables import Bytes, Layout, NotArrived, PartialTable
 from add_package.wire import pickling
 
@@ -46,6 +48,26 @@ class Source(NamedTuple):
     layout: Layout
     options: LoaderOptions
     seed: int
+    # None if this host reads the master's own paths.
+    paths: PathMap | None = None
+
+
+class Available(NamedTuple):
+    """What of a data set is on this host when a batch is asked for, and what to do without."""
+
+    # The blocks of its tables, with one bit for each.
+    blocks: int
+    has_all_files: bool = True
+    # Whether to leave out the samples that raise. The batch then comes as a `Thinned`.
+    may_skip: bool = False
+
+
+class Thinned(NamedTuple):
+    """A batch without the samples that could not be loaded."""
+
+    # It holds the batch, or nothing if no sample was left.
+    batch: tuple[Any, ...]
+    skipped: list[Any]
 
 
 def parts_of(loader: DataLoader[Any]) -> tuple[Any, Any, Any]:
@@ -88,31 +110,41 @@ class DatasetCopy:
         if was_open:
             gc.collect()
 
-    def load(self, indices: Any, arrived: int, on_sample: Callable[[], None] = lambda: None) -> Any:
-        """Returns a collated batch, or raises NotArrived if it needs blocks beyond `arrived`."""
+    def load(
+        self, indices: Any, available: Available, on_sample: Callable[[], None] = lambda: None
+    ) -> Any:
+        """Returns a collated batch, or raises NotArrived if it needs more than is `available`."""
+        paths = None if available.has_all_files else self.source.paths
         try:
-            return self._load(indices, arrived, on_sample)
+            with guard.incomplete(paths.roots if paths else ()):
+                return self._load(indices, available, on_sample)
         except NotArrived:
             pass
         except Exception as error:
-            if self.source.layout.is_complete(arrived) or isinstance(error, FileNotFoundError):
+            file = shares.missing_file(error)
+            is_whole = self.source.layout.is_complete(available.blocks) and not paths
+            if is_whole or (file and not (paths and guard.is_under(file, paths.roots))):
                 raise
-            # Unless a `PartialTable` caused it, it is raised when the batch is loaded again.
-            log.warning("The data set waits for all its arrays, after %r.", error)
+            # Unless what is missing caused it, it is raised when the batch is loaded again.
+            log.warning("The data set waits for all its arrays and files, after %r.", error)
         self.close()  # A half-loaded sample may have left its generators out of step.
         raise NotArrived
 
-    def _load(self, indices: Any, arrived: int, on_sample: Callable[[], None]) -> Any:
-        dataset, collate = self.open(arrived)
-        if not self.source.options.is_batched:
-            return collate(dataset[indices])
-        if get_items := getattr(dataset, "__getitems__", None):
-            return collate(get_items(indices))
-        samples = []
-        for index in indices:
-            samples.append(dataset[index])
-            on_sample()
-        return collate(samples)
+    def _load(self, indices: Any, available: Available, on_sample: Callable[[], None]) -> Any:
+        dataset, collate = self.open(available.blocks)
+        is_batched = self.source.options.is_batched
+        if not available.may_skip:
+            return collate(
+                _samples(dataset, indices, on_sample) if is_batched else dataset[indices]
+            )
+        samples, skipped = list[Any](), list[Any]()
+        for index in indices if is_batched else [indices]:
+            try:
+                samples += _samples(dataset, [index], on_sample) if is_batched else [dataset[index]]
+            except Exception:
+                skipped.append(index)
+        batch = (collate(samples if is_batched else samples[0]),) if samples else ()
+        return Thinned(batch, skipped)
 
     def _make(self, arrived: int, is_complete: bool) -> tuple[Any, Any]:
         """Unpickles and seeds a copy of the data set, and returns it with its `collate_fn`."""
@@ -123,8 +155,9 @@ class DatasetCopy:
         # A second copy in one epoch must not repeat the numbers of the first.
         seed = rng.derive_seed(source.seed, self._copies) if self._copies else source.seed
         with rng.seeded(seed):
-            parts = pickling.loads(bytearray(source.pickled), tables.__getitem__)
-        dataset, collate, init_fn = parts
+            locate = source.paths.to_host if source.paths else None
+            parts = pickling.loads(bytearray(source.pickled), tables.__getitem__, locate)
+        dataset, collate, init_fn, *_ = parts  # The rest were variables of the user's modules.
         if init_fn and not is_complete:
             raise NotArrived  # It runs once in an epoch, on the copy that stays.
         self._copies += 1
@@ -134,3 +167,13 @@ class DatasetCopy:
             self._initialize(dataset, init_fn)
         self._partial_tables = [] if is_complete else tables
         return dataset, collate
+
+
+def _samples(dataset: Any, indices: Any, on_sample: Callable[[], None]) -> Any:
+    if get_items := getattr(dataset, "__getitems__", None):
+        return get_items(indices)
+    samples = []
+    for index in indices:
+        samples.append(dataset[index])
+        on_sample()
+    return samples

@@ -222,11 +222,11 @@ class Profiler:
     def _set(self, worker_id: str, flops: float) -> None:
         self._flops[worker_id], self._measured_at[worker_id] = flops, time.monotonic()
 
-    def probe(self) -> None:
-        """Measures the workers that it has not. One that is busy keeps its nominal figures."""
+    def probe(self, *, again: bool = False) -> None:
+        """Measures the workers that it has not, or `again` all. One that is busy stays as it is."""
         transport = self._transport()
         with self._probing:
-            new = [profile for profile in self.profiles() if profile.id not in self._probed]
+            new = [p for p in self.profiles() if again or p.id not in self._probed]
             if not (new and transport and transport.keeps_state):
                 return
             # They are probed at once, as they will compute, because they may share cores.

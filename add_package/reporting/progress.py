@@ -13,12 +13,12 @@ class Progress:
     """A tqdm bar on stderr, which appears only once the work has lasted for a while."""
 
     def __init__(self, name: str, total: int | None, unit: str) -> None:
-        self._options = {"desc": name, "total": total, "unit": unit}
+        self._options = {"desc": name, "total": total, "unit": unit, "unit_scale": unit == "B"}
         self._started: float | None = time.monotonic()
         self._bar: Any = None
 
-    def show(self, done: int, note: str = "") -> None:
-        """Sets how many items are done. It is cheap enough to call for every item."""
+    def show(self, done: int, note: str = "", *, total: int | None = None) -> None:
+        """Sets how many items are done, and perhaps a new total. It is cheap enough for each."""
         if self._bar is None:
             if self._started is None or time.monotonic() - self._started < _DELAY_SECONDS:
                 return
@@ -26,6 +26,8 @@ class Progress:
                 self._started = None
                 return
             self._bar = _new_bar(initial=done, **self._options)
+        if total:
+            self._bar.total = total
         if note:
             self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._bar.n)

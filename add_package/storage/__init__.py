@@ -9,6 +9,7 @@ A value becomes a `Blob`, which messages name by its `Ref` (`wire/blob.py`). It 
     in parts     larger results, through the master's inbox   broker/inbox.py
     in a file    256 KiB or more, within one host             host_cache.py
     in a stream  borders, from worker to worker               broker/border_queue.py
+    as an answer shared files, and tables for `predict`       data/folders/server.py
 
 Results and a task's arguments have one reader, and get a file each (`HostCache.save`). So does a
 loader process's batch. Blocks of a data set ride inside a round's input. A host then keeps:
@@ -18,9 +19,11 @@ loader process's batch. Blocks of a data set ride inside a round's input. A host
     host         weights, stored values          no master wants it     host_cache.py
     disk         data sets, frozen weights       it is old or in the    disk_cache.py
                                                  way, over many runs
+    folder       mirrors of shared folders       the same               folder_cache.py
 
 A band's pieces and its log of borders are no cache: they go with the band (`execution/exchange/`).
 
-files        reading and writing the files of both file caches
-fetch_lock   the lock that lets only one worker of a host fetch a blob
+files           reading and writing the files of these caches
+lasting_caches  the size and the emptying of the last two
+fetch_lock      the lock that lets only one worker of a host fetch a blob
 """

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from add_package import system
 from add_package.storage import files
 from add_package.storage.fetch_lock import fetch_lock
 from add_package.storage.host_cache import Fetch
@@ -31,8 +32,13 @@ Pieces = list[bytes | Ref]
 _FOLDER = "data-1"
 # The disk is someone's laptop. These trade sending a data set again against taking that person's
 # room: the most that is kept, what is always left free, and how long an unused file stays.
-_MAX_BYTES, _MIN_FREE_BYTES = 16 << 30, 1 << 30
-_MAX_AGE_SECONDS = 30 * 24 * 3600
+_DEFAULT_LIMIT, MIN_FREE_BYTES = "16GB", 1 << 30
+MAX_AGE_SECONDS = 30 * 24 * 3600
+
+
+def configured_limit() -> int:
+    """Returns the bytes that this cache may take, and that the mirrors of shared folders may."""
+    return system.bytes_from_environment("ADD_PACKAGE_CACHE", _DEFAULT_LIMIT)
 
 
 class DiskCache:
@@ -45,6 +51,19 @@ class DiskCache:
     def names(self) -> set[str]:
         """Returns the names of the cached files."""
         return {path.name for path in self._folder.glob("*")}
+
+    def size(self) -> int:
+        """Returns the bytes of the cached files."""
+        total = 0
+        with contextlib.suppress(OSError), os.scandir(self._folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):  # A worker evicts meanwhile.
+                    total += entry.stat().st_size
+        return total
+
+    def clear(self) -> None:
+        """Removes every file. A worker that is running keeps in memory what it has read."""
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def get(self, name: str, check: Callable[[memoryview], _T]) -> _T | None:
         """Returns `check` of a file's content. If that is false, it removes the damaged file."""
@@ -61,7 +80,7 @@ class DiskCache:
         """Caches `data`, unless the disk is nearly full."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if shutil.disk_usage(self._folder).free > _MIN_FREE_BYTES + len(data):
+            if shutil.disk_usage(self._folder).free > MIN_FREE_BYTES + len(data):
                 files.write_atomically(self._folder / name, [data])
 
     def assemble(self, pieces: Pieces, fetch: Fetch) -> bytearray:
@@ -76,14 +95,15 @@ class DiskCache:
         refs = {piece for piece in pieces if isinstance(piece, Ref)}
         in_use = blocks | {ref.digest.hex() for ref in refs} | {"fetching.lock", "fetching.alive"}
         needed = block_bytes + sum(ref.size for ref in refs)
-        room = min(_MAX_BYTES - needed, needed if self._is_temporary else _MAX_BYTES)
+        limit = configured_limit()
+        room = min(limit - needed, needed if self._is_temporary else limit)
         others = {}
         for name in self.names() - in_use:
             with contextlib.suppress(OSError):  # Another worker of this host evicts too.
                 others[name] = (self._folder / name).stat()
         for name, status in sorted(others.items(), key=lambda item: -item[1].st_mtime):
             room -= status.st_size
-            if room < 0 or time.time() - status.st_mtime > _MAX_AGE_SECONDS:
+            if room < 0 or time.time() - status.st_mtime > MAX_AGE_SECONDS:
                 files.remove(self._folder / name)
 
     def _get_piece(self, piece: bytes | Ref, fetch: Fetch) -> bytes | memoryview:

@@ -4,6 +4,8 @@ That is not the queue's thread, because unpickling and callbacks are the user's 
 """
 
 import contextlib
+import dataclasses
+import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable
@@ -11,10 +13,17 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
+from add_package.broker.lanes import lanes_served
 from add_package.broker.master_queue import MasterQueue
 from add_package.broker.submission import Reply, Submission
+from add_package.data.folders import shares
 from add_package.errors import Error
+from add_package.tasks.messages import LacksFiles, TaskJob
 from add_package.tasks.task_codec import TaskCodec, decode
+
+log = logging.getLogger(__name__)
 
 # On Windows, Ctrl-C does not interrupt a wait. Waits are cut into slices that a person hardly
 # notices, and that wake the process seldom.
@@ -52,7 +61,7 @@ class FutureRegistry:
         # A future leaves this set only after its callbacks have run.
         self.unfinished: set[TaskFuture] = set()
         self._completions: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._changed = threading.Condition()
+        self._changed, self._warnings = threading.Condition(), set[str]()
         self._thread = threading.Thread(target=self._run, name="add_package futures", daemon=True)
         self._thread.start()
 
@@ -99,8 +108,49 @@ class FutureRegistry:
 
     def _run(self) -> None:
         while completion := self._completions.get():
-            self._finish(completion.submission, partial(_set_outcome, *completion))
+            if not self._moved_to_files(*completion):
+                self._finish(completion.submission, partial(self._set_outcome, *completion))
             del completion  # It would keep the result alive until the next one comes.
+
+    def _moved_to_files(self, job: Submission, outcome: Reply | Error) -> bool:
+        """Gives a task whose host cannot have its files to a worker on this computer, if any."""
+        if not (isinstance(outcome, Reply) and isinstance(outcome.result, LacksFiles)):
+            return False
+        assert isinstance(job.job, TaskJob)
+        folder = str(self.queue.host_cache.folder) if self.queue.host_cache else None
+        own = [
+            worker
+            for worker in self.queue.workers
+            if worker.host_cache == folder
+            and job.lane in lanes_served(worker.python, worker.device, worker.is_relief)
+        ]
+        if job.job.must_stay or not own or not (future := self._unanswered.pop(job, None)):
+            return False
+        cause = outcome.result.cause
+        self._warn_once(f"{outcome.worker_name} leaves tasks to this computer, because {cause}.")
+        pin = own[int(job.id, 16) % len(own)].id
+        moved = dataclasses.replace(job, job=replace(job.job, must_stay=True), pin=pin)
+        self._unanswered[moved], future._job = future, moved
+        try:
+            self.queue.submit(moved, self._completions)
+        except Error as error:
+            self._finish(moved, partial(self._set_outcome, moved, error))
+        return True
+
+    def _set_outcome(self, job: Submission, outcome: Reply | Error, future: Future[Any]) -> None:
+        value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
+        if error is None:
+            future.set_result(value)
+            return
+        file = shares.missing_file(error) if isinstance(error, FileNotFoundError) else ""
+        if isinstance(outcome, Reply) and (advice := shares.advice_on_missing(file, self.queue.id)):
+            self._warn_once(f"{outcome.worker_name} lacks a file that a task reads. {advice}")
+        future.set_exception(error)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s", text)
 
     def _finish(self, job: Submission, complete: Callable[[Future[Any]], object]) -> None:
         """Calls `complete` with the job's future, unless another thread has already done so."""
@@ -125,14 +175,6 @@ def failed_future(error: Exception) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_exception(error)
     return future
-
-
-def _set_outcome(job: Submission, outcome: Reply | Error, future: Future[Any]) -> None:
-    value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
-    if error is None:
-        future.set_result(value)
-    else:
-        future.set_exception(error)
 
 
 def _cancel(future: Future[Any]) -> None:

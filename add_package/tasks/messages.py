@@ -1,6 +1,7 @@
 """The job that carries a task to a worker, and its result."""
 
 from add_package.broker.messages import Job, Policy, Result
+from add_package.data.folders.messages import SharedFolders
 from add_package.wire.blob import Ref
 
 
@@ -16,10 +17,19 @@ class TaskResult(Result, frozen=True):
         return self.traceback and self.traceback.rstrip().rpartition("\n")[2]
 
 
+class LacksFiles(Result, frozen=True):
+    """The worker's host cannot have the task's shared folders."""
+
+    cause: str
+
+    def describe_error(self) -> str | None:
+        return self.cause
+
+
 class TaskJob(Job, frozen=True):
     """Asks a worker to call a pickled function with pickled arguments."""
 
-    kind, result_type = "task", TaskResult
+    kind, result_type = "task", TaskResult | LacksFiles
 
     function: Ref
     # The pickle of `(args, kwargs)`, or the path of a file in the host cache that holds it.
@@ -32,8 +42,11 @@ class TaskJob(Job, frozen=True):
     dtype: str
     retries: int
     time_limit: float
+    shared: SharedFolders | None = None
+    # Whether it waits for the worker that it is pinned to, which has the master's own files.
+    must_stay: bool = False
 
     @property
     def policy(self) -> Policy:
         """A task is never raced, because it may have side effects."""
-        return Policy(True, False, self.retries, self.time_limit)
+        return Policy(not self.must_stay, False, self.retries, self.time_limit)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy
 import torch
 
+from add_package.data.folders.job_files import JobFiles
 from add_package.system import working_folder
 from add_package.tasks.importer import Importer
 from add_package.tiling import precision
@@ -29,8 +30,11 @@ class ProcessState:
         self._in_use = threading.Lock()
 
     @contextlib.contextmanager
-    def of_master(self, modules: Importer, dtype: str) -> Iterator[None]:
-        """Applies a master's modules and default dtype, and its working folder if that is here."""
+    def of_master(self, modules: Importer, dtype: str, files: JobFiles | None) -> Iterator[None]:
+        """Applies a master's modules and default dtype, and its working folder if that is here.
+
+        A job with shared `files` runs in the image of that folder among their mirrors.
+        """
         with self._in_use:
             if modules is not self._modules:
                 self._switch_master(modules)
@@ -38,7 +42,8 @@ class ProcessState:
                 self._change_folder(modules.folder)
             precision.apply((dtype, *self._precision[1:]))
             try:
-                yield
+                with files.in_use() if files else contextlib.nullcontext():
+                    yield
             finally:
                 self._restore_torch()
                 reset_output()

@@ -9,16 +9,20 @@ import types
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from add_package.broker.lanes import PYTHON, Needs
 from add_package.broker.messages import DEFAULT_REPLAYS
 from add_package.broker.submission import Reply, Submission
+from add_package.data.folders import shares
+from add_package.data.folders.messages import FilesUnavailable, SharedFolders
+from add_package.data.folders.paths import PathFinder
+from add_package.data.folders.server import FileServer
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
 from add_package.storage.host_cache import HostCache
-from add_package.tasks.messages import TaskJob
+from add_package.tasks.messages import LacksFiles, TaskJob
 from add_package.tasks.own_modules import OwnModules
 from add_package.wire import pickling
 from add_package.wire.blob import Blob, Ref
@@ -49,6 +53,7 @@ class PickledFunction(NamedTuple):
     blob: Blob
     handles: tuple[Handle, ...]
     has_bytecode: bool
+    paths: PathFinder | None
 
 
 class RemoteTraceback(Exception):
@@ -58,9 +63,11 @@ class RemoteTraceback(Exception):
 class TaskCodec:
     """Encodes the tasks of one cluster, and remembers what it has stored for them."""
 
-    def __init__(self, host_cache: HostCache | None) -> None:
+    def __init__(self, master: str, host_cache: HostCache | None) -> None:
         """Large arguments go through `host_cache`, so give one only if every worker can read it."""
-        self._host_cache = host_cache
+        self._master, self._host_cache = master, host_cache
+        # The tasks that name the same listings share a server, and so a progress bar.
+        self._servers = weakref.WeakValueDictionary[tuple[bytes, ...], FileServer]()
         self._modules = OwnModules()
         self._stored: weakref.WeakValueDictionary[Ref, Blob] = weakref.WeakValueDictionary()
         # These references keep large functions stored between one task and the next.
@@ -71,7 +78,7 @@ class TaskCodec:
 
     def put(self, value: object) -> Handle:
         """Stores a copy of `value`, for as long as the handle or a task refers to it."""
-        pickled = _pickle(value, lambda: f"The {type(value).__qualname__} given to put")
+        pickled = self._pickle(value, lambda: f"The {type(value).__qualname__} given to put")
         return Handle(self._store(pickled), pickled)
 
     def pickle_function(self, function: Callable[..., Any], name: str) -> PickledFunction:
@@ -79,7 +86,7 @@ class TaskCodec:
         last, result = self._last_named
         if result and function is last and _is_importable(function):
             return result
-        pickled = _pickle(function, lambda: f"The function {name}, or something that it uses,")
+        pickled = self._pickle(function, lambda: f"The function {name}, or something that it uses,")
         if pickled.size <= _INLINE_FUNCTION_BYTES:
             blob = pickled.snapshot()
         else:
@@ -87,7 +94,7 @@ class TaskCodec:
             with self._lock:
                 if blob not in self._recent:
                     self._recent.append(blob)
-        result = PickledFunction(name, blob, pickled.handles, pickled.has_bytecode)
+        result = PickledFunction(name, blob, pickled.handles, pickled.has_bytecode, pickled.paths)
         if not result.has_bytecode and _is_importable(function):
             self._last_named = function, result
         return result
@@ -109,12 +116,17 @@ class TaskCodec:
         is_idle: bool,
     ) -> tuple[Submission, int]:
         """Returns the job for one call, and the bytes of its arguments, which it copies now."""
-        pickled = _pickle((args, kwargs), lambda: _name_bad_argument(function.name, args, kwargs))
+        pickled = self._pickle(
+            (args, kwargs), lambda: _name_bad_argument(function.name, args, kwargs)
+        )
         file = None
         if self._host_cache and pickled.size >= files.MIN_BYTES:
             file = self._host_cache.save(f"{new_id()}.arguments", pickled)
         own = [] if file else [pickled.snapshot()]
-        stored = [handle._blob for handle in (*function.handles, *pickled.handles)]
+        handles = *function.handles, *pickled.handles
+        stored = [handle._blob for handle in handles]
+        finders = function.paths, pickled.paths, *(handle._paths for handle in handles)
+        shared, server = self._shared_folders(finders, is_idle)
         (own if function.blob.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
         modules = self.modules(is_idle=is_idle)
         job = TaskJob(
@@ -126,11 +138,13 @@ class TaskCodec:
             dtype=_default_dtype(),
             retries=options.retries,
             time_limit=options.time_limit,
+            shared=shared,
         )
         submission = Submission(
             job,
             inputs=own,
             shared=[modules, *stored],
+            answer=server.answer if server else None,
             lane=Needs(PYTHON * (function.has_bytecode or pickled.has_bytecode), options.gpu).lane,
             family=f"{zlib.crc32(ascii(function.name).encode()) % 0xFFFF + 1:04x}",
             name=f"The task {function.name}",
@@ -140,6 +154,23 @@ class TaskCodec:
             # Not at exit, because that may be the exit of a fork.
             weakref.finalize(submission, files.remove, file).atexit = False
         return submission, pickled.size
+
+    def _pickle(self, value: object, describe: Callable[[], str]) -> Pickled:
+        declared = shares.shared_by(self._master)
+        return _pickle(value, describe, PathFinder(declared) if declared else None)
+
+    def _shared_folders(
+        self, finders: Iterable[PathFinder | None], is_idle: bool
+    ) -> tuple[SharedFolders | None, FileServer | None]:
+        """Describes the folders that some pickles name. A host gets each of them whole."""
+        used = [share for finder in finders if finder for share in finder.used]
+        if not used or self._host_cache:  # Then every worker is on this computer.
+            return None, None
+        declared = shares.shared_by(self._master)
+        named = (share for share in declared if any(share.holds(part.root) for part in used))
+        listings = [share.listing(declared, is_idle=is_idle) for share in named]
+        key = tuple(listing.folder.listing for listing in listings)
+        return shares.describe(listings), self._servers.setdefault(key, FileServer(listings))
 
     def modules(self, *, is_idle: bool) -> Blob:
         """Returns the bundle of the user's own modules. See `OwnModules.bundle`."""
@@ -169,10 +200,10 @@ def name_of(function: object) -> str:
     return str(name)
 
 
-def _pickle(value: object, describe: Callable[[], str]) -> Pickled:
+def _pickle(value: object, describe: Callable[[], str], paths: PathFinder | None) -> Pickled:
     """Pickles `value`, or raises a `CannotTravel` whose subject is what `describe` returns."""
     try:
-        return pickling.dumps(value)
+        return pickling.dumps(value, paths=paths)
     except Exception as error:
         is_deep = isinstance(error, RecursionError) or "deep recursion" in str(error)
         advice = (
@@ -205,6 +236,9 @@ def _with_source(traceback: str) -> str:
 
 def decode(submission: Submission, reply: Reply) -> tuple[Any, BaseException | None]:
     """Returns the task's value and None, or None and the exception that its future raises."""
+    if isinstance(reply.result, LacksFiles):
+        where = f"{submission.name} cannot run on {reply.worker_name}"
+        return None, FilesUnavailable(f"{where}: {reply.result.cause}.")
     worker, text = reply.worker_name, reply.result.traceback
     text = text and _with_source(text)
     try:

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 
 from add_package import system
 from add_package.broker.lanes import PYTHON
+from add_package.data.folders.job_files import JobFiles, Mirrors
+from add_package.data.folders.messages import FilesUnavailable
+from add_package.data.folders.paths import PathMap
 from add_package.errors import CannotTravel, WorkerError
 from add_package.storage import files
 from add_package.storage.memory_cache import MemoryCache
 from add_package.tasks.child_processes import ChildSetup
 from add_package.tasks.importer import Importer
-from add_package.tasks.messages import TaskJob, TaskResult
+from add_package.tasks.messages import LacksFiles, TaskJob, TaskResult
 from add_package.tasks.process_state import ProcessState
 from add_package.wire import pickling
 from add_package.wire.blob import Ref
@@ -36,40 +39,55 @@ class _PreparedTask(NamedTuple):
     modules: Importer
     # The key is a blob's `Ref`, or a file's path.
     blobs: dict[Ref | str, memoryview]
+    files: JobFiles | None
 
 
-class TaskHandler(Handler[TaskJob, _PreparedTask]):
+class TaskHandler(Handler[TaskJob, _PreparedTask | LacksFiles]):
     """Runs tasks, each in the state that its master's process had."""
 
     job_types = (TaskJob,)
 
-    def __init__(self, worker_name: str) -> None:
-        self._name, self.process_state = worker_name, ProcessState()
+    def __init__(self, worker_name: str, mirrors: Mirrors) -> None:
+        self._name, self.process_state, self.mirrors = worker_name, ProcessState(), mirrors
         self._cache = MemoryCache(_CACHE_BYTES, outlives_masters=False)
 
-    def prepare(self, job: TaskJob, inputs: JobInputs) -> _PreparedTask:
-        """Fetches the task's function, arguments, stored values and modules."""
+    def prepare(self, job: TaskJob, inputs: JobInputs) -> _PreparedTask | LacksFiles:
+        """Fetches the task's function, arguments, stored values, modules and shared folders."""
+        shared = None
+        if job.shared and not inputs.is_beside_master:
+            try:
+                shared = self.mirrors.open(job.shared, inputs.ask)
+                shared.pull(None, inputs.ask)
+            except FilesUnavailable as error:
+                return LacksFiles(str(error))
         blobs: dict[Ref | str, memoryview] = {**inputs.fetch(job.own)}  # type: ignore[dict-item]
         if isinstance(path := job.arguments, str):
             blobs[path] = (files.mapped if system.DELETES_OPEN_FILES else files.read)(Path(path))
         for ref in job.stored:
             blobs[ref] = self._fetch_stored(ref, inputs)
-        return _PreparedTask(self.importer(job.modules, inputs), blobs)
+        return _PreparedTask(self.importer(job.modules, inputs), blobs, shared)
 
-    def compute(self, job: TaskJob, prepared: _PreparedTask) -> Output:
+    def compute(self, job: TaskJob, prepared: _PreparedTask | LacksFiles) -> Output:
         """Calls the task. Whatever it raises is its result, and no failure of the worker."""
-        text = None
-        with self.process_state.of_master(prepared.modules, job.dtype):
-            try:
-                child_setup = ChildSetup(prepared.modules, job.dtype)
-                with child_setup.collecting():
-                    call, (args, kwargs) = self._unpickle(
-                        [job.function, job.arguments], prepared.blobs
-                    )
-                with child_setup:
-                    reply = self._pickle_result(call(*args, **kwargs))
-            except BaseException as error:
-                text, reply = _format_traceback(error), _pickle_error(error)
+        if isinstance(prepared, LacksFiles):
+            return Output(prepared)
+        try:
+            with self.process_state.of_master(prepared.modules, job.dtype, prepared.files):
+                return self._call(job, prepared)
+        except FilesUnavailable as error:
+            return Output(LacksFiles(str(error)))
+
+    def _call(self, job: TaskJob, prepared: _PreparedTask) -> Output:
+        text, paths = None, prepared.files.paths if prepared.files else None
+        try:
+            child_setup = ChildSetup(prepared.modules, job.dtype)
+            with child_setup.collecting():
+                refs = [job.function, job.arguments]
+                call, (args, kwargs) = self._unpickle(refs, prepared.blobs, paths)
+            with child_setup:
+                reply = self._pickle_result(call(*args, **kwargs), paths)
+        except BaseException as error:
+            text, reply = _format_traceback(error), _pickle_error(error, paths)
         return Output(TaskResult(text, PYTHON if reply.has_bytecode else None), reply)
 
     def sweep(self, live_digests: LiveDigests) -> None:
@@ -94,13 +112,15 @@ class TaskHandler(Handler[TaskJob, _PreparedTask]):
             self._cache.put((ref.digest, None), inputs.master, data, ref.size)
         return memoryview(bytearray(data))
 
-    def _unpickle(self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview]) -> list[Any]:
+    def _unpickle(
+        self, refs: list[Ref | str], blobs: dict[Ref | str, memoryview], paths: PathMap | None
+    ) -> list[Any]:
         """Returns the values of `refs`. A stored value is unpickled only once for the task."""
         values: dict[Ref | str, Any] = {}
 
         def load(ref: Ref | str) -> Any:
             if ref not in values:
-                values[ref] = pickling.loads(blobs[ref], load)
+                values[ref] = pickling.loads(blobs[ref], load, paths.to_host if paths else None)
             return values[ref]
 
         try:
@@ -118,9 +138,9 @@ class TaskHandler(Handler[TaskJob, _PreparedTask]):
             values.clear()  # `load` refers to itself, and would keep them until a collection.
             blobs.clear()
 
-    def _pickle_result(self, result: object) -> pickling.Pickled:
+    def _pickle_result(self, result: object, paths: PathMap | None) -> pickling.Pickled:
         try:
-            return pickling.dumps(result, is_reply=True)
+            return pickling.dumps(result, is_reply=True, paths=paths)
         except Exception as error:
             raise CannotTravel(
                 f"A task's result, of type {type(result).__qualname__}, cannot be pickled on "
@@ -135,10 +155,10 @@ def _format_traceback(error: BaseException) -> str:
     return text[-_TRACEBACK_CHARACTERS:].encode(errors="replace").decode()
 
 
-def _pickle_error(error: BaseException) -> pickling.Pickled:
+def _pickle_error(error: BaseException, paths: PathMap | None) -> pickling.Pickled:
     """Pickles an exception whole; failing that, its type and text; failing that, its name."""
     with contextlib.suppress(Exception):
-        return pickling.dumps(error, is_reply=True)
+        return pickling.dumps(error, is_reply=True, paths=paths)
     with contextlib.suppress(Exception):
         return pickling.dumps(rebuild_exception(type(error), [str(error)]), is_reply=True)
     return pickling.dumps(WorkerError(f"A task raised a {type(error).__qualname__}."))

@@ -8,8 +8,9 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
+from add_package.api.backends import refuse_other_backends
 from add_package.errors import BadOption, BadType, kind_of
-from add_package.tasks.executor import TaskExecutor
+from add_package.replication.arguments import check_cluster
 
 _CALL = "The call is train_epoch(model, loader, loss_fn, optimizer)."
 _OWN_LOOP = "keep your own loop and use ap.distribute(model)"
@@ -19,6 +20,7 @@ def check_arguments(
     model: Any, loader: Any, loss_fn: Any, optimizer: Any, cluster: Any, scheduler: Any
 ) -> None:
     """Raises `BadType` or `BadOption` for the first argument that `train_epoch` cannot use."""
+    refuse_other_backends(model)
     if not isinstance(model, nn.Module):
         raise BadType(f"model is {kind_of(model)}, not an nn.Module. {_CALL}")
     _check_loader(loader)
@@ -30,11 +32,7 @@ def check_arguments(
     _check_optimizer(optimizer, model, loss_fn)
     if scheduler is not None:
         _check_scheduler(scheduler, optimizer)
-    if cluster is not None and not isinstance(cluster, TaskExecutor):
-        raise BadType(
-            f"cluster is {kind_of(cluster)}. train_epoch keeps a replica on each worker, and so "
-            "needs the result of ap.connect() or ap.local()."
-        )
+    check_cluster(cluster, "train_epoch")
 
 
 def _check_loader(loader: Any) -> None:
@@ -63,7 +61,7 @@ def _check_optimizer(optimizer: Any, model: nn.Module, loss_fn: Any) -> None:
     if closure and closure.default is closure.empty:
         raise BadOption(
             f"{type(optimizer).__name__} needs a closure, and train_epoch computes each loss once. "
-            f"Use another optimizer, such as SGD or AdamW, or {_OWN_LOOP}."
+            "Use another optimizer, such as SGD or AdamW, or write the step for ap.train_steps."
         )
     given = {p for group in optimizer.param_groups for p in group["params"]}
     of_loss = set(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else set()

@@ -3,20 +3,26 @@
 Schedule-Free counts its steps in them, and Prodigy keeps its estimate of the step size.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.optim import Optimizer
 
 # For each parameter group, some of its values by name: its learning rate, for example.
 GroupValues = list[dict[str, Any]]
 
 
-def snapshot(optimizer: Optimizer) -> GroupValues:
+class HasGroups(Protocol):
+    """An optimizer, or a `TrainStep` with several."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+
+def snapshot(owner: HasGroups) -> GroupValues:
     """Returns the groups' values in a form that `==` compares, and that stays as it is."""
     return [
         {name: _comparable(value) for name, value in group.items() if name != "params"}
-        for group in optimizer.param_groups
+        for group in owner.param_groups
     ]
 
 
@@ -40,9 +46,9 @@ def differences(before: GroupValues, after: GroupValues) -> set[tuple[int, str]]
     }
 
 
-def update(optimizer: Optimizer, values: GroupValues) -> None:
+def update(owner: HasGroups, values: GroupValues) -> None:
     """Sets values in the groups. A tensor goes to the device of the one that it replaces."""
-    for group, new in zip(optimizer.param_groups, values, strict=False):
+    for group, new in zip(owner.param_groups, values, strict=False):
         for name, value in new.items():
             old = group.get(name)
             are_tensors = isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor)
@@ -52,12 +58,12 @@ def update(optimizer: Optimizer, values: GroupValues) -> None:
 class GroupTracker:
     """Tells a replica's own changes to its groups from those of the master."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._from_master = optimizer, snapshot(optimizer)
+    def __init__(self, owner: HasGroups) -> None:
+        self._owner, self._from_master = owner, snapshot(owner)
 
     def apply(self, settings: GroupValues) -> None:
         """Applies only what the master has changed, so that the replica's own changes last."""
-        groups = self._optimizer.param_groups
+        groups = self._owner.param_groups
         for group, known, values in zip(groups, self._from_master, settings, strict=False):
             for name, value in values.items():
                 if name not in known or known[name] != _comparable(value):
@@ -65,8 +71,8 @@ class GroupTracker:
 
     def own_changes(self) -> GroupValues:
         """Returns the values that training on this replica has changed."""
-        changed = differences(self._from_master, snapshot(self._optimizer))
+        changed = differences(self._from_master, snapshot(self._owner))
         return [
             {name: value for name, value in group.items() if (number, name) in changed}
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, group in enumerate(self._owner.param_groups)
         ]

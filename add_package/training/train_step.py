@@ -1,111 +1,87 @@
-"""The plain training step, and a model's weights as one vector."""
+"""The body of a training loop, with the modules, optimizers and other state that it refers to."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from add_package import torch_compat
-from add_package.errors import BadType
-
-LossFunction = Callable[[Any, Any], torch.Tensor]
+from add_package.replication.batches import detached, on_device
+from add_package.replication.reachable import Reached, outermost_modules, reachable
+from add_package.training.counters import Counter
 
 
 @dataclass
 class TrainStep:
-    """The body of the plain loop, which the master and the replicas both run."""
+    """What the master and the replicas both run. It travels as a whole."""
 
-    model: nn.Module
-    loss_fn: LossFunction
-    optimizer: torch.optim.Optimizer
-    autocast: torch.dtype | None
-    # The `GradScaler` for float16. Pass the last epoch's, which has found its scale.
-    scaler: Any = None
+    function: Callable[[Any], Any]
+    # By the names that warnings use: the objects in which a tensor is no metric, and the rest.
+    models: dict[str, Any]
+    functions: dict[str, Any]
+    # No one of these is a part of another.
+    modules: list[nn.Module]
+    optimizers: list[Optimizer]
+    schedulers: list[Any]
+    scalers: list[torch.amp.GradScaler]
+    counters: list[Counter] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.device, is_half = next(self.model.parameters()).device, self.autocast == torch.float16
-        self.scaler = (self.scaler or torch.amp.GradScaler(self.device.type)) if is_half else None
+    @classmethod
+    def find(
+        cls,
+        function: Callable[[Any], Any],
+        models: dict[str, Any],
+        functions: dict[str, Any],
+        scheduler: Any = None,
+    ) -> "TrainStep":
+        """Collects what can be reached from `models` and `functions`, and one more `scheduler`."""
+        reached = list(reachable(models | functions))
 
-    def modules(self) -> list[nn.Module]:
-        """Returns the model, and the loss if that is a module."""
-        return [part for part in (self.model, self.loss_fn) if isinstance(part, nn.Module)]
+        def all_of(kind: Any) -> list[Any]:
+            return [item for _, item, _ in reached if isinstance(item, kind)]
 
-    def buffers(self) -> list[torch.Tensor]:
-        """Returns the buffers of the model and the loss, in the order that both sides use."""
-        return [buffer for module in self.modules() for buffer in module.buffers()]
+        modules = outermost_modules(reached)
+        schedulers = [item for item in all_of(LRScheduler) if item is not scheduler]
+        return cls(
+            function,
+            models or modules,
+            functions,
+            list(modules.values()),
+            all_of(Optimizer),
+            schedulers + [scheduler] * (scheduler is not None),
+            all_of(torch.amp.GradScaler),
+        )
+
+    def reached(self) -> list[Reached]:
+        """Returns all that the step can reach now, the hooks of its parameters included."""
+        return list(reachable(self.models | self.functions | {"hooks": self.gradient_hooks()}))
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The groups of all optimizers, one after another."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def device(self) -> torch.device:
+        return next(p for group in self.param_groups for p in group["params"]).device
 
     def trained_parameters(self) -> list[torch.Tensor]:
-        """Returns the optimizer's parameters that are not frozen, each once."""
-        groups = self.optimizer.param_groups
-        return list(
-            dict.fromkeys(p for group in groups for p in group["params"] if p.requires_grad)
-        )
+        """Returns the optimizers' parameters that are not frozen, each once."""
+        parameters = (p for group in self.param_groups for p in group["params"])
+        return list(dict.fromkeys(p for p in parameters if p.requires_grad))
 
-    def run(
-        self, batch: Any, check_loss: Callable[[torch.Tensor], None] | None = None
-    ) -> tuple[torch.Tensor, int]:
-        """Trains one batch. Returns the loss, still on the device, and the number of samples."""
-        _check_form(batch)
-        x, y = torch_compat.tree_map(self._moved, tuple(batch), lambda item: hasattr(item, "to"))
-        kind, is_cast = self.device.type, self.autocast is not None
-        # The caller's own autocast may enclose this. It must not reach backward, and its cache
-        # would keep the weights of the first step for ever.
-        with torch.enable_grad(), torch.autocast(kind, enabled=False):
-            self.optimizer.zero_grad()
-            with torch.autocast(kind, self.autocast, enabled=is_cast):
-                loss = self.loss_fn(self.model(x), y)
-            torch.clear_autocast_cache()
-            if check_loss:
-                check_loss(loss)
-            if self.scaler:
-                self.scaler.scale(loss).backward()
-                self.scaler.step(self.optimizer)
-                self.scaler.update()
-            else:
-                loss.backward()
-                self.optimizer.step()
-        return loss.detach().reshape(()), _count_samples(x, y)
+    def gradient_hooks(self) -> list[torch_compat.Hooks]:
+        """Returns the hooks of each trained parameter."""
+        return [torch_compat.gradient_hooks(parameter) for parameter in self.trained_parameters()]
 
-    def _moved(self, item: Any) -> Any:
-        return item.to(self.device) if hasattr(item, "to") else item
+    def buffers(self) -> list[torch.Tensor]:
+        """Returns the modules' buffers, in the order that both sides use."""
+        return list(dict.fromkeys(buffer for module in self.modules for buffer in module.buffers()))
 
-
-def _check_form(batch: Any) -> None:
-    is_sequence = isinstance(batch, tuple | list)
-    if not (is_sequence and len(batch) == 2):
-        found = f"{type(batch).__name__}{f' of {len(batch)}' if is_sequence else ''}"
-        raise BadType(
-            f"train_epoch needs batches of the form (input, target), and the loader gave a {found}."
-            " Give the DataLoader a collate_fn that returns that pair: the model gets the input, "
-            "and loss_fn gets the output and the target. Either may be a tuple or a dict."
-        )
-
-
-def _count_samples(x: Any, y: Any) -> int:
-    if isinstance(x, torch.Tensor) and x.dim():
-        return len(x)
-    leaves = torch_compat.tree_leaves((y, x))
-    arrays = (t for t in leaves if isinstance(t, torch.Tensor | numpy.ndarray) and t.ndim)
-    return next(map(len, arrays), 1)
-
-
-def _real(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [torch.view_as_real(t.detach()) if t.is_complex() else t.detach() for t in tensors]
-
-
-def to_vector(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Returns the parameters as one vector of float32 or wider, whatever their layout is."""
-    parts = _real(parameters)
-    dtype = reduce(torch.promote_types, (part.dtype for part in parts), torch.float32)
-    return torch.cat([part.to(parts[0].device, dtype).reshape(-1) for part in parts])
-
-
-def from_vector(parameters: Sequence[torch.Tensor], vector: torch.Tensor) -> None:
-    """Sets the parameters from a vector that `to_vector` could have given."""
-    parts = _real(parameters)
-    for part, values in zip(parts, vector.split([part.numel() for part in parts]), strict=True):
-        part.copy_(values.view(part.shape))
+    def run(self, batch: Any) -> Any:
+        """Trains one batch, and returns what the function does. That stays on the device."""
+        return detached(self.function(on_device(batch, self.device)))

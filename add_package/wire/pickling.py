@@ -7,13 +7,14 @@ The memory of large arrays and tensors stays out of the pickle, at any depth of 
 """
 
 import contextvars
+import io
 import pickle
 import struct
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import cloudpickle
 
@@ -27,11 +28,20 @@ _ALIGNMENT = 64
 _Buffers = list[bytes | memoryview]
 # A reducer answers as `__reduce__` would, or with NotImplemented.
 Reducer = Callable[[Any], Any]
+# This bit, in the count of a pickle's parts, says that it has marked paths.
+_HAS_PATHS = 1 << 32
 
 # During `loads`, this gives the values that were left out of the pickle.
 _resolver: contextvars.ContextVar[Callable[[Any], Any]] = contextvars.ContextVar("resolver")
 # The classes that this process defined and sent by value.
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class Paths(Protocol):
+    """Chooses the texts in a pickle that are paths of shared files."""
+
+    def mark(self, text: str) -> str | None:
+        """Returns what `loads` should get in place of a text and `locate`, or None to keep it."""
 
 
 class Pickled(NamedTuple):
@@ -42,6 +52,8 @@ class Pickled(NamedTuple):
     handles: tuple["Handle", ...]
     # Bytecode runs only on the version of Python that made it.
     has_bytecode: bool
+    # What was asked about its texts, and so knows which shared folders it names.
+    paths: Any = None
 
     @property
     def size(self) -> int:
@@ -56,7 +68,7 @@ class Handle:
     """What `put` returns. Its value is sent once per host, and a task receives that value."""
 
     def __init__(self, blob: Blob, pickled: Pickled) -> None:
-        self._blob = blob
+        self._blob, self._paths = blob, pickled.paths
         self._nested_handles, self._has_bytecode = pickled.handles, pickled.has_bytecode
 
     def __reduce__(self) -> NoReturn:
@@ -121,6 +133,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+class _PathPickler(_Pickler):
+    """Also marks paths. A pickler shows a `str` only to `persistent_id`, which slows it."""
+
+    paths: Paths
+    has_paths = False
+
+    def persistent_id(self, item: Any) -> str | None:
+        if type(item) is not str or (marked := self.paths.mark(item)) is None:
+            return None
+        self.has_paths = True
+        return marked
+
+    def reducer_override(self, item: Any) -> Any:
+        reduced = reducers.reduce_texts(item, lambda text: self.paths.mark(text) is not None)
+        return super().reducer_override(item) if reduced is NotImplemented else reduced
+
+
 def _in_main(name: str, make: Callable[..., Any], arguments: Any) -> Any:
     """Rebuilds a function or a class in `__main__`, where a task's own pickling looks for it."""
     made = make(*arguments)
@@ -155,44 +184,68 @@ def _is_scalar(value: Any, depth: int = 2) -> bool:
     return type(value) in (int, float, bool, type(None)) or (type(value) is dict and not value)
 
 
-def dumps(value: object, *, is_reply: bool = False, reducer: Reducer | None = None) -> Pickled:
+def dumps(
+    value: object,
+    *,
+    is_reply: bool = False,
+    reducer: Reducer | None = None,
+    paths: Paths | None = None,
+) -> Pickled:
     """Pickles a value, whose memory the buffers share. It raises whatever pickling raises.
 
     `is_reply` marks what goes back to the process that sent the code. `reducer` is asked first
-    about each object.
+    about each object, and `paths` about each text.
     """
     if _is_scalar(value):
         data = pickle.dumps(value, 5)
         return Pickled([struct.pack("<2Q", 1, len(data)) + data], (), False)
     file, out_of_band = _BufferFile(), _Buffers()
-    pickler = _Pickler(file, out_of_band, is_reply, reducer)
+    pickler = (_PathPickler if paths else _Pickler)(file, out_of_band, is_reply, reducer)
+    if paths:
+        pickler.paths = paths
     pickler.dump(value)
     sizes = [sum(map(len, file.buffers)), *map(len, out_of_band)]
     if sum(sizes) > PAYLOAD_BYTES:
         raise ValueError(f"its {sum(sizes):,} bytes are beyond the limit of 64 GiB")
-    buffers = [struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes), *file.buffers]
+    count = len(sizes) | _HAS_PATHS * bool(paths and pickler.has_paths)
+    buffers = [struct.pack(f"<{len(sizes) + 1}Q", count, *sizes), *file.buffers]
     end = len(buffers[0]) + sizes[0]
     for buffer in out_of_band:
         buffers += [bytes(-end % _ALIGNMENT), buffer]
         end += -end % _ALIGNMENT + len(buffer)
-    return Pickled(buffers, tuple(pickler.handles), pickler.has_bytecode)
+    return Pickled(buffers, tuple(pickler.handles), pickler.has_bytecode, paths)
 
 
-def loads(data: bytearray | memoryview, resolve: Callable[[Any], Any] | None = None) -> Any:
+def loads(
+    data: bytearray | memoryview,
+    resolve: Callable[[Any], Any] | None = None,
+    locate: Callable[[str], str] | None = None,
+) -> Any:
     """Undoes `dumps`. Large arrays are writable views of `data`.
 
     `resolve` returns the value of a handle, given its `Ref`, or of any other `left_out` name.
+    `locate` returns this host's path for a marked one.
     """
     view = memoryview(data)
-    (count,) = struct.unpack_from("<Q", view)
+    has_paths, count = divmod(struct.unpack_from("<Q", view)[0], _HAS_PATHS)
     parts, end = list[memoryview](), 8 * (count + 1)
     for size in struct.unpack_from(f"<{count}Q", view, 8):
         start = end + (-end % _ALIGNMENT if parts else 0)
         parts.append(view[start : (end := start + size)])
-    if resolve is None:
-        return pickle.loads(parts[0], buffers=parts[1:])
-    token = _resolver.set(resolve)
+    token = _resolver.set(resolve) if resolve else None
     try:
+        if has_paths:
+            return _PathUnpickler(parts, locate or str).load()
         return pickle.loads(parts[0], buffers=parts[1:])
     finally:
-        _resolver.reset(token)
+        if token:
+            _resolver.reset(token)
+
+
+class _PathUnpickler(pickle.Unpickler):
+    def __init__(self, parts: list[memoryview], locate: Callable[[str], str]) -> None:
+        super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
+        self._locate = locate
+
+    def persistent_load(self, text: str) -> str:
+        return self._locate(text)

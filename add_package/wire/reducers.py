@@ -4,6 +4,8 @@ import functools
 import pickle
 import sys
 import types
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,6 +29,23 @@ def reduce(item: Any) -> Any:
         return _cached, (item.__wrapped__, item.cache_parameters())
     if type(item) is functools.cached_property:  # On Python 3.11 it holds a lock.
         return type(item), (item.func,), {"attrname": item.attrname}
+    return NotImplemented
+
+
+def reduce_texts(item: Any, is_path: Callable[[str], bool]) -> Any:
+    """Shows the pickler, as plain `str`, the texts that an object would keep in another form."""
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    if isinstance(item, Path):  # Its own pickle has each part apart, and names one system's class.
+        return Path, (str(item) if item.is_absolute() else item.as_posix(),)
+    if numpy and type(item) is numpy.str_ and is_path(str(item)):
+        return numpy.str_, (str(item),)
+    if numpy and type(item) is numpy.ndarray and item.dtype.kind == "U":
+        if any(map(is_path, item.ravel().tolist())):
+            return numpy.array, (item.tolist(),)
+    elif pandas and isinstance(item, pandas.arrays.ArrowExtensionArray):
+        texts = item.tolist() if item.dtype.type is str else []
+        if any(isinstance(text, str) and is_path(text) for text in texts):
+            return pandas.array, (texts, item.dtype)
     return NotImplemented
 
 

@@ -6,6 +6,7 @@ supervisor         starts, watches and restarts the workers, and sends their hea
 supervisor_loop    the main loop of every supervisor
 process_handle     one worker process, as its supervisor sees it
 device_assignment  how many workers there are, and the device of each
+cache_keeper       measures and empties a host's lasting caches
 gpu_advice         warnings about GPUs that are not used
 
 A worker, which starts in `add_package/worker_main.py`:

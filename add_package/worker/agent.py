@@ -24,6 +24,7 @@ from add_package.broker.connection import RedisConnection
 from add_package.broker.outage import seconds_from_environment
 from add_package.broker.telemetry import excerpt
 from add_package.errors import RedisUnavailable
+from add_package.worker.cache_keeper import CacheKeeper
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
 from add_package.worker.supervisor import HEARTBEAT_SECONDS, Supervisor
 from add_package.worker.supervisor_loop import SupervisorLoop
@@ -76,7 +77,7 @@ class Agent:
         )
         self.supervisor: Supervisor | None = None
         self._nvidia_gpus = 0
-        self._log_buffer = _LogBuffer()
+        self._log_buffer, self._caches = _LogBuffer(), CacheKeeper()
         handlers = [logging.StreamHandler(), self._log_buffer]
         logging.basicConfig(
             format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=handlers, force=True
@@ -156,8 +157,12 @@ class Agent:
 
     def _heartbeat(self) -> None:
         lines, errors = list(self._log_buffer.lines), list(self._log_buffer.errors)
+        folder = self.supervisor.cache_folder if self.supervisor else system.worker_home()
+        cache_bytes, cleared = self._caches.state(folder)
         host = replace(
             self.host,
+            cache_bytes=cache_bytes,
+            cleared=cleared,
             cpu_percent=psutil.cpu_percent(),
             memory_percent=psutil.virtual_memory().percent,
             errors=[text for text, _ in errors],
@@ -176,6 +181,7 @@ class Agent:
         if not self._is_connected:
             log.info("Connected again.")
         self._is_connected, self.must_stop = True, reply.must_stop
+        self._caches.clear(folder, reply.clearing)
         if reply.is_center_alive:
             self.seconds_without_center = 0
 

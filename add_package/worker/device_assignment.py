@@ -1,6 +1,5 @@
 """Decides how many workers a host runs, and which device and how many threads each gets."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,10 +39,7 @@ def hardware_without_gpus() -> Hardware:
 
 def configured_memory() -> int:
     """Returns the bytes that ADD_PACKAGE_MEMORY allows each worker for tiles."""
-    text = os.environ.get("ADD_PACKAGE_MEMORY") or "1000000 GB"
-    if not (match := re.fullmatch(r"\s*(\d+\.?\d*) *([kmg])i?b?\s*", text.lower())):
-        raise BadOption(f"ADD_PACKAGE_MEMORY is {text!r}. Set it to a size, such as 2GB or 500MB.")
-    return max(int(float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9}[match[2]]), 1)
+    return system.bytes_from_environment("ADD_PACKAGE_MEMORY", "1000000 GB")
 
 
 def check_devices(names: Sequence[str]) -> None:

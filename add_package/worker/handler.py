@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from add_package.broker.messages import Job, Result
+from add_package.errors import Error
 from add_package.wire.blob import Blob, Ref
 
 _J = TypeVar("_J", bound=Job)
@@ -19,6 +20,8 @@ class JobInputs(ABC):
 
     # The id of the job's master.
     master = ""
+    # Whether the master runs on this host, and so has the same files.
+    is_beside_master = False
 
     @abstractmethod
     def fetch(self, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
@@ -30,6 +33,10 @@ class JobInputs(ABC):
         A `mapped` one shares its pages until they are written to, and holds a file descriptor.
         """
         return self.fetch(refs)
+
+    def ask(self, question: bytes) -> bytes:
+        """Returns the master's answer to a question. See `Submission.answer`."""
+        raise Error("this kind of cluster cannot send shared files")
 
 
 class Output(NamedTuple):

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from add_package import system
@@ -77,6 +78,8 @@ class Supervisor:
     ) -> None:
         self._host = host
         self._host_cache = system.temporary_folder()
+        # The center has the data anyway, and so keeps it no longer than its workers run.
+        self.cache_folder = Path(self._host_cache.name) if is_at_center else system.worker_home()
         self._settings = {
             "url": address.url(),
             "workers": workers,
@@ -84,6 +87,7 @@ class Supervisor:
             "is_at_center": is_at_center,
             "shares_host_cache": shares_host_cache,
             "host_cache": self._host_cache.name,
+            "cache_folder": str(self.cache_folder),
         }
         # The relief worker runs tiles while long tasks hold all the others, which may never end.
         self._relief = _WorkerSlot(f"{host}-relief")

@@ -11,12 +11,13 @@ from add_package.broker.messages import Job, JobRecord, Policy, Result, WorkerMe
 from add_package.errors import Malformed
 from add_package.execution.exchange.messages import BandJob
 from add_package.execution.messages import CollectJob, PreloadJob, TileJob
+from add_package.prediction.messages import PredictJob
 from add_package.tasks.messages import TaskJob
 from add_package.training.messages import RoundJob
 from add_package.wire.packing import Message, pack, unpack
 from add_package.worker.probe import ProbeJob
 
-JOBS = [TileJob, BandJob, PreloadJob, CollectJob, TaskJob, RoundJob, ProbeJob]
+JOBS = [TileJob, BandJob, PreloadJob, CollectJob, TaskJob, RoundJob, PredictJob, ProbeJob]
 ANY_JOB = reduce(operator.or_, JOBS)
 SCALARS = {
     inspect.AnyType: "anything",
@@ -140,7 +141,7 @@ def test_only_a_jobs_own_results_answer_it(job):
         (sample(CollectJob), Policy(may_be_stolen=True, may_be_raced=False, replays=4)),
         (sample(ProbeJob), Policy(may_be_stolen=True, may_be_raced=False, replays=4)),
         (
-            sample(TaskJob, retries=2, time_limit=1.5),
+            sample(TaskJob, retries=2, time_limit=1.5, must_stay=False),
             Policy(may_be_stolen=True, may_be_raced=False, replays=2, time_limit=1.5),
         ),
         (
@@ -151,8 +152,9 @@ def test_only_a_jobs_own_results_answer_it(job):
             sample(RoundJob, has_trained=False),
             Policy(may_be_stolen=True, may_be_raced=False, replays=0),
         ),
+        (sample(PredictJob), Policy(may_be_stolen=False, may_be_raced=False, replays=0)),
     ],
-    ids=["tile", "preload", "collect", "probe", "task", "later round", "first round"],
+    ids=["tile", "preload", "collect", "probe", "task", "later round", "first round", "predict"],
 )
 def test_each_kind_has_the_policy_that_the_guarantees_state(job, policy):
     assert job.policy == policy

@@ -6,7 +6,8 @@ import pytest
 
 import add_package as ap
 from add_package.broker.submission import Completions, Submission
-from add_package.training.messages import RoundFailed, RoundJob
+from add_package.replication.messages import CopyFailed
+from add_package.training.messages import RoundJob
 from add_package.wire.blob import Blob
 from add_package.worker.probe import ProbeJob
 from support import client, kill, master_key, wait_until
@@ -72,7 +73,7 @@ def test_a_round_waits_for_the_worker_that_has_its_replica(
         submit(submission, reply_to)
 
     def note_failures(submission, outcome):
-        if isinstance(result := getattr(outcome, "result", None), RoundFailed):
+        if isinstance(result := getattr(outcome, "result", None), CopyFailed):
             failures.append(result)
         complete(submission, outcome)
 

@@ -16,12 +16,13 @@ from add_package.broker.worker_queue import Claim
 from add_package.data import loaders, messages, tables
 from add_package.data.loader_handle import Patience
 from add_package.data.loaders import LoadingFailed, ProcessLoader
-from add_package.data.source import LoaderOptions, Source, parts_of
+from add_package.data.source import Available, LoaderOptions, Source, parts_of
 from add_package.data.tables import Layout, Table, Tables
 from add_package.wire import pickling
 from add_package.worker.status_page import PAGE_BYTES, StatusPage
 from support import wait_until
 
+WHOLE = Available(blocks=1)
 PATIENT = Patience(1e3, 1e3)
 
 
@@ -69,7 +70,7 @@ def begin(pool, folder):
         shared.fill(0, table.tobytes())
         source = Source(b"".join(pickled.buffers), shared.layout, LoaderOptions.of(loader), seed=0)
         pool.begin(source, shared, contextlib.nullcontext, patience)
-        pool.request([]).wait_for_start()
+        pool.request([], WHOLE).wait_for_start()
         return shared
 
     return begin
@@ -80,7 +81,7 @@ def test_a_process_runs_ahead_into_the_next_request_by_prefetch_factor(pool, beg
         return sorted(int(path.name) for path in tmp_path.iterdir())
 
     begin(lambda index, table: Path(tmp_path, str(index)).touch() or index, prefetch_factor=3)
-    first, second = pool.request([[0], [1]]), pool.request([[2], [3], [4], [5], [6]])
+    first, second = pool.request([[0], [1]], WHOLE), pool.request([[2], [3], [4], [5], [6]], WHOLE)
     wait_until(lambda: len(loaded()) >= 3)
     assert loaded() == [0, 1, 2]
     assert [batch.item() for batch in first] == [0, 1]
@@ -101,7 +102,7 @@ def test_large_batches_need_neither_shared_memory_nor_room_on_the_disk(
     if not has_room:
         folder.rename(gone := folder.with_name("gone"))
     try:
-        ((batch, is_shared),) = pool.request([[1, 2]])
+        ((batch, is_shared),) = pool.request([[1, 2]], WHOLE)
     finally:
         if not has_room:
             gone.rename(folder)
@@ -115,9 +116,9 @@ def test_a_table_is_shared_and_what_a_process_writes_stays_its_own(pool, begin):
         return float(table[index, 0]), psutil.Process().memory_info().rss
 
     begin(spoil)
-    ((_, without),) = pool.request([[0]])
+    ((_, without),) = pool.request([[0]], WHOLE)
     shared = begin(spoil, np.zeros((200, 1 << 16)))
-    (once, resident), (twice, _) = pool.request([[5], [5]])
+    (once, resident), (twice, _) = pool.request([[5], [5]], WHOLE)
     assert (once, twice) == (1, 2) and not shared.memory.any()
     assert resident - without < shared.layout.nbytes / 2
 
@@ -135,7 +136,7 @@ def test_a_slow_sample_gets_more_time_and_its_worker_shows_that_it_waits(
     begin(load, patience=Patience(0.9, 1e3))
     pool._longest_silence = pool._slots[0].handle.longest_silence = 0
     waits.clear()
-    batches = pool.request([[3]])
+    batches = pool.request([[3]], WHOLE)
     assert [batch.item() for batch in batches] == [3]
     assert waits and batches.was_interrupted()
     assert "used no CPU" in pool.take_incidents()[0]
@@ -156,7 +157,7 @@ def test_a_batch_that_kills_every_process_is_an_error(pool, begin, monkeypatch):
     monkeypatch.setattr(loaders, "_ATTEMPTS", 2)
     begin(lambda index, table: os._exit(9))
     with pytest.raises(LoadingFailed, match=r"exited with code 9. 2 processes have failed"):
-        list(pool.request([[0]]))
+        list(pool.request([[0]], WHOLE))
 
 
 def test_a_waiting_worker_shows_its_supervisor_no_job(tmp_path):

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 
 import add_package as ap
 import training_fixtures
+from add_package.replication import data_payload, pickle_pieces
 from add_package.storage.disk_cache import DiskCache
-from add_package.training.coordinator import data_payload, pickle_pieces, round_builder
+from add_package.training.coordinator import round_builder
 from add_package.wire import pickling
 from center_fixture import needs_root, needs_sshd
 from eager_policy import replication_of

@@ -1,20 +1,24 @@
-"""An epoch's loss, and the note on its progress bar."""
+"""An epoch's results, and the note on its progress bar."""
 
 import torch
 
-from add_package.training.coordinator.metrics import EpochMetrics
-from add_package.training.messages import RoundReport
-
-
-def report(batches, samples, loss_sum):
-    return RoundReport(batches, samples, loss_sum, None, {}, 0.0, 0.0, 0, 0, None)
+from add_package.training.coordinator.metrics import EpochMetrics, first_number
 
 
 def test_the_bar_shows_loss_speed_and_shares():
-    metrics = EpochMetrics(4)
-    metrics.add_step(torch.tensor(2.0), 10)
+    metrics = EpochMetrics("train_epoch", 4, lambda result: result, "samples")
+    metrics.add_step((2.0, 10))
     assert str(metrics).startswith("loss 2.0000, ") and str(metrics).endswith("on this computer")
-    metrics.add_round("b-0", report(1, 10, 10.0))
-    metrics.add_round("a-0", report(2, 20, 10.0))
+    metrics.add_round("b-0", [3], [(1.0, 10)])
+    metrics.add_round("a-0", [1, 2], [(0.25, 10), (0.75, 10)])
     assert str(metrics).startswith("loss 1.0000, ")
     assert str(metrics).endswith(" samples/s, averaged, not exact: a-0 50%, b-0 25%")
+    assert [loss for loss, _ in metrics.results()] == [2.0, 0.25, 0.75, 1.0]
+
+
+def test_the_loss_of_any_result_is_its_first_real_number():
+    metrics = EpochMetrics("train_steps", 2, first_number, "batches")
+    metrics.add_step({"right": 7, "images": torch.ones(2), "loss": torch.tensor(0.5), "rate": 0.1})
+    assert str(metrics).startswith("loss 0.5000, ")
+    metrics.add_step(None)
+    assert "loss" not in str(metrics)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from add_package.training.coordinator import outer_optimizer
-from add_package.training.delta_compression import compress, decompress
+from add_package.training.delta_compression import compress
+from training_fixtures import decompress
 
 
 @pytest.mark.parametrize("replicas", [2, 3, 8])

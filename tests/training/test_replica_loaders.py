@@ -20,7 +20,8 @@ import add_package as ap
 import dataset_fixtures
 import training_fixtures
 from add_package import system
-from add_package.training.coordinator import data_payload, round_builder
+from add_package.replication import data_payload
+from add_package.training.coordinator import round_builder
 from dataset_fixtures import GENERATORS, take_notes
 from eager_policy import replication_of
 from support import kill, wait_until

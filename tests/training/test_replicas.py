@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import add_package as ap
 import model_zoo
 import training_fixtures
-from add_package.training.coordinator import data_payload, round_builder
+from add_package.replication import data_payload
+from add_package.training.coordinator import round_builder
 from support import Net
 from training_fixtures import accuracy, cnn, loader, patterns, sgd
 
@@ -94,7 +95,9 @@ def test_keras_in_training_mode_has_statistics_and_masks_of_its_own(
     torch.testing.assert_close(inner.layers[3].moving_variance.value, variance, rtol=0.4, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["Rebuilt", "Restored", "ByReference", "compiled"])
+@pytest.mark.parametrize(
+    "kind", ["Rebuilt", "Restored", "ByReference", "ThroughGlobal", "compiled"]
+)
 def test_a_model_with_a_pickle_of_its_own_learns(cluster, spread, caplog, kind):
     inner = cnn() if kind == "compiled" else getattr(training_fixtures, kind)()
     train(torch.compile(inner, backend="eager") if kind == "compiled" else inner, cluster)
@@ -102,7 +105,7 @@ def test_a_model_with_a_pickle_of_its_own_learns(cluster, spread, caplog, kind):
     assert accuracy(inner if kind == "compiled" else inner.net) > 0.9
 
 
-@pytest.mark.parametrize("kind", ["Cloning", "ThroughGlobal"])
+@pytest.mark.parametrize("kind", ["Cloning", "ThroughCache"])
 def test_a_replica_that_would_not_train_its_weights_is_caught(cluster, spread, caplog, kind):
     train(model := getattr(training_fixtures, kind)(), cluster, epochs=1)
     assert spread == [] and "its replica would not learn" in caplog.text
@@ -130,11 +133,9 @@ def with_sum_in_tensor(model):
 
 
 def with_metric(model):
-    first = model_zoo.VisionFirst()
     metric = model_zoo.library("torchmetrics").Accuracy("multiclass", num_classes=4)
 
     def loss_fn(output, target):
-        assert first
         metric.update(output, target)
         return LOSS(output, target)
 

@@ -1,5 +1,5 @@
 -- Renews a host, or retires it if its description is empty, and appends to its log.
--- Returns the request for it to stop, if any, and whether the center is alive.
+-- Returns the request for it to stop, whether the center is alive, and the request to empty its cache.
 local host, name, description, is_center = ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 
 for i = 6, #ARGV do redis.call('RPUSH', log_key(name), ARGV[i]) end
@@ -16,4 +16,5 @@ if is_center then
   renew(package_key())
 end
 renew(hosts_key(), host_roster_key(), log_key(name))
-return {redis.call('GET', stop_key(host)) or '', redis.call('EXISTS', center_key())}
+return {redis.call('GET', stop_key(host)) or '', redis.call('EXISTS', center_key()),
+        redis.call('GET', clear_key(host)) or ''}

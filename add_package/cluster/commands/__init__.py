@@ -7,6 +7,7 @@ host_launch     its second half, for one host over SSH
 setup_scripts   `up --write-scripts`
 down            ends everything
 status          lists hosts and workers
+cache           shows or empties the hosts' caches
 doctor          checks each host
 speed_check     times a host's link and workers, for `doctor`
 invite          writes the line that joins a computer without SSH

@@ -8,20 +8,18 @@ outer_optimizer  the merged weights, and the rule that merges them
 model_sync       the exchange between the user's own objects and the merged state
 epoch_planner    whether an epoch goes to the workers, and to which
 training_policy  the thresholds of that decision, and how long to wait for a replica
-warning_log      warnings that are given only once
 
 These serve one epoch:
 
 coordinator      the loop that sends rounds and merges their results
 membership       which workers have a replica, and what follows from a fault
+round_dealer     which batches a replica's next round has
 round_builder    the job for a replica's next round
 round_sizing     the arithmetic of how long a round is and how much it sends
-batch_queue      the batches that are still to do, with their learning rates
+batch_queue      the batches that are still to do
+schedule         the learning rates that go with them
 local_fallback   the batches that the master trains in a worker's place
 buffer_merge     the merging of buffers, such as BatchNorm's statistics
-metrics          the loss, each worker's share, and the progress bar
-model_payload    the model, the loss and the optimizer, pickled
-data_payload     the data set, pickled, with its large arrays in blocks
-keras_pickling   the pickling of Keras layers
-pickle_pieces    the cutting of a pickle into pieces that hosts can cache
+metrics          the results, each worker's share, and the progress bar
+step_payload     the step, pickled without its trained weights
 """

@@ -5,17 +5,17 @@ then gets a new replica, or is left out of the epoch.
 """
 
 import logging
-import re
 import time
 from collections import Counter
 
 from add_package.errors import Error, NoWorkers, RedisUnavailable, WorkerError, WorkerLost
+from add_package.replication.data_payload import DataPayload
+from add_package.replication.messages import CopyFailed
 from add_package.training.coordinator.batch_queue import BatchQueue
 from add_package.training.coordinator.epoch_planner import EpochPlanner
 from add_package.training.coordinator.replica_handle import ReplicaHandle
 from add_package.training.coordinator.round_sizing import EpochWork
 from add_package.training.coordinator.training_policy import current_policy
-from add_package.training.messages import RoundFailed
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,11 @@ _UPDATE_SECONDS = 0.5
 class Membership:
     """Adds a replica for each worker that can hold one, and drops those that fail or are late."""
 
-    def __init__(self, planner: EpochPlanner, batches: BatchQueue, workload: EpochWork) -> None:
+    def __init__(self, planner: EpochPlanner, data: DataPayload, workload: EpochWork) -> None:
         self._planner, self._group = planner, planner.group
-        self.batches, self._workload = batches, workload
+        self._data, self._workload = data, workload
+        # It is None while the replicas start, and the plain loop still has the batches.
+        self.batches: BatchQueue | None = None
         # The ids of workers, and the names of hosts.
         self._left_out: set[str] = set()
         # By worker name, which a restart keeps.
@@ -55,14 +57,14 @@ class Membership:
             if not (
                 is_out or worker.id in group.replicas or self._drops[worker.name] >= _MAX_DROPS
             ):
-                group.replicas[worker.id] = ReplicaHandle(worker, group.outer.weights, seconds)
+                group.replicas[worker.id] = ReplicaHandle(worker, group.outer.target, seconds)
 
-    def handle_failure(self, replica: ReplicaHandle, failure: Error | RoundFailed) -> None:
+    def handle_failure(self, replica: ReplicaHandle, failure: Error | CopyFailed) -> None:
         """Deals with a round that failed, as the transport or the worker reports it."""
         group = self._group
         match failure:
             case NoWorkers() | RedisUnavailable():
-                log.warning("train_epoch: %s This computer does the rest of the epoch.", failure)
+                group.warnings.warn(f"{failure} This computer does the rest of the epoch.")
                 self._left_out |= {worker.id for worker in group.transport.workers}
                 for other in group:
                     self.drop(other)
@@ -74,12 +76,15 @@ class Membership:
                 self._leave_out(replica, str(failure).strip().splitlines()[-1])
             case Error():
                 raise failure
-            case RoundFailed(cause="files", text=text):
-                advice = "Put the data set's files at the same path there."
-                self._leave_out(replica, f"it lacks a file. {text}. {advice}", whole_host=True)
-            case RoundFailed(cause="error", text=text):
+            case CopyFailed(cause="files", text=text, file=file):
+                advice = f" {self._data.advice_on_missing(file)}" if file else ""
+                self._leave_out(replica, f"{text}.{advice}", whole_host=True)
+            case CopyFailed(cause="layout") if group.may_use_channels_last:
+                group.may_use_channels_last = False
+                self.drop(replica)
+            case CopyFailed(cause="error" | "layout", text=text):
                 self._leave_out(replica, f"{text}. `add-package logs` has the traceback.")
-            case RoundFailed(cause="diverged"):
+            case CopyFailed(cause="diverged"):
                 self._handle_divergence(replica)
             case _:
                 self.drop(replica)
@@ -94,10 +99,10 @@ class Membership:
                 f"{text} That happened {self._divergences} times in this epoch. The model has "
                 "the last merged weights. Lower the learning rate, or look for NaN in the data."
             )
-        log.warning("train_epoch: %s It starts again from the merged weights.", text)
+        self._group.warnings.warn(f"{text} It starts again from the merged weights.")
         self.drop(replica)
 
-    def drop_stragglers(self) -> None:
+    def drop_stragglers(self, *, is_dealing: bool) -> None:
         """Drops the overdue replicas that others wait for, or all if none has moved for long.
 
         The transport takes ten seconds to notice a closed lid. None moves if tasks hold every
@@ -108,7 +113,7 @@ class Membership:
         if all(seconds > policy.standstill_seconds for seconds in overdue.values()):
             for replica in group:
                 self._leave_out(replica, "it is busy with other work, or cut off.")
-        elif not self.batches and not all(replica.rounds for replica in group):
+        elif not is_dealing and not all(replica.rounds for replica in group):
             for replica in group:
                 if overdue[replica] > 0 and any(pending.is_needed for pending in replica.rounds):
                     self._drop_straggler(replica)
@@ -123,25 +128,22 @@ class Membership:
 
     def report_incidents(self, replica: ReplicaHandle, incidents: list[str]) -> None:
         """Warns of the loader processes that a worker has had to replace."""
-        for incident in incidents:
-            self.had_fault = True
-            advice = (
-                "A new process loads its batches again. `add-package logs` has what it printed."
-            )
-            log.warning("train_epoch: on %s, %s. %s", replica.worker.name, incident, advice)
+        self.had_fault |= bool(incidents)
+        self._group.warnings.warn_of_incidents(replica.worker.name, incidents)
 
     def drop(self, replica: ReplicaHandle) -> None:
         """Drops a replica, and puts its unfinished batches back in the queue."""
-        log.info("train_epoch: dropped the replica on %s.", replica.worker.name)
+        log.info("Dropped the replica on %s.", replica.worker.name)
         self.had_fault = True
         self._drops[replica.worker.name] += 1
         self._group.drop(replica)
-        self.batches.give_back([batch for pending in replica.rounds for batch in pending.batches])
+        if self.batches is not None:
+            self.batches.give_back(
+                [batch for pending in replica.rounds for batch in pending.batches]
+            )
 
     def _leave_out(self, replica: ReplicaHandle, why: str, *, whole_host: bool = False) -> None:
         worker = replica.worker
         self._left_out.add(worker.host if whole_host else worker.id)
         self.drop(replica)
-        name = worker.host if whole_host else worker.name
-        topic = f"{name} {re.sub('[0-9]+', '', why)}"  # Another index or pid is no other fault.
-        self._group.warnings.warn_once(topic, f"{name} is left out: {why}")
+        self._group.warnings.warn_of_leaving_out(worker.host if whole_host else worker.name, why)

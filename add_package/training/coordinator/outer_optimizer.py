@@ -22,13 +22,14 @@ in a round that is shorter than the momentum lasts. On a quadratic loss, that is
 the plain loop is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from add_package.training.delta_compression import Delta, compress, decompress
+from add_package.training.delta_compression import Delta, add_to, compress
+from add_package.training.messages import RateBoost
 from add_package.training.param_groups import GroupValues
-from add_package.training.train_step import from_vector, to_vector
+from add_package.training.weight_vector import from_vector, to_vector
 
 # A pull covers at most this share of the way. Stronger ones oscillate, and weaker ones let the
 # replicas drift apart. tests/training/test_outer_optimizer.py checks the stability.
@@ -39,6 +40,8 @@ _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
 # The warm-up lasts this many merged batches. The replicas agree for the first few hundred, and a
 # longer one would waste the gain.
 _WARMUP_BATCHES = 900
+# A round has about so many batches before and after the warm-up. Shorter ones cost more time.
+_FIRST_ROUND_BATCHES, _ROUND_BATCHES = 3, 12
 
 
 class OuterOptimizer:
@@ -46,8 +49,11 @@ class OuterOptimizer:
     and `replica` a `ReplicaHandle.weights`, which they keep up to date."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._parameters, self.weights = parameters, to_vector(parameters)
-        self._written, self.lookahead = self.weights.clone(), torch.zeros_like(self.weights)
+        # The target is the weights plus the lookahead. A merge changes it only where the delta is
+        # not zero, and a pull reads nothing else.
+        self._parameters, self.target = parameters, to_vector(parameters)
+        self._written, self._lookahead = self.target.clone(), torch.zeros_like(self.target)
+        self._scratch = torch.empty_like(self.target)
         # The batches that have been merged since the warm-up began.
         self.batches = 0
         # For how many steps the inner optimizer's momentum lasts.
@@ -55,18 +61,30 @@ class OuterOptimizer:
         # By parameter group, the highest learning rate that the user has trained with.
         self.highest_rates: dict[int, float] = {}
 
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.target - self._lookahead
+
     def read_parameters(self) -> float:
         """Takes over what has changed in the user's parameters, and returns the change's norm."""
-        now = to_vector(self._parameters)
-        distance = float((now - self._written).norm())
+        now = to_vector(self._parameters, out=self._scratch)
+        if torch.equal(now, self._written):
+            return 0.0
+        distance = float(torch.dist(now, self._written))
         # The others keep the precision that a 16-bit parameter cannot hold.
-        self.weights, self._written = torch.where(now != self._written, now, self.weights), now
+        torch.where(now != self._written, now + self._lookahead, self.target, out=self.target)
+        self._written, self._scratch = now, self._written
         return distance
 
     def write_parameters(self) -> None:
         """Sets the user's parameters to the merged weights."""
-        from_vector(self._parameters, self.weights)
-        self._written = to_vector(self._parameters)
+        from_vector(self._parameters, torch.sub(self.target, self._lookahead, out=self._scratch))
+        to_vector(self._parameters, out=self._written)
+
+    def drop_lookahead(self) -> None:
+        """Makes the replicas aim for the user's parameters as they are."""
+        self.target.copy_(self._written)
+        self._lookahead.zero_()
 
     def _warmed_up(self, factor: float) -> float:
         """Returns a factor that goes from 1 to `factor` during the warm-up."""
@@ -78,30 +96,36 @@ class OuterOptimizer:
     def _strength(self, batches: int, n: float) -> float:
         return _STRENGTH * min(batches / self.momentum_steps, 1) * min(2 / self._gain(n), 1)
 
+    @property
+    def round_batches(self) -> float:
+        """How many batches a round should have. At first the weights move fast, so it has few."""
+        usual = max(_ROUND_BATCHES, self.momentum_steps)
+        return _FIRST_ROUND_BATCHES + min(self.batches / _WARMUP_BATCHES, 1) * (
+            usual - _FIRST_ROUND_BATCHES
+        )
+
     def restart_warmup(self) -> None:
         """Goes back to a plain average, at the user's own learning rate."""
         self.batches = 0
-        self.lookahead.zero_()
+        self.target -= self._lookahead
+        self._lookahead.zero_()
         self.highest_rates.clear()
 
-    def scale_lr(self, settings: GroupValues, n: float) -> GroupValues:
-        """Returns a batch's settings with the learning rates that a replica should use."""
-        factor, scaled = self._warmed_up(n**0.5), []
-        for group, values in enumerate(settings):
+    def boost(self, settings: Iterable[GroupValues], n: float) -> RateBoost:
+        """Returns how a replica raises the learning rates of a round with these settings."""
+        limits = {}
+        for group, values in (item for groups in settings for item in enumerate(groups)):
             if isinstance(rate := values.get("lr"), float):
-                highest = self.highest_rates[group] = max(self.highest_rates.get(group, 0), rate)
-                values = values | {"lr": min(factor * rate, highest)}
-            scaled.append(values)
-        return scaled
+                highest = max(self.highest_rates.get(group, 0), rate)
+                limits[group] = self.highest_rates[group] = highest
+        return RateBoost(self._warmed_up(n**0.5), limits)
 
     def merge(self, delta: Delta, replica: torch.Tensor, batches: int, n: float) -> None:
         """Merges the delta of one round of so many batches."""
-        moved = decompress(delta, self.weights)
         self.batches += batches
-        strength = self._strength(batches, n) / n
-        self.weights.add_(moved, alpha=1 / n).add_(self.lookahead, alpha=strength)
-        self.lookahead.mul_(1 - strength).add_(moved, alpha=(self._gain(n) - 1) / n)
-        replica += moved
+        self._lookahead.mul_(1 - self._strength(batches, n) / n)
+        gain = self._gain(n)
+        add_to(delta, (self.target, gain / n), (self._lookahead, (gain - 1) / n), (replica, 1.0))
 
     def pull(self, replica: torch.Tensor, budget: float, batches: int, n: float) -> Delta:
         """Returns the pull for a round of so many batches, in about `budget` bytes."""
@@ -112,6 +136,6 @@ class OuterOptimizer:
         return self._move(replica, max(budget, len(replica)), 1.0)
 
     def _move(self, replica: torch.Tensor, budget: float, strength: float) -> Delta:
-        delta = compress((self.weights - replica).add_(self.lookahead).mul_(strength), budget)
-        replica += decompress(delta, replica)
+        delta = compress(torch.sub(self.target, replica, out=self._scratch), budget, strength)
+        add_to(delta, (replica, 1.0))
         return delta

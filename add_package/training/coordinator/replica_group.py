@@ -6,10 +6,12 @@ import torch
 
 from add_package.broker.submission import Completions
 from add_package.broker.transport import Transport
-from add_package.training.coordinator.data_payload import DataPayload
+from add_package.replication.data_payload import DataPayload
+from add_package.replication.file_supply import FileSupply
+from add_package.replication.warning_log import WarningLog
 from add_package.training.coordinator.outer_optimizer import OuterOptimizer
 from add_package.training.coordinator.replica_handle import ReplicaHandle
-from add_package.training.coordinator.warning_log import WarningLog
+from add_package.training.coordinator.round_sizing import guess_round_cpu_seconds
 
 
 class ReplicaGroup:
@@ -23,9 +25,11 @@ class ReplicaGroup:
         self._data: DataPayload | None = None
         # By host, the blocks of that data set that are in its disk cache.
         self.cached_blocks: dict[str, int] = {}
+        # The shared files of the latest epoch that had any.
+        self.files: FileSupply | None = None
         self.may_use_channels_last = True
         # A running estimate of the master's CPU seconds for one round.
-        self.round_cpu_seconds = 0.0
+        self.round_cpu_seconds = guess_round_cpu_seconds(self.outer.target)
         # The size of the constants in the last `FinalState`.
         self.constant_bytes = 0
         # How many `EpochSetup`s have been sent.
@@ -45,9 +49,22 @@ class ReplicaGroup:
                 if replica.rounds:  # They would report on the old data.
                     self.drop(replica)
 
+    def use_files(self, files: FileSupply | None) -> None:
+        """Makes `files` the replicas' shared files. Where those are new, each host must report."""
+        before, self.files = self.files, files
+        if (before and before.shared) != (files and files.shared):
+            for replica in self:
+                replica.has_first_files = False
+                if replica.rounds:  # They would report on the old listing.
+                    self.drop(replica)
+
+    def files_for(self, replica: ReplicaHandle) -> FileSupply | None:
+        """Returns the files that a replica must pull. Beside the master, it has them all."""
+        return self.files if replica.worker.is_remote else None
+
     def effective_size(self, replica: ReplicaHandle) -> float:
         """Returns how many of the fastest would do the work of `replica` and all that train."""
-        active = {replica, *(other for other in self if other.has_batches or other.has_all_data)}
+        active = {replica, *(other for other in self if other.has_batches or other.is_stocked)}
         rates = [1 / other.batch_seconds for other in active]
         return sum(rates) / max(rates)
 

@@ -3,14 +3,15 @@
 import math
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from add_package.broker.submission import KeepAlive, Submission
 from add_package.planning.profiler import WorkerProfile
+from add_package.replication.messages import DatasetDescription
 from add_package.training.coordinator.batch_queue import Batch
-from add_package.training.messages import DatasetDescription, RoundReport
+from add_package.training.messages import RoundReport
 
 # The time allowed for starting a loader process, which imports torch: seconds on a warm disk.
 _LOADER_START_SECONDS = 30.0
@@ -27,6 +28,8 @@ class PendingRound(NamedTuple):
     # The blocks of data that it carries, and those that its host's disk cache should have.
     blocks: int
     cached_blocks: int
+    # The shared files that it pulls, as `RoundRequest.files`.
+    files: Any
     expected_seconds: float
     # Whether the epoch has to wait for it.
     is_needed: bool
@@ -48,6 +51,8 @@ class ReplicaHandle:
 
         # Its seconds per batch are a guess until it `is_measured`.
         self.batch_seconds, self.is_measured = batch_seconds, False
+        # The same, of each of its last few rounds.
+        self._recent_seconds: deque[float] = deque(maxlen=3)
         # The share of its calculated budget that the link has turned out to carry.
         self.throttle = 1.0
         # `OuterOptimizer.batches` when its last delta was merged, and its own count in all epochs.
@@ -62,6 +67,8 @@ class ReplicaHandle:
         self.blocks: int | None = None
         # Whether its data set has turned out not to work on a part of the blocks.
         self.needs_all_blocks = False
+        # Whether its host has the shared files that it needs before any batch, if there are any.
+        self.has_first_files = False
 
     def start_round(self, pending: PendingRound) -> None:
         """Records a round that is being sent."""
@@ -78,6 +85,7 @@ class ReplicaHandle:
             weight = 0.5 if self.is_measured else 1
             self.batch_seconds += weight * (report.batch_seconds - self.batch_seconds)
             self.is_measured = True
+            self._recent_seconds.append(report.batch_seconds)
         if done.is_routine and report.batches:
             # Wi-Fi carries less than a probe suggests once all hosts talk at the same time.
             waited = report.idle_seconds > _IDLE_SHARE * report.batches * report.batch_seconds
@@ -85,11 +93,27 @@ class ReplicaHandle:
             self.throttle = min(max(self.throttle * factor, _MIN_THROTTLE), 1.0)
         self.blocks = report.blocks
         self.needs_all_blocks |= report.batches < len(done.batches)
+        self.has_first_files = True
         return done
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has trained enough rounds for one slow round not to count."""
+        return self.is_measured and len(self._recent_seconds) == self._recent_seconds.maxlen
+
+    @property
+    def best_seconds(self) -> float:
+        """The seconds per batch of the quickest of its last few rounds."""
+        return min(self._recent_seconds)
 
     @property
     def has_all_data(self) -> bool:
         return self.data is not None and self.blocks == (1 << self.data.block_count) - 1
+
+    @property
+    def is_stocked(self) -> bool:
+        """Whether it could train any batch, given the time to pull that batch's own files."""
+        return self.has_all_data and self.has_first_files
 
     @property
     def has_batches(self) -> bool:

@@ -1,22 +1,22 @@
 """Builds the job for a replica's next round: its pull, its batches, and whatever else it lacks."""
 
 from dataclasses import dataclass, field
-
-import torch
+from typing import Any
 
 from add_package.broker.submission import Submission
-from add_package.data.rng import derive_seed
-from add_package.tiling import precision
+from add_package.data.rng import derive_seed, peek_seed
+from add_package.replication import pickle_pieces
+from add_package.replication.data_payload import DataPayload
+from add_package.replication.messages import pack_indices
+from add_package.replication.setup import copy_setup
 from add_package.training import optimizer_state
-from add_package.training.coordinator import keras_pickling, pickle_pieces
 from add_package.training.coordinator.batch_queue import Batch
-from add_package.training.coordinator.data_payload import DataPayload
-from add_package.training.coordinator.model_payload import ModelPayload
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import PendingRound, ReplicaHandle
 from add_package.training.coordinator.round_sizing import EpochWork, delta_bytes_per_second
+from add_package.training.coordinator.step_payload import StepPayload
 from add_package.training.delta_compression import Delta
-from add_package.training.messages import EpochSetup, RoundJob, RoundRequest, pack_indices
+from add_package.training.messages import EpochSetup, RoundJob, RoundRequest
 from add_package.training.train_step import TrainStep
 from add_package.wire.blob import Blob
 
@@ -28,6 +28,8 @@ _SLOW_LINK = 2e7
 # Unquantized weights, or an optimizer's state, may take this share of a plain epoch to reach a new
 # replica. It can start without either, so they are worth only a little time.
 _START_SHARE = 0.03
+# On the master's own host, a state of this size always goes along.
+_LOCAL_STATE_BYTES = 8 << 20
 # A replica must catch up once this many batches, beyond a few rounds of each other replica, were
 # merged without it. Catching up sends all weights, and partial pulls would leave it stale for long.
 _ABSENT_BATCHES = 100
@@ -39,12 +41,14 @@ class RoundBuilder:
 
     group: ReplicaGroup
     train_step: TrainStep
-    model: ModelPayload
+    model: StepPayload
     data: DataPayload
     # The sources of the user's own modules.
     modules: Blob
     workload: EpochWork
-    seed: int = field(default_factory=lambda: int(torch.randint(1 << 62, (), device="cpu")))
+    # The values of the step's counters when the first batch was handed out.
+    first_counts: list[int] = field(default_factory=list)
+    seed: int = field(default_factory=peek_seed)
 
     def submit_round(
         self,
@@ -59,7 +63,7 @@ class RoundBuilder:
         blocks, cached = self._next_blocks(replica), group.cached_blocks.get(worker.host, 0)
         # A round without batches makes a replica read its host's disk cache, and report on it.
         is_behind = replica.blocks is not None and cached & ~replica.blocks and not replica.rounds
-        is_new = replica.must_set_up and replica.blocks is None
+        is_new = (replica.blocks is None or not replica.has_first_files) and not replica.rounds
         if not (batches or blocks or is_final or is_behind or is_new):
             return False
         seconds, size = len(batches) * replica.batch_seconds, group.effective_size(replica)
@@ -67,10 +71,19 @@ class RoundBuilder:
         budget = seconds * replica.throttle * rate
         pull = self._pull(replica, len(batches), budget) if batches else None
         setup = self._setup(replica) if replica.must_set_up else None
-        packed = [
-            (pack_indices(b.indices), group.outer.scale_lr(b.settings, size)) for b in batches
-        ]
-        request = RoundRequest(setup, pull, packed, blocks, budget, is_final, wants_state)
+        files, file_bytes = self._files(replica, batches)
+        request = RoundRequest(
+            setup=setup,
+            pull=pull,
+            batches=[(pack_indices(batch.indices), batch.moment) for batch in batches],
+            first_counts=self.first_counts,
+            boost=group.outer.boost((batch.moment.settings for batch in batches), size),
+            blocks=blocks,
+            files=files,
+            budget=budget,
+            is_final=is_final,
+            wants_optimizer_state=wants_state,
+        )
         payload = pickle_pieces.pickled(request, "The sampler's indices").snapshot()
         names = worker.id, replica.keep_alive.digest, replica.next_serial
         submission = Submission(
@@ -79,19 +92,33 @@ class RoundBuilder:
             shared=[self.modules],
             spare=[*self.model.blobs, *self.data.blobs] if setup else (),
             keep_alive=[replica.keep_alive],
+            answer=group.files.server.answer if group.files else None,
             pin=worker.id,
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",
         )
-        if not (is_routine := replica.has_batches and not (setup or blocks or is_final)):
-            carried = payload.size + is_final * group.constant_bytes
-            carried += wants_state * optimizer_state.size(self.train_step.optimizer)
+        if not (
+            is_routine := replica.has_batches and not (setup or blocks or file_bytes or is_final)
+        ):
+            carried = payload.size + file_bytes + is_final * group.constant_bytes
+            carried += wants_state * optimizer_state.size(self.train_step.optimizers)
             seconds += carried * len(group.replicas) / worker.bytes_per_second
         bits, is_needed = sum(1 << number for number in blocks), bool(batches or is_final)
-        pending = PendingRound(submission, batches, bits, cached, seconds, is_needed, is_routine)
+        pending = PendingRound(
+            submission, batches, bits, cached, files, seconds, is_needed, is_routine
+        )
         replica.start_round(pending)
         group.transport.submit(submission, group.completions)
         return True
+
+    def _files(self, replica: ReplicaHandle, batches: list[Batch]) -> tuple[Any, int]:
+        """Returns the shared files that a round needs, and the bytes of those that must travel."""
+        if not (supply := self.group.files_for(replica)):
+            return None, 0
+        host, files = replica.worker.host, supply.files_of(batch.indices for batch in batches)
+        size = supply.size_of(supply.lacking(host, files))
+        supply.note_sent(host, files)
+        return files, size
 
     def _pull(self, replica: ReplicaHandle, batches: int, budget: float) -> Delta:
         """Returns the delta that moves the replica towards the merged weights, or all the way."""
@@ -109,27 +136,21 @@ class RoundBuilder:
         return _START_SHARE * self.workload.seconds * replica.link_rate
 
     def _setup(self, replica: ReplicaHandle) -> EpochSetup:
-        optimizer, data, state = self.train_step.optimizer, self.data.description, None
+        group, optimizers, states = self.group, self.train_step.optimizers, None
         if replica.must_load_state:
-            is_too_large = optimizer_state.size(optimizer) > self._start_budget(replica)
-            is_skipped = is_too_large and optimizer_state.is_short_lived(optimizer)
-            state = {} if is_skipped else optimizer.state_dict()["state"]
+            room = _START_SHARE * self.workload.seconds * replica.worker.bytes_per_second
+            room = room if replica.worker.is_remote else max(room, _LOCAL_STATE_BYTES)
+            is_skipped = optimizer_state.size(optimizers) > room
+            is_skipped &= optimizer_state.is_short_lived(optimizers)
+            states = [{} for _ in optimizers] if is_skipped else optimizer_state.read(optimizers)
         # The count goes into the seed, as a data set that seeds the global generator repeats ours.
-        self.group.setups += 1
-        setup = EpochSetup(
-            model=self.model.pieces,
-            data=None if replica.data == data else data,
-            has_loader_processes=data.options.num_workers > 0,
-            optimizer_state=state,
-            seed=derive_seed(self.seed, self.group.setups),
-            autocast=self.train_step.autocast,
-            precision=precision.read(),
-            environment=keras_pickling.environment(),
-            may_use_channels_last=self.group.may_use_channels_last,
-            discard_residual=replica.must_discard_residual,
-        )
+        group.setups += 1
+        seed, files = derive_seed(self.seed, group.setups), group.files_for(replica)
+        copy = copy_setup(self.model, self.data, files, seed, group.may_use_channels_last)
+        copy = copy._replace(data=None) if replica.data == copy.data else copy
+        setup = EpochSetup(copy, self.model.forms, states, replica.must_discard_residual)
         replica.must_set_up = replica.must_load_state = replica.must_discard_residual = False
-        replica.data = data
+        replica.data = self.data.description
         return setup
 
     def _next_blocks(self, replica: ReplicaHandle) -> dict[int, bytes]:

@@ -7,14 +7,17 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
+
 from add_package.planning.profiler import WorkerProfile
 
 # An allowance for the start and the end of an epoch, when the replicas do not train.
 _START_SECONDS = 0.2
-# A round has about this many batches on the fastest replica, and an epoch at least so many rounds.
-# Shorter rounds have fewer bytes for their deltas. On Fashion-MNIST, averaging 8 to 32 times an
-# epoch was about a point more accurate than averaging once.
-_ROUND_BATCHES, _ROUNDS_PER_EPOCH = 12, 8
+# An epoch has at least so many rounds, if merging has the time. On Fashion-MNIST, averaging 8 to 32
+# times an epoch was about a point more accurate than averaging once.
+_ROUNDS_PER_EPOCH = 8
+# What a round cost the master for each of ResNet-18's weights, on one core of an AMD EPYC.
+_CPU_SECONDS_PER_WEIGHT = 1e-8
 # Merging may take this share of the master's time, which the center's own worker loses.
 _MERGING_SHARE = 0.08
 # A delta goes up and a pull comes down within one round, each in this share of it. The remote
@@ -62,26 +65,20 @@ def epoch_seconds(batches: int, paces: Collection[float]) -> float:
     return _START_SECONDS + batches / sum(1 / pace for pace in paces)
 
 
+def guess_round_cpu_seconds(weights: torch.Tensor) -> float:
+    """Estimates the master's time for one round, until that is measured."""
+    return len(weights) * _CPU_SECONDS_PER_WEIGHT if weights.is_cpu else 0.0
+
+
 def round_seconds(
-    paces: Sequence[float], batches: int, momentum_steps: float, cpu_seconds: float, latency: float
+    paces: Sequence[float], batches: int, wanted: float, cpu_seconds: float, latency: float
 ) -> float:
     """Returns the length of a round. It is the same for all, so that a slow replica is no staler.
 
-    `batches` is the epoch's count, and `cpu_seconds` the master's time for one round.
+    `batches` is the epoch's count, `wanted` that of a round on the fastest replica, and
+    `cpu_seconds` the master's time for one round. Its share of the time is never exceeded, even if
+    that leaves each replica one round an epoch.
     """
-    training = max(_ROUND_BATCHES, momentum_steps) * min(paces)
-    wanted = max(training, len(paces) * cpu_seconds / _MERGING_SHARE, 8 * latency)
-    return min(wanted, batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH)
-
-
-def fair_share(left: int, pace: float, busy: float, others: Sequence[tuple[float, float]]) -> float:
-    """Returns how many of the batches that are `left` a replica takes, if all are to end together.
-
-    It and each of the `others` has a pace, and the seconds for which it is still busy.
-    """
-    replicas = sorted([(pace, busy), *others], key=lambda replica: replica[1])
-    while True:
-        end = (left + sum(b / p for p, b in replicas)) / sum(1 / p for p, _ in replicas)
-        if end >= replicas[-1][1] or len(replicas) == 1:
-            return max(end - busy, 0) / pace
-        replicas.pop()  # It is busy beyond the end, and gets none.
+    longest = batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH
+    seconds = min(max(wanted * min(paces), 8 * latency), longest)
+    return max(seconds, len(paces) * cpu_seconds / _MERGING_SHARE)

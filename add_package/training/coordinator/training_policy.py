@@ -25,6 +25,11 @@ class TrainingPolicy:
     timing_seconds = 0.1
     # Replicas need more epochs than the plain loop does, so a mere tie would lose.
     min_speedup = 1.25
+    # Workers are tried even where the probes promise less. Only this many times the plain loop's
+    # time is beyond what a probe gets wrong, and then the try waits until it can be afforded.
+    hopeless_slowdown = 2.0
+    # Whether the plain loop goes on until the first replica is ready.
+    trains_while_starting = True
     # One replica would only be the plain loop on another computer.
     min_replicas = 2
     # A round is overdue this long after twice its expected time. Less would drop a replica for a
@@ -44,20 +49,21 @@ class TrainingPolicy:
 
     def may_train(self, replica: ReplicaHandle, group: ReplicaGroup) -> bool:
         """Returns whether a replica gets batches yet. It need not wait for the rest of `group`."""
-        return replica.has_all_data or bool(replica.blocks and not replica.needs_all_blocks)
+        has_data = replica.has_all_data or bool(replica.blocks and not replica.needs_all_blocks)
+        return has_data and replica.has_first_files
 
 
 _policy = TrainingPolicy()
 
 
 def current_policy() -> TrainingPolicy:
-    """Returns the policy that `train_epoch` follows."""
+    """Returns the policy that training follows."""
     return _policy
 
 
 @contextlib.contextmanager
 def decided_by(policy: TrainingPolicy) -> Iterator[None]:
-    """Makes `train_epoch` follow `policy` within this context."""
+    """Makes training follow `policy` within this context."""
     global _policy
     before, _policy = _policy, policy
     try:

@@ -1,54 +1,71 @@
 """A worker's replica of the model, and the training of one round."""
 
 import logging
-import os
 import statistics
 import time
-from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from add_package import torch_compat
 from add_package.data import rng
-from add_package.data.loaders import pinned
-from add_package.tiling import precision
+from add_package.data.folders.paths import PathMap
+from add_package.replication import function_payload, memory_format
+from add_package.replication.batches import autocast_to, detached
+from add_package.replication.data_feed import JobData
+from add_package.replication.observation import called_weights
+from add_package.replication.side_effects import SideEffects
 from add_package.training import optimizer_state, param_groups
-from add_package.training.delta_compression import compress, decompress
-from add_package.training.messages import EpochSetup, FinalState, RoundReport, RoundRequest
-from add_package.training.replica import memory_format, weight_checks
-from add_package.training.replica.data_feed import RoundData
-from add_package.training.replica.side_effects import SideEffects
-from add_package.training.train_step import TrainStep, from_vector, to_vector
-from add_package.wire import pickling
+from add_package.training.delta_compression import Delta, add_to, compress
+from add_package.training.messages import EpochSetup, FinalState, Moment, RoundRequest
+from add_package.training.replica import weight_checks
+from add_package.training.replica.moments import Moments
+from add_package.training.scheduler_calls import SchedulerCall
+from add_package.training.train_step import TrainStep
+from add_package.training.weight_vector import from_vector, to_vector
 
 log = logging.getLogger(__name__)
 
 
 class Diverged(Exception):
-    """A round has led to NaN or infinity in the weights, the buffers or the loss."""
+    """A round has led to NaN or infinity in the weights or the buffers."""
+
+
+class Trained(NamedTuple):
+    """The replica's own part of a `RoundReport`."""
+
+    results: list[Any]
+    samples: int
+    scheduler_calls: list[SchedulerCall]
+    delta: Delta | None
+    buffers: dict[int, Any]
+    batch_seconds: float
+    idle_seconds: float
 
 
 class Replica:
-    """The model, the loss and the optimizer of one epoch.
+    """The training step of one epoch, with its models and optimizers.
 
-    It takes over the weights and the optimizer's state from the `previous` epoch's replica, so
+    It takes over the weights and the optimizers' state from the `previous` epoch's replica, so
     that they need not travel again.
     """
 
     def __init__(
-        self, device: torch.device, setup: EpochSetup, pickle: bytearray, previous: "Replica | None"
+        self,
+        device: torch.device,
+        setup: EpochSetup,
+        pickles: tuple[bytearray, bytearray],
+        paths: PathMap | None,
+        previous: "Replica | None",
     ) -> None:
-        self._device, self._setup = device, setup
-        precision.apply(setup.precision)
-        os.environ.update(setup.environment, KERAS_TORCH_DEVICE=str(device))
-        skeleton, forms, self._first_constants = pickling.loads(pickle)
+        """`pickles` are the assembled `function` and `tensors` of the setup."""
+        self._device, self._setup = device, setup.copy
         self._trained: list[nn.Parameter] = (
             previous._trained
             if previous
-            else [nn.Parameter(torch.zeros(shape, dtype=t, device=device)) for shape, t in forms]
+            else [nn.Parameter(torch.zeros(s, dtype=t, device=device)) for s, t in setup.forms]
         )
         # These have full precision, whatever the parameters have. The residual is the part of
         # their change that the link has had no room for yet (error feedback).
@@ -58,107 +75,122 @@ class Replica:
             self._weights -= self._residual
             self._residual.zero_()
 
-        self._constants = [_moved(tensor, device) for tensor in self._first_constants]
+        self._first_constants, self._constants = function_payload.load_tensors(pickles[1], device)
         slots = [*self._trained, *self._constants]
-        with rng.seeded(setup.seed) as self._generators:
-            (model, loss_fn, *_), optimizer, hooks, _ = pickling.loads(skeleton, slots.__getitem__)
+        with rng.seeded(setup.copy.seed) as self._generators:
+            (step, hooks, were_held), _ = function_payload.load_function(
+                pickles[0], slots, device, paths
+            )
         # This comes after the unpickling, which imports the user's modules, and they may set seeds.
-        rng.seed_globals(setup.seed)
+        rng.seed_globals(setup.copy.seed)
         _replace_hooks(self._trained, hooks)
-        self._groups: param_groups.GroupTracker = param_groups.GroupTracker(optimizer)
-        if setup.optimizer_state is not None:
-            optimizer_state.load(optimizer, setup.optimizer_state)
+        self._step: TrainStep = step
+        self._moments: Moments = Moments(step)
+        if setup.optimizer_states is not None:
+            optimizer_state.load(step.optimizers, setup.optimizer_states)
         elif previous:
-            optimizer.state = previous._train_step.optimizer.state
-            param_groups.update(optimizer, previous._groups.own_changes())
-        scaler = previous._train_step.scaler if previous else None
-        self._train_step: TrainStep = TrainStep(model, loss_fn, optimizer, setup.autocast, scaler)
-        weight_checks.check_held(self._train_step, self._trained)
-        memory_format.arrange(model, optimizer, channels_last=setup.may_use_channels_last)
-        self._side_effects = SideEffects(self._train_step, hooks)
-        self._buffer_ids = set(map(id, self._train_step.buffers()))
-        self._first_buffers = [buffer.clone() for buffer in self._train_step.buffers()]
+            for own, earlier in zip(step.optimizers, previous._step.optimizers, strict=True):
+                own.state = earlier.state
+            param_groups.update(step, previous._moments.groups.own_changes())
+        weight_checks.check_held(step, self._trained, were_held)
+        self._arrange(channels_last=setup.copy.may_use_channels_last)
+        self._side_effects = SideEffects(step.models | {"hooks": hooks}, step.functions)
+        self._buffer_ids = set(map(id, step.buffers()))
+        self._first_buffers = [buffer.clone() for buffer in step.buffers()]
         self._has_stepped, self._idle_since = False, time.perf_counter()
 
-    def train(self, request: RoundRequest, data: RoundData) -> RoundReport:
-        """Applies the pull, trains the batches, and reports the compressed change of weights."""
+    def train(self, request: RoundRequest, data: JobData) -> Trained:
+        """Applies the pull, trains the batches, and compresses the change of the weights."""
         idle_seconds = time.perf_counter() - self._idle_since
-        precision.apply(self._setup.precision)
         data.batches.wait_for_start()  # That time says nothing about this replica's speed.
         if request.pull:
-            self._weights += decompress(request.pull, self._weights)
+            add_to(request.pull, (self._weights, 1.0))
+        if not request.batches:
+            return Trained([], 0, [], None, {}, 0.0, idle_seconds)
         from_vector(self._trained, self._weights)
-        before = to_vector(self._trained)
+        is_exact = all(p.dtype == self._weights.dtype for p in self._trained)
+        before = self._weights if is_exact else to_vector(self._trained)
 
-        losses, counts, times = [], [], [time.perf_counter()]
-        is_pinned = data.pin_memory and self._device.type == "cuda"
-        batches = pinned(data.batches) if is_pinned else data.batches
-        for batch, (_, settings) in zip(batches, request.batches, strict=False):
-            self._groups.apply(settings)
-            loss, count = (self._train_step.run if self._has_stepped else self._first_step)(batch)
-            losses.append(loss.float() if loss.dtype.itemsize < 4 else loss)
-            counts.append(count)
+        results, calls, samples, times = [], [], 0, [time.perf_counter()]
+        skipped = int(not self._has_stepped and len(request.batches) > 1)
+        for batch, (_, moment) in zip(data.for_device(self._device), request.batches, strict=False):
+            with autocast_to(self._setup.autocast, self._device):
+                run = self._moments.run if self._has_stepped else self._first_step
+                result, made = run(batch, moment, request)
+            results.append(result)
+            calls += made
+            samples += _count_samples(batch)
             times.append(time.perf_counter())
-        values = torch.stack(losses).tolist() if losses else []
-        # An epoch's first step may have set kernels up.
-        skipped = int(bool(request.setup) and len(losses) > 1)
-        seconds = (time.perf_counter() - times[skipped]) / max(len(losses) - skipped, 1)
-        if losses and data.batches.was_interrupted():
-            seconds = statistics.median_low(end - start for start, end in pairwise(times))
-
+        results, calls = detached((results, calls), "cpu")
         delta, buffers = None, {}
-        if losses:
-            buffers = _changed(self._train_step.buffers(), self._first_buffers)
-            moved = to_vector(self._trained) - before
-            if not all(
-                t.isfinite().all() for t in (moved, torch.tensor(values), *buffers.values())
-            ):
+        if results:
+            buffers = _changed(self._step.buffers(), self._first_buffers)
+            moved = to_vector(self._trained).sub_(before)
+            if not all(t.isfinite().all() for t in (moved.sum(), *buffers.values())):
                 raise Diverged
             self._weights += moved
             self._residual += moved
-            delta = compress(self._residual, request.budget)
-            self._residual -= decompress(delta, self._residual)
+            add_to(delta := compress(self._residual, request.budget), (self._residual, -1.0))
         self._idle_since = time.perf_counter()
-        return RoundReport(
-            batches=len(losses),
-            samples=sum(counts),
-            loss_sum=sum(loss * count for loss, count in zip(values, counts, strict=True)),
-            delta=delta,
-            buffers=buffers,
-            batch_seconds=seconds,
-            idle_seconds=idle_seconds,
-            blocks=data.blocks,
-            cached_blocks=data.cached_blocks,
-            final=self._final_state(request.wants_optimizer_state) if request.is_final else None,
-        )
+        # An epoch's first step may have set kernels up.
+        skipped *= len(results) > 1
+        seconds = (self._idle_since - times[skipped]) / max(len(results) - skipped, 1)
+        if results and data.batches.was_interrupted():
+            seconds = statistics.median_low(end - start for start, end in pairwise(times))
+        return Trained(results, samples, calls, delta, buffers, seconds, idle_seconds)
 
-    def _first_step(self, batch: Any) -> tuple[torch.Tensor, int]:
+    def _arrange(self, *, channels_last: bool) -> None:
+        memory_format.arrange(self._step.modules, channels_last=channels_last)
+        optimizer_state.match_strides(self._step.optimizers)
+
+    def _first_step(
+        self, batch: Any, moment: Moment, request: RoundRequest
+    ) -> tuple[Any, list[SchedulerCall]]:
         """Runs a step that also checks the weights, and whether the model takes their layout."""
-        step, known = self._train_step, set(map(id, [*self._trained, *self._constants]))
-        check = partial(weight_checks.check_used, trained=self._trained, known=known)
         self._has_stepped, states = True, list(map(rng.get_state, self._generators))
-        try:
-            return step.run(batch, check)
-        except RuntimeError as error:
-            if not self._setup.may_use_channels_last:
-                raise
-            # Calling `view` on an activation needs it. Any other error is raised again below.
-            log.info("The replica tries the usual layout, after %r.", error)
-        for generator, state in zip(self._generators, states, strict=True):
-            rng.set_state(generator, state)
-        memory_format.arrange(step.model, step.optimizer, channels_last=False)
-        with torch.no_grad():
-            for buffer, first in zip(step.buffers(), self._first_buffers, strict=True):
-                buffer.copy_(first)
-        return step.run(batch, check)
+        with called_weights(self._step.reached()) as used:
+            try:
+                outcome = self._moments.run(batch, moment, request)
+            except RuntimeError as error:
+                if not self._setup.may_use_channels_last:
+                    raise
+                # Calling `view` on an activation needs it. Any other error is raised again below.
+                log.info("The replica tries the usual layout, after %r.", error)
+                self._start_again(states)
+                outcome = self._moments.run(batch, moment, request)
+        known = set(map(id, [*self._trained, *self._constants]))
+        weight_checks.check_used(used, self._trained, known)
+        return outcome
 
-    def _final_state(self, with_optimizer: bool) -> FinalState:
-        changed = _changed(self._constants, self._first_constants).items()
-        constants = {i: t for i, t in changed if id(self._constants[i]) not in self._buffer_ids}
-        state = self._train_step.optimizer.state_dict()["state"] if with_optimizer else None
+    def _start_again(self, generator_states: list[Any]) -> None:
+        """Undoes a step that has failed part of the way, and goes back to the usual layout."""
+        for generator, state in zip(self._generators, generator_states, strict=True):
+            rng.set_state(generator, state)
+        from_vector(self._trained, self._weights)
+        for parameter in self._trained:
+            parameter.grad = None
+        self._arrange(channels_last=False)
+        with torch.no_grad():
+            for buffer, first in zip(self._step.buffers(), self._first_buffers, strict=True):
+                buffer.copy_(first)
+
+    def final_state(self, with_optimizers: bool) -> FinalState:
+        """Returns what has changed in this epoch and cannot be averaged."""
+        step, changed = self._step, _changed(self._constants, self._first_constants).items()
+        self._moments.reset_counters()
         return FinalState(
-            constants, self._groups.own_changes(), self._side_effects.changed(), state
+            {i: t for i, t in changed if id(self._constants[i]) not in self._buffer_ids},
+            self._moments.groups.own_changes(),
+            [scaler.state_dict() for scaler in step.scalers],
+            self._side_effects.changed(),
+            optimizer_state.read(step.optimizers) if with_optimizers else None,
         )
+
+
+def _count_samples(batch: Any) -> int:
+    """Returns the likely size of a batch, by which a buffer that counts samples is known."""
+    leaves = torch_compat.tree_leaves((batch,))
+    return next((len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)), 1)
 
 
 def _changed(tensors: list[torch.Tensor], firsts: list[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -171,11 +203,6 @@ def _changed(tensors: list[torch.Tensor], firsts: list[torch.Tensor]) -> dict[in
         for index, (now, first) in enumerate(zip(tensors, firsts, strict=True))
         if not (now.is_sparse or torch.equal(now.to(first.device), first) or first.isnan().any())
     }
-
-
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    moved = tensor.detach().to(device, copy=True)
-    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
 
 
 def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_compat.Hooks]) -> None:

@@ -1,23 +1,22 @@
-"""Gives convolutions channels-last weights, so that the whole network trains in that layout.
+"""Gives convolutions channels-last weights, so that the whole network runs in that layout.
 
 It is the faster one: docs/benchmarks.md has the figures.
 """
 
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from add_package.training import optimizer_state
 
-
-def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last: bool) -> None:
-    """Lays out the weights of 2D convolutions, and the optimizer's state for them."""
+def arrange(models: Iterable[nn.Module], *, channels_last: bool) -> None:
+    """Lays out the weights of 2D convolutions."""
     guard_strided_1x1()
     form = torch.channels_last if channels_last else torch.contiguous_format
-    for module in model.modules():
+    for module in (module for model in models for module in model.modules()):
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants them in one piece of memory.
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
@@ -26,7 +25,6 @@ def arrange(model: nn.Module, optimizer: torch.optim.Optimizer, *, channels_last
         if weight is not None and weight.dtype != torch.float64:
             weight.data = torch.empty_like(weight, memory_format=form).copy_(weight.data)
             weight.grad = None
-    optimizer_state.match_strides(optimizer)
 
 
 @functools.cache

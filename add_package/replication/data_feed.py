@@ -1,40 +1,37 @@
-"""A replica's data set and its loader. It can be read while its tables are still arriving.
+"""A worker's copy of a data set and its loader. It can be read while its tables are still arriving.
 
-All of it runs in the fetching thread, so a round's batches load while the round before trains.
+All of it runs in the fetching thread, so a job's batches load while the job before computes.
 """
 
 import contextlib
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from add_package.data.loaders import Batches, InProcessLoader, ProcessLoader, Waiting
-from add_package.data.source import Source
+from add_package.data.folders.paths import PathMap
+from add_package.data.loaders import Batches, InProcessLoader, ProcessLoader, Waiting, pinned
+from add_package.data.source import Available, Source
 from add_package.data.tables import Layout, Tables
+from add_package.replication.messages import CopySetup, DatasetDescription
 from add_package.storage.disk_cache import DiskCache
 from add_package.tasks.importer import Importer
-from add_package.training.messages import (
-    DatasetDescription,
-    EpochSetup,
-    RoundRequest,
-    unpack_indices,
-)
 
 
-class RoundData(NamedTuple):
-    """The batches of one round, which are being loaded."""
+class JobData(NamedTuple):
+    """The batches of one job, which are being loaded."""
 
     batches: Batches
     pin_memory: bool
-    # These go into the `RoundReport`.
-    blocks: int
-    cached_blocks: int
+
+    def for_device(self, device: torch.device) -> Iterable[Any]:
+        """Returns the batches, pinned if the loader asks for that and the device can use it."""
+        return pinned(self.batches) if self.pin_memory and device.type == "cuda" else self.batches
 
 
 class DataFeed:
@@ -46,10 +43,13 @@ class DataFeed:
         self._data: DatasetDescription | None = None
         self._tables: Tables | None = None
         self._pickled = self._modules = b""
+        self._shared: object = None
         self._in_process = InProcessLoader()
         self._processes: ProcessLoader | None = None
 
-    def begin_epoch(self, setup: EpochSetup, pickled: bytes, modules: bytes) -> None:
+    def begin_epoch(
+        self, setup: CopySetup, pickled: bytes, modules: bytes, paths: PathMap | None
+    ) -> None:
         """Gives the loader the epoch's data set, and makes room for it in the disk cache.
 
         `pickled` is the assembled `setup.data`, and `modules` are the user's own.
@@ -57,15 +57,17 @@ class DataFeed:
         data = setup.data or self._data
         assert data
         layout = Layout(data.tables, data.block_count)
-        if not (
-            data is self._data and data.options.persistent_workers and modules == self._modules
-        ):
+        is_same = data is self._data and (modules, setup.shared) == (self._modules, self._shared)
+        if not (is_same and data.options.persistent_workers):
+            self._shared = setup.shared
             self._pickled, self._modules = pickled if setup.data else self._pickled, modules
-            self._restart(setup, data, layout)
+            self._restart(setup, data, layout, paths)
         names = {_file_name(data, number) for number in range(data.block_count)}
-        self._disk_cache.tidy([*setup.model, *data.pieces], names, layout.nbytes)
+        self._disk_cache.tidy([*setup.function, *setup.tensors, *data.pieces], names, layout.nbytes)
 
-    def _restart(self, setup: EpochSetup, data: DatasetDescription, layout: Layout) -> None:
+    def _restart(
+        self, setup: CopySetup, data: DatasetDescription, layout: Layout, paths: PathMap | None
+    ) -> None:
         earlier, self._data = self._data, data
         if earlier and earlier.options.num_workers != data.options.num_workers:
             self.close()
@@ -77,7 +79,7 @@ class DataFeed:
         if not (self._tables and earlier and _can_reuse(self._tables, earlier, data)):
             self._tables = None  # Its memory is free for the new ones.
             self._tables = Tables(layout, self._parent if self._processes else None)
-        source = Source(self._pickled, layout, data.options, setup.seed)
+        source = Source(self._pickled, layout, data.options, setup.seed, paths)
         if self._processes:
             self._tables = self._tables.shared(self._parent)
             context = partial(_as_on_master, self._modules, setup.precision[0], setup.environment)
@@ -85,14 +87,12 @@ class DataFeed:
         else:
             self._in_process.begin(source, self._tables)
 
-    def load(self, request: RoundRequest) -> RoundData:
-        """Stores the request's blocks, and starts loading its batches."""
-        data, tables = self._data, self._tables
-        assert data and tables
-        cached = 0 if tables.is_complete else self._fill(data, tables, request.blocks)
-        loader = self._processes or self._in_process
-        batches = loader.request(unpack_indices(indices) for indices, _ in request.batches)
-        return RoundData(batches, data.options.pin_memory, tables.arrived, cached)
+    def load(self, batches: Iterable[Any], has_all_files: bool, may_skip: bool = False) -> JobData:
+        """Starts loading the batches with these indices."""
+        assert self._data and self._tables
+        available = Available(self._tables.arrived, has_all_files, may_skip)
+        loading = (self._processes or self._in_process).request(batches, available)
+        return JobData(loading, self._data.options.pin_memory)
 
     def take_incidents(self) -> list[str]:
         """Returns, once, what became of the loader processes that had to be replaced."""
@@ -109,8 +109,15 @@ class DataFeed:
             self._processes = None
             processes.close()
 
-    def _fill(self, data: DatasetDescription, tables: Tables, blocks: dict[int, bytes]) -> int:
-        """Fills the tables from `blocks` and the disk cache, and returns which blocks that has."""
+    def fill(self, blocks: dict[int, bytes]) -> tuple[int, int]:
+        """Fills the tables from `blocks` and the disk cache.
+
+        Returns which blocks the tables have, and which of them it has seen in that cache.
+        """
+        data, tables = self._data, self._tables
+        assert data and tables
+        if tables.is_complete:
+            return tables.arrived, 0
         for number, block in blocks.items():
             self._disk_cache.put(_file_name(data, number), block)
             tables.fill(number, zlib.decompress(block))
@@ -121,7 +128,7 @@ class DataFeed:
                 if is_missing and (found := self._disk_cache.get(name, zlib.decompress)):
                     tables.fill(number, found)
                 cached |= tables.arrived & 1 << number
-        return cached
+        return tables.arrived, cached
 
 
 def _file_name(data: DatasetDescription, block: int) -> str:

@@ -1,9 +1,12 @@
 """Packs a data set: its large arrays, the tables, travel in blocks, and the rest as one pickle."""
 
+import contextlib
 import hashlib
 import io
+import math
 import mmap
 import operator
+import os
 import zlib
 from typing import Any
 
@@ -12,13 +15,18 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from add_package.data import source
+from add_package.data.folders import shares
+from add_package.data.folders.paths import PathFinder
+from add_package.data.folders.sample_files import SampleTexts
 from add_package.data.loader_handle import Patience
 from add_package.data.open_files import Unopener
 from add_package.data.rng import RngStreams
 from add_package.data.tables import Table
 from add_package.errors import CannotTravel
-from add_package.training.coordinator import pickle_pieces
-from add_package.training.messages import DatasetDescription
+from add_package.replication import module_globals, pickle_pieces
+from add_package.replication.messages import DatasetDescription
+from add_package.replication.missing_files import may_overlook_files
+from add_package.replication.reachable import reachable
 from add_package.wire import pickling, reducers
 from add_package.wire.tensors import can_travel, flat_bytes
 
@@ -35,12 +43,25 @@ Rows = numpy.ndarray[Any, Any]
 class DataPayload:
     """A data set as it travels. Each epoch packs it anew, because the user may have changed it."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)
+    def __init__(self, loader: DataLoader[Any], master: str) -> None:
+        """`master` is the id of the cluster's queue, which decides what is shared."""
+        self._master, declared = master, shares.shared_by(master)
+        # It also sees the function's pickle, and so knows all folders that the call uses.
+        self.paths = PathFinder(declared) if declared else None
+        self.dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)
         self._parts = source.parts_of(loader)
+        self.batch_size: float = getattr(loader.batch_sampler, "batch_size", math.inf)
         # Whether a replica may start on a part of the blocks. A `worker_init_fn` runs only once.
         self.may_start_early = self._parts[2] is None
         self._unopener: Unopener | None = None
+        self._tables: list[Table] = []
+        # Each table's rows, as bytes, and the ids of the arrays themselves.
+        self._rows: list[Rows] = []
+        self.table_ids: set[int] = set()
+        self.streams = RngStreams()
+        reached = list(reachable({"data": self._parts}))
+        self._variables = module_globals.variables_of(reached, self._can_be_pickled)
+        self.may_overlook_files = bool(declared) and may_overlook_files(reached, counts_except=True)
         try:
             self._pack()
         except CannotTravel:
@@ -58,11 +79,9 @@ class DataPayload:
         return is_same and self.options == source.LoaderOptions.of(loader)
 
     def _pack(self) -> None:
-        self._tables: list[Table] = []
-        # Each table's rows, as bytes.
-        self._rows: list[Rows] = []
-        self.streams = RngStreams()
-        self._pickle = pickle_pieces.pickled(self._parts, "The data set", self._reduce)
+        self._tables, self._rows, self.streams, self.table_ids = [], [], RngStreams(), set()
+        parts = *self._parts, *self._variables
+        self._pickle = pickle_pieces.pickled(parts, "The data set", self._reduce, self.paths)
 
     def _can_be_pickled(self, value: object) -> bool:
         kept = self._tables, self._rows, self.streams
@@ -99,13 +118,27 @@ class DataPayload:
         """Returns which samples are likely to read only those blocks. The worker makes sure."""
         if not self.may_start_early:
             return numpy.zeros(len(indices), bool)
-        dataset: Any = self._dataset
+        dataset: Any = self.dataset
         while type(dataset) is Subset:
             indices, dataset = numpy.asarray(dataset.indices)[indices], dataset.dataset
         if not hasattr(dataset, "__len__") or any(len(r) != len(dataset) for r in self._rows):
             return numpy.zeros(len(indices), bool)
         arrived = numpy.array([blocks >> number & 1 for number in range(self.block_count)], bool)
         return arrived[indices % len(dataset) % self.block_count]
+
+    def advice_on_missing(self, file: str) -> str:
+        """Returns what to do about a file that a host lacks."""
+        # The line should cover the whole data set, and not the folder of one class.
+        held = (v for _, _, contents in reachable({"data": self._parts}) for v in contents.values())
+        folders = {str(v) for v in held if isinstance(v, str | os.PathLike) and os.path.isdir(v)}  # noqa: PTH112
+        with contextlib.suppress(Exception):
+            texts = SampleTexts(self.dataset)
+            ends = (t for i in (0, len(self.dataset) - 1) for t in texts.of(i) if os.path.isfile(t))  # type: ignore[arg-type]  # noqa: PTH113
+            folders = folders or {os.path.commonpath(map(os.path.abspath, [file, *ends]))}
+        if advice := shares.advice_on_missing(file, self._master, filter(os.path.isdir, folders)):
+            return advice
+        is_here = os.path.exists(file)  # noqa: PTH110
+        return "Reach it from the path that ap.share returns." if is_here else "So does this one."
 
     def _reduce(self, item: Any) -> Any:
         """Leaves tables out of the pickle, and replaces a read-only file by its name."""
@@ -126,6 +159,7 @@ class DataPayload:
             reduced = self.streams.reduce(item)
             is_left = reduced is NotImplemented
             return self._unopener.reduce(item) if is_left and self._unopener else reduced
+        self.table_ids.add(id(item))
         self._tables.append(Table(tuple(item.shape), item.dtype))
         self._rows.append(plain.reshape(len(item), -1))
         return pickling.left_out, (len(self._tables) - 1,)

@@ -13,10 +13,15 @@ from add_package.wire.blob import Blob
 _SMALL_BYTES, _LARGEST_BYTES = 64 << 10, 8 << 20
 
 
-def pickled(value: object, what: str, reducer: pickling.Reducer | None = None) -> pickling.Pickled:
+def pickled(
+    value: object,
+    what: str,
+    reducer: pickling.Reducer | None = None,
+    paths: pickling.Paths | None = None,
+) -> pickling.Pickled:
     """Pickles a value, or raises a `CannotTravel` that calls it `what`."""
     try:
-        return pickling.dumps(value, reducer=reducer)
+        return pickling.dumps(value, reducer=reducer, paths=paths)
     except Exception as error:
         raise CannotTravel(
             f"{what} cannot be pickled, and so cannot go to the workers: {str(error).rstrip('.')}. "

@@ -6,8 +6,11 @@ Keras's own pickle is a saved model, from which it builds new weights that no op
 import sys
 from typing import Any
 
+from add_package.api.in_place import without_distribution
 from add_package.data import rng
 from add_package.wire import reducers
+
+_OF_THE_LAST_FIT = {"history", "train_function", "test_function", "predict_function"}
 
 
 def environment() -> dict[str, str]:
@@ -35,7 +38,11 @@ class KerasPickler:
             return tuple, ()
         config = sys.modules["keras"].config
         # Their attributes may hold further layers, which are known once those are pickled.
-        return _fill_layers, ([(x, vars(x)) for x in layers], config.floatx(), LayerContents())
+        return _fill_layers, (
+            [(x, _attributes(x)) for x in layers],
+            config.floatx(),
+            LayerContents(),
+        )
 
     def reduce(self, item: Any) -> Any:
         """Answers as `__reduce__` would, or with NotImplemented."""
@@ -44,6 +51,8 @@ class KerasPickler:
             return self._reduce_contents()
         if not any(base.__module__.startswith("keras.") for base in kind.__mro__):
             return NotImplemented
+        if isinstance(item, sys.modules["keras"].optimizers.Optimizer):
+            return kind.from_config, (_optimizer_config(item),)
         if getattr(kind.__reduce__, "__module__", "").startswith("keras."):
             self._empty.append(item)
             return object.__new__, (kind,)
@@ -57,6 +66,22 @@ class KerasPickler:
         if hasattr(kind, "__getattr__"):  # Asked for `__setstate__` while empty, it would recurse.
             return object.__new__, (kind,), vars(item), None, None, reducers.set_attributes
         return NotImplemented
+
+
+def _attributes(layer: Any) -> dict[str, Any]:
+    """Returns a layer's attributes, without what a model keeps of its last `fit`."""
+    attributes = without_distribution(vars(layer))
+    return attributes | dict.fromkeys(attributes.keys() & _OF_THE_LAST_FIT)
+
+
+def _optimizer_config(optimizer: Any) -> dict[str, Any]:
+    """Returns how to make an optimizer anew. It knows its variables by their ids, so it cannot be
+    copied, and its learning rate comes from the master."""
+    config = innermost = optimizer.get_config()
+    while "inner_optimizer" in innermost:
+        innermost = innermost["inner_optimizer"]["config"]
+    innermost["learning_rate"] = float(optimizer.learning_rate)
+    return config
 
 
 def _fill_layers(layers: list[tuple[Any, dict[str, Any]]], floatx: str, later: object) -> None:
