@@ -4,7 +4,7 @@
 
 starts a cluster on them with init_compute.py, runs the command on the center, and removes it all.
 The links meet at a bridge in a fourth namespace, so nothing routes out. The hosts share this
-machine's file system and name.
+machine's name and its file system, except one folder that only the center sees.
 
 With `--rate wifi`, the hosts share one Wi-Fi cell instead (wifi_cell.py). It has 200 Mbit/s of
 airtime, which is 100 between two hosts. `wifi:4mbit` gives it another airtime.
@@ -12,6 +12,7 @@ airtime, which is 100 between two hosts. `wifi:4mbit` gives it another airtime.
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -80,6 +81,9 @@ class EmulatedHosts:
     def __enter__(self) -> Self:
         with self._cleanup as cleanup:
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            # Only the center sees what is in this folder.
+            self.private = self.folder / "private"
+            self.private.mkdir()
             self._connect(cleanup)
             if self._quota:
                 self._limit(cleanup)
@@ -110,6 +114,9 @@ class EmulatedHosts:
         """Put before a command, it runs that on the host."""
         # Not `ip netns exec`, which hides the cgroups, and so the quota, from the workers.
         enter = ["nsenter", f"--net=/run/netns/{self.namespaces[host]}"]
+        if host:
+            hide = f'mount -t tmpfs none {self.private} && exec "$@"'
+            enter += ["unshare", "--mount", "sh", "-c", hide, "sh"]
         if not self._groups:
             return enter
         return [
@@ -148,6 +155,11 @@ class EmulatedHosts:
         )
         own = {sshd.process.pid for sshd in getattr(self, "sshds", ())}
         return {int(pid) for listing in listings for pid in listing.split()} - own
+
+    def bytes_received(self, host: int) -> int:
+        """Counts all that has reached the host over its link, headers included."""
+        command = ["ip", "-n", self.namespaces[host], "-j", "-s", "link", "show", "eth0"]
+        return json.loads(subprocess.check_output(command))[0]["stats64"]["rx"]["bytes"]
 
     def set_quota(self, host: int, cores: float) -> None:
         group, microseconds = self._groups[host], round(cores * _PERIOD_US)

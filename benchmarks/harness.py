@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import os
 import signal
+import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from add_package.cluster import json_lines
 from emulated_hosts import EmulatedHosts
 
 HERE = Path(__file__).resolve().parent
+# Seconds and accuracy, after each epoch.
+Curve = list[list[float]]
 
 
 def option_parser(description: str, out: str) -> argparse.ArgumentParser:
@@ -70,3 +73,16 @@ def answer_orders(contest: Callable[..., list[dict]]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         while order := json_lines.receive(sys.stdin.buffer):
             json_lines.send(sys.stdout.buffer, rows=contest(**order))
+
+
+def mean_curve(curves: list[Curve]) -> Curve:
+    epochs = zip(*curves, strict=True)
+    return [[statistics.mean(values) for values in zip(*points, strict=True)] for points in epochs]
+
+
+def describe_race(ours: list[Curve], baseline: list[Curve]) -> str:
+    """Says when the mean of our runs first has the accuracy with which the baseline's mean ends."""
+    seconds, goal = mean_curve(baseline)[-1]
+    reached = next((at for at, accuracy in mean_curve(ours) if accuracy >= goal), None)
+    outcome = f"after {reached:.1f} s, {seconds / reached:.2f}x" if reached else "not reached"
+    return f"The baseline's {goal:.2%} after {seconds:.1f} s: {outcome}"

@@ -207,3 +207,16 @@ def predicting(pinned, monkeypatch):
     monkeypatch.setattr(sessions, "_sessions", weakref.WeakKeyDictionary())
     with predict_policy.decided_by(policy := EagerPredicting()):
         yield policy
+
+
+@pytest.fixture
+def keras(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    keras = pytest.importorskip("keras")
+    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
+    keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy("float32")
+    keras.utils.set_random_seed(0)
+    yield keras
+    keras.config.set_floatx(floatx)
+    keras.config.set_dtype_policy(policy)

@@ -17,6 +17,10 @@ fashion_mnist = runpy.run_path(str(EXAMPLES / "fashion_mnist.py"))
 needs_data = pytest.mark.skipif(not fashion_mnist["find"](), reason="no Fashion-MNIST")
 
 
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"no {library}")
+
+
 @pytest.fixture
 def example(cluster, tmp_path):
     """Runs one on `cluster`, in a folder of its own. Returns what it printed."""
@@ -74,7 +78,7 @@ def test_a_sweep_ranks_its_trials(example):
 
 
 @needs_data
-@pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="no Keras")
+@needs("keras")
 def test_a_keras_cnn_learns_on_the_workers(example):
     printed = example("keras_cnn.py")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) > 55
@@ -90,3 +94,47 @@ def test_a_cnn_learns_with_one_line_changed(example, way):
         losses[0], 1.5
     )  # Whether so small a run is spread depends on the machine.
     assert ("workers did" in printed) == (way == "distribute")
+
+
+def percentages(printed):
+    return [float(number) for number in re.findall(r"([\d.]+)%", printed)]
+
+
+@needs_data
+@needs("timm")
+def test_transfer_learning_on_a_folder(example, tmp_path):
+    printed = example("transfer_learning.py", "--from-scratch")  # A test downloads nothing.
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert losses[1] < losses[0] and len(percentages(printed)) == 2
+    assert torch.load(tmp_path / "model.pt")["fc.bias"].shape == (10,)
+
+
+@needs_data
+def test_upscaling_a_folder_resumes_and_skips_what_is_damaged(example, tmp_path):
+    assert "Upscaled 40 pictures" in example("upscale_folder.py")
+    *_, last = pictures = sorted(tmp_path.glob("upscaled/*/*.png"))
+    assert len(pictures) == 40 and Image.open(last).size == (56, 56)
+    before = last.read_bytes()
+    last.unlink()
+    (tmp_path / "photos/valid/damaged.JPG").write_text("<html>")
+    assert "Upscaled 1 pictures into upscaled. 39 were there" in example("upscale_folder.py")
+    assert last.read_bytes() == before
+
+
+@needs_data
+def test_a_gan_learns(example, tmp_path):
+    distances = [float(number) for number in re.findall(r"distance ([\d.]+)", example("gan.py"))]
+    assert min(distances[1:]) < distances[0] / 2 and (tmp_path / "drawn.png").exists()
+
+
+@needs_data
+@needs("torchvision")
+def test_a_detector_learns(example):
+    assert percentages(example("detector.py"))[-1] > 50
+
+
+@needs_data
+@needs("keras")
+def test_a_saved_keras_model_trains_on_the_cluster(example, tmp_path):
+    assert percentages(example("from_tensorflow.py"))[-1] > 55
+    assert (tmp_path / "trained.keras").exists()

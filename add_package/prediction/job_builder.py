@@ -1,10 +1,12 @@
 """Builds the jobs of one `predict`, and answers the questions that its workers ask."""
 
 import math
+import os
 from typing import Any
 
 from add_package.broker.submission import Submission
 from add_package.data.folders.messages import PIECE_BYTES, Question
+from add_package.data.folders.sample_files import SampleTexts
 from add_package.data.rng import derive_seed, peek_seed
 from add_package.errors import Error
 from add_package.planning.profiler import WorkerProfile
@@ -17,6 +19,7 @@ from add_package.replication.data_payload import DataPayload
 from add_package.replication.file_supply import FileSupply
 from add_package.replication.function_payload import FunctionPayload
 from add_package.replication.messages import CopySetup, pack_indices
+from add_package.replication.missing_files import may_overlook_files
 from add_package.replication.setup import copy_setup, file_supply
 from add_package.wire.blob import Blob
 from add_package.wire.packing import pack, unpack
@@ -36,6 +39,8 @@ class JobBuilder:
             function, self._reached, data, function.device, "What the function uses"
         )
         self.has_bytecode = self.function.has_bytecode or data.has_bytecode
+        is_suspect = may_overlook_files(self._reached, counts_except=False)
+        self._may_overlook_files = is_suspect or data.may_overlook_files
         self._call, self._seed = new_id(), peek_seed()
         self.files: FileSupply | None = None
         # Whether the session's last call had the same weights, which are then worth having.
@@ -71,7 +76,9 @@ class JobBuilder:
         if supply := self.files_for(worker):
             supply.note_sent(worker.host, files := supply.files_of(batches.values()))
         packed = list(map(pack_indices, batches.values()))
-        request = PredictRequest(setup, most, packed, files, self._may_skip)
+        request = PredictRequest(
+            setup, most, packed, files, self._may_skip, self._unshared(worker, batches)
+        )
         payload = pickle_pieces.pickled(request, "The sampler's indices").snapshot()
         keep_alive = self._session.keep_alive
         submission = Submission(
@@ -86,6 +93,24 @@ class JobBuilder:
             advice="If memory ran out, use a smaller batch.",
         )
         return PendingJob(submission, list(batches), files)
+
+    def _unshared(self, worker: WorkerProfile, batches: dict[int, Any]) -> list[str]:
+        """Returns the files of these batches that do not travel, if a lack may go unseen."""
+        if not (worker.is_remote and self._may_overlook_files):
+            return []
+        texts, shares = (
+            SampleTexts(self.data.dataset),
+            self.data.paths.shares if self.data.paths else [],
+        )
+        samples = (
+            s for batch in batches.values() for s in (batch if type(batch) is list else [batch])
+        )
+        found = (text for sample in samples if type(sample) is int for text in texts.of(sample))
+        return [
+            text
+            for text in found
+            if os.path.isfile(text) and not any(s.holds(os.path.realpath(text)) for s in shares)  # noqa: PTH113
+        ]
 
     def _answer(self, worker: str, data: bytes, is_remote: bool) -> bytes:
         question = unpack(data, Question | WantBlocks)

@@ -74,9 +74,10 @@ class PurityCheck:
     @contextlib.contextmanager
     def noting_draws(self) -> Iterator[None]:
         """Sets `has_drawn` if the block takes random numbers from PyTorch."""
-        before = generator_states()
+        seed, before = torch.initial_seed(), generator_states()
         yield
-        self.has_drawn |= generator_states() != before
+        # A new copy of the data set sets a seed.
+        self.has_drawn |= torch.initial_seed() == seed and generator_states() != before
 
     def changed(self) -> list[str]:
         """Names what has changed since this object was made."""

@@ -23,6 +23,8 @@ class PredictRequest(NamedTuple):
     # The numbers of the shared files that must be in place, or None for all.
     files: Any
     may_skip: bool
+    # Files of its samples that are not shared, and that the host must therefore have.
+    unshared: list[str]
 
 
 class Computed(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs the jobs of `predict` on a worker, and keeps the model on its device between calls."""
 
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -137,7 +138,7 @@ class PredictHandler(Handler[PredictJob, _PreparedJob | CopyFailed | Declined]):
                     self._build(hosted, job, context, pickles)
                     data.batches.wait_for_start()
                     return Output(PredictDone(held_files=context.held_files()))
-                done, results = self._compute_batches(hosted, context, data)
+                done, results = self._compute_batches(hosted, prepared)
                 payload = pickling.dumps(results, is_reply=True, paths=context.paths).snapshot()
             return Output(done, payload)
         except (Exception, SystemExit) as error:
@@ -170,9 +171,12 @@ class PredictHandler(Handler[PredictJob, _PreparedJob | CopyFailed | Declined]):
         hosted.function, hosted.purity, hosted.call = copy, PurityCheck(copy), job.call
 
     def _compute_batches(
-        self, hosted: _HostedFunction, context: JobContext, data: JobData
+        self, hosted: _HostedFunction, prepared: _PreparedJob
     ) -> tuple[PredictDone, list[Computed]]:
+        request, context, _, data = prepared
         assert hosted.purity
+        for file in request.unshared:
+            Path(context.paths.to_host(file) if context.paths else file).stat()
         results, failure, computing, started = list[Computed](), None, 0.0, time.perf_counter()
         try:
             with hosted.purity.noting_draws():

@@ -61,7 +61,7 @@ class DataPayload:
         self.streams = RngStreams()
         reached = list(reachable({"data": self._parts}))
         self._variables = module_globals.variables_of(reached, self._can_be_pickled)
-        self.may_overlook_files = bool(declared) and may_overlook_files(reached, counts_except=True)
+        self.may_overlook_files = may_overlook_files(reached, counts_except=True)
         try:
             self._pack()
         except CannotTravel:

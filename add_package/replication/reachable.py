@@ -74,7 +74,7 @@ def outermost_modules(reached: list[Reached]) -> dict[str, nn.Module]:
 def own_functions(reached: list[Reached]) -> list[types.FunctionType]:
     """Returns the functions and methods among them that the user has written."""
     functions = (item for _, item, _ in reached if isinstance(item, types.FunctionType))
-    return [function for function in functions if _is_own_file(function.__code__.co_filename)]
+    return list(filter(_is_own_function, functions))
 
 
 def assign(item: Any, key: Any, value: Any) -> None:
@@ -133,7 +133,7 @@ def _function_of(member: Any) -> Any:
 def _variables(function: types.FunctionType) -> dict[str, Any]:
     """Returns what a function of the user's can reach without its arguments."""
     code, variables = function.__code__, dict(vars(function))
-    if not _is_own_file(code.co_filename):
+    if not _is_own_function(function):
         return {name: variables[name] for name in variables.keys() & {"__wrapped__"}}
     names = sorted(names_in(code))
     variables |= {n: function.__globals__[n] for n in names if n in function.__globals__}
@@ -162,6 +162,11 @@ def name_of(parent: str, item: Any, key: Any) -> str:
     if isinstance(item, (*SEQUENCES, dict)):
         return f"{parent}[{key!r}]"
     return parent if key in ("__self__", "__func__") else f"{parent}.{key}"
+
+
+def _is_own_function(function: types.FunctionType) -> bool:
+    is_ours = str(function.__globals__.get("__name__")).startswith("add_package.")
+    return not is_ours and _is_own_file(function.__code__.co_filename)
 
 
 @functools.lru_cache(4096)

@@ -5,7 +5,7 @@ It notes what each object holds that the function can reach. Later it looks agai
 
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -41,10 +41,12 @@ class _ObjectSnapshot(NamedTuple):
 class SideEffects:
     """A shallow snapshot of each object that a function can reach."""
 
-    def __init__(self, models: dict[str, Any], functions: dict[str, Any]) -> None:
+    def __init__(
+        self, models: dict[str, Any], functions: dict[str, Any], ignored: Iterable[Any] = ()
+    ) -> None:
         """Any tensor that only the `functions` reach may be a metric. In `models`, few are."""
         self._snapshots: list[_ObjectSnapshot] = []
-        self._seen: set[int] = set()
+        self._seen = set(map(id, ignored))
         # The parameters and buffers of modules, which the caller looks after.
         self._synced: dict[int, torch.Tensor] = {}
         self._weight_shapes: set[torch.Size] = set()

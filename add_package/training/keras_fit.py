@@ -132,6 +132,7 @@ def _train_epoch(step: KerasStep, data: KerasData, cluster: Executor | None) -> 
     model.train()
     try:
         found = TrainStep.find(step, models, {}, step.scheduler)
+        found.looked_after = [model.optimizer, *model.metrics_variables]
         results = run_epoch(found, data.begin_epoch(), cluster, _CALL).results()
     finally:
         model.eval()

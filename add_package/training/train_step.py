@@ -29,6 +29,8 @@ class TrainStep:
     schedulers: list[Any]
     scalers: list[torch.amp.GradScaler]
     counters: list[Counter] = field(default_factory=list)
+    # The objects whose changes the function itself brings back, so that they need no warning.
+    looked_after: list[Any] = field(default_factory=list)
 
     @classmethod
     def find(

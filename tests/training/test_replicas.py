@@ -37,19 +37,6 @@ def only_our_warnings(caplog):
     caplog.handler.removeFilter(ours)
 
 
-@pytest.fixture
-def keras(monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
-    keras = pytest.importorskip("keras")
-    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
-    keras.config.set_floatx("float32")
-    keras.config.set_dtype_policy("float32")
-    keras.utils.set_random_seed(0)
-    yield keras
-    keras.config.set_floatx(floatx)
-    keras.config.set_dtype_policy(policy)
-
-
 def keras_cnn(keras):
     layers = keras.layers
     front = [keras.Input((1, 8, 8)), layers.Permute((2, 3, 1)), layers.RandomZoom(0.001)]

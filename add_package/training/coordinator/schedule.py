@@ -1,5 +1,6 @@
 """Steps the user's schedulers on the master, ahead of the workers, as often as their steps will."""
 
+import warnings
 from typing import Any
 
 from add_package.training import param_groups
@@ -70,7 +71,9 @@ class Schedule:
     def _call(self, call: SchedulerCall, earlier: GroupValues) -> None:
         """Steps a scheduler. A setting that it changes for the first time goes in `earlier` too."""
         before = param_groups.snapshot(self._step)
-        self._step.schedulers[call.scheduler].step(*call.args, **call.kwargs)
+        with warnings.catch_warnings():  # The optimizer may have stepped only on the workers.
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            self._step.schedulers[call.scheduler].step(*call.args, **call.kwargs)
         after = param_groups.snapshot(self._step)
         for number, name in param_groups.differences(before, after):
             earlier[number].setdefault(name, before[number].get(name, after[number][name]))

@@ -94,7 +94,9 @@ class Replica:
             param_groups.update(step, previous._moments.groups.own_changes())
         weight_checks.check_held(step, self._trained, were_held)
         self._arrange(channels_last=setup.copy.may_use_channels_last)
-        self._side_effects = SideEffects(step.models | {"hooks": hooks}, step.functions)
+        self._side_effects = SideEffects(
+            step.models | {"hooks": hooks}, step.functions, step.looked_after
+        )
         self._buffer_ids = set(map(id, step.buffers()))
         self._first_buffers = [buffer.clone() for buffer in step.buffers()]
         self._has_stepped, self._idle_since = False, time.perf_counter()
