@@ -1,15 +1,13 @@
-"""train_epoch against the plain loop and DistributedDataParallel, on three emulated hosts.
+"""Averaged training against tuned PyTorch, Keras and DistributedDataParallel, on three hosts.
 
     sudo apt-get install dataset-fashion-mnist
-    sudo python benchmarks/averaging.py
+    sudo python benchmarks/averaging.py [--only cnn, keras short]
 
-It needs Linux and root, and takes about 45 minutes. Each run is a new process on the center, with
+It needs Linux and root, and takes about 90 minutes. Each run is a new process on the center, with
 a new model; only the data is on the hosts already. The contestants take turns, seed by seed.
 """
 
-import argparse
 import json
-import signal
 import statistics
 import subprocess
 import sys
@@ -18,11 +16,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import harness
 from emulated_hosts import EmulatedHosts
+from harness import HERE, Curve, mean_curve
 
-HERE = Path(__file__).resolve().parent
 PEERS = ("DistributedDataParallel", "PowerSGD")
-Curve = list[list[float]]
+# A short run is measured after these many batches, at a constant learning rate.
+SHORT_RUNS = 40, 120, 360
 
 
 class Heat(NamedTuple):
@@ -40,21 +40,28 @@ class Heat(NamedTuple):
         return ", ".join(filter(None, [self.who, self.link, "one slow host" * self.has_slow_host]))
 
 
-OURS = Heat("cnn", "train_epoch", 10, "2mbit")
+OURS = Heat("cnn", "train_steps", 7, "2mbit")
+# Each recipe's baseline comes first.
 HEATS = [
-    Heat("cnn", "plain", 5),
+    Heat("cnn", "tuned", 5),
     OURS,
-    OURS._replace(link="1gbit"),
-    OURS._replace(epochs=3, has_slow_host=True),
-    Heat("cnn", "channels-last", 1, is_once=True),
-    Heat("cnn", "PowerSGD", link="2mbit"),
+    OURS._replace(link="wifi:4mbit"),
+    OURS._replace(epochs=3, has_slow_host=True, is_once=True),
+    Heat("cnn", "plain", 1, is_once=True),
+    Heat("cnn", "PowerSGD", link="2mbit", is_once=True),
     Heat("cnn", "DistributedDataParallel", link="2mbit", is_once=True),
-    Heat("resnet", "plain", 5, is_once=True),
-    Heat("resnet", "train_epoch", 10, "2mbit", is_once=True),
+    Heat("decayed", "tuned", 5),
+    OURS._replace(recipe="decayed"),
+    OURS._replace(recipe="decayed", link="wifi:4mbit"),
+    Heat("resnet", "tuned", 5, is_once=True),
+    OURS._replace(recipe="resnet", is_once=True),
+    Heat("keras", "fit", 5),
+    Heat("keras", "keras_fit", 7, "2mbit"),
+    Heat("keras", "keras_fit", 7, "wifi:4mbit"),
 ]
 
 
-def run(hosts: EmulatedHosts, heat: Heat, seed: int, length: float) -> Curve:
+def run(hosts: EmulatedHosts, heat: Heat, seed: int, length: object) -> Curve:
     def command(rank: int) -> list:
         order = [heat.who, heat.recipe, seed, length, rank]
         return [sys.executable, HERE / "fashion.py", json.dumps(order)]
@@ -67,25 +74,32 @@ def run(hosts: EmulatedHosts, heat: Heat, seed: int, length: float) -> Curve:
     return points
 
 
-def mean_curve(curves: list[Curve]) -> Curve:
-    epochs = zip(*curves, strict=True)
-    return [[statistics.mean(values) for values in zip(*points, strict=True)] for points in epochs]
+def epoch_seconds(curve: Curve) -> list[float]:
+    return [b[0] - a[0] for a, b in pairwise([[0], *curve])]
 
 
-def epoch_seconds(curves: list[Curve]) -> float:
-    return statistics.median(b[0] - a[0] for curve in curves for a, b in pairwise([[0], *curve]))
-
-
-def describe(heat: Heat, curves: list[Curve], plain: list[Curve]) -> str:
-    mean, (plain_seconds, goal) = mean_curve(curves), mean_curve(plain)[-1]
-    ends = " ".join(f"{curve[-1][1]:.2%}" for curve in curves)
-    text = f"{heat.recipe:<7}{heat.label:<35}{mean[-1][1]:.2%} ({ends}) after {mean[-1][0]:.1f} s"
+def describe(heat: Heat, curves: list[Curve], baseline: list[Curve]) -> str:
+    (seconds, accuracy), ends = mean_curve(curves)[-1], (f"{c[-1][1]:.2%}" for c in curves)
+    text = f"{heat.recipe:<8}{heat.label:<35}{accuracy:.2%} ({' '.join(ends)}) in {seconds:.1f} s"
     if heat.epochs:
-        epoch = epoch_seconds(curves)
-        text += f"; an epoch {epoch:.2f} s, {epoch_seconds(plain) / epoch:.2f}x"
-    if reached := next((seconds for seconds, accuracy in mean if accuracy >= goal), None):
-        text += f"; plain's accuracy after {reached:.1f} s, {plain_seconds / reached:.2f}x"
-    return text
+        usual = statistics.median(s for curve in baseline for s in epoch_seconds(curve))
+        firsts = " ".join(f"{usual / curve[0][0]:.2f}" for curve in curves)
+        later = [statistics.median(epoch_seconds(curve)[1:] or [curve[0][0]]) for curve in curves]
+        text += f"\n  An epoch {statistics.median(later):.2f} s, and the first {firsts}x, later "
+        text += f"{' '.join(f'{usual / s:.2f}' for s in later)}x"
+    return f"{text}\n  {harness.describe_race(curves, baseline)}"
+
+
+def short_runs(hosts: EmulatedHosts, seeds: int) -> None:
+    """Compares a short run with the plain loop after the same time."""
+    hosts.set_rate(OURS.link)
+    for batches in SHORT_RUNS:
+        ours = [run(hosts, Heat("cnn", "short"), seed, batches)[0] for seed in range(seeds)]
+        plain = [run(hosts, Heat("cnn", "timed"), seed, at)[0] for seed, (at, _) in enumerate(ours)]
+        for who, points in (("train_steps", ours), ("plain", plain)):
+            each = ", ".join(f"{accuracy:.1%} in {at:.1f} s" for at, accuracy in points)
+            mean = statistics.mean(accuracy for _, accuracy in points)
+            print(f"{batches} batches, {who}: {mean:.1%} ({each})", flush=True)
 
 
 def plot(curves: dict[str, Curve]) -> str:
@@ -128,31 +142,35 @@ def save(folder: Path, quota: float, curves: dict[Heat, list[Curve]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = harness.option_parser(__doc__, "averaging")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--all", action="store_true", help="every seed for every contestant")
-    parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
-    parser.add_argument("--out", type=Path, default=Path("averaging"))
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the hosts are removed.
     options.out.mkdir(parents=True, exist_ok=True)
+    heats = [
+        heat for heat in HEATS if harness.is_chosen(f"{heat.recipe}, {heat.label}", options.only)
+    ]
+    heats = [heat for heat in heats if heat.who not in options.without]
     curves: dict[Heat, list[Curve]] = {}
-    with EmulatedHosts(quota=options.quota or 0.35) as hosts:
-        quota = options.quota or hosts.calibrate()[0]
-        print(f"Each host has {quota:.2f} core.", flush=True)
+    with harness.calibrated_hosts(options.quota) as (hosts, quota):
         hosts.up()
-        run(hosts, OURS, 0, 2)  # It puts the data in place.
+        # These put the data in place.
+        for heat in {
+            h.who: h for h in [OURS, *heats] if h.who in ("train_steps", "keras_fit")
+        }.values():
+            run(hosts, heat, 0, 2)
         for seed in range(options.seeds):
-            for heat in (heat for heat in HEATS if options.all or not (seed and heat.is_once)):
+            for heat in (heat for heat in heats if options.all or not (seed and heat.is_once)):
                 hosts.set_rate(heat.link or "1gbit")
                 hosts.set_quota(2, quota / 4 if heat.has_slow_host else quota)
                 length = heat.epochs or curves[OURS][-1][-1][0]
                 curves.setdefault(heat, []).append(run(hosts, heat, seed, length))
-                plain = next(found for h, found in curves.items() if h.recipe == heat.recipe)
-                print(describe(heat, curves[heat], plain), flush=True)
+                baseline = next(found for h, found in curves.items() if h.recipe == heat.recipe)
+                print(describe(heat, curves[heat], baseline), flush=True)
                 save(options.out, quota, curves)
+        hosts.set_quota(2, quota)
+        if harness.is_chosen("short", options.only):
+            short_runs(hosts, options.seeds)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""ResNet-18 by train_epoch on the running cluster, against the plain loop on this computer's GPU.
+"""ResNet-18 by train_steps on the running cluster, against the plain loop on this computer's GPU.
 
     python benchmarks/averaging_gpu.py
 
-Without a cluster it starts one worker per GPU; with only one, train_epoch is the plain loop. The
+Without a cluster it starts one worker per GPU; with only one, train_steps is the plain loop. The
 pictures are Fashion-MNIST's, enlarged on the device; without that, generated ones of the same size.
 """
 
@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 import add_package as ap
 from add_package.bench.models import resnet18
 from add_package.cluster.connect import running_or_local
-from fashion import curve, fashion_mnist, plain_epoch
+from fashion import curve, fashion_mnist, plain_loop
 
 
 class Enlarge(nn.Upsample):
@@ -54,14 +54,14 @@ def main() -> None:
     with running_or_local() as cluster:
         print("Workers:", ", ".join(f"{w.name} ({w.device})" for w in cluster.workers()))
         contestants = {
-            "plain": plain_epoch,
-            "train_epoch": partial(ap.train_epoch, cluster=cluster),
+            "plain": plain_loop,
+            "train_steps": partial(ap.train_steps, cluster=cluster),
         }
-        for (name, epoch), epochs in zip(contestants.items(), options.epochs, strict=True):
+        for (name, loop), epochs in zip(contestants.items(), options.epochs, strict=True):
             torch.manual_seed(0)
             model = nn.Sequential(Enlarge(options.pixels), resnet18()).to(device)
             optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-            points = curve(model, optimizer, epoch, epochs, train, test)
+            points = curve(model, optimizer, loop, epochs, train, test)
             print(f"{name:<12}", ", ".join(f"{a:.2%} at {seconds:.1f} s" for seconds, a in points))
 
 

@@ -10,13 +10,14 @@ import os
 import runpy
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import add_package as ap
 from add_package.bench import models
@@ -27,6 +28,7 @@ BATCH = 128
 RECIPES = {
     "cnn": (models.fashion_cnn, lambda weights: torch.optim.SGD(weights, 0.05, momentum=0.9)),
     "resnet": (models.narrow_resnet, lambda weights: torch.optim.Adam(weights, 0.003)),
+    "decayed": (models.fashion_cnn, lambda weights: torch.optim.SGD(weights, 0.1, 0.9, 0, 5e-4)),
 }
 
 
@@ -50,27 +52,89 @@ def accuracy(model, data) -> float:
     return (guesses == labels).float().mean().item()
 
 
-def plain_epoch(model, loader, loss_fn, optimizer, scheduler) -> None:
+def plain_loop(step, loader) -> list:
+    return [step(batch) for batch in loader]
+
+
+def step_of(model, optimizer, scheduler=None):
     device = next(model.parameters()).device
-    for x, y in loader:
+
+    def step(batch):
         optimizer.zero_grad()
-        loss_fn(model(x.to(device)), y.to(device)).backward()
+        loss = F.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
+        loss.backward()
         optimizer.step()
-        scheduler.step()
+        if scheduler:
+            scheduler.step()
+        return loss.detach()
+
+    return step
 
 
-def curve(model, optimizer, epoch, epochs: int, train, test) -> list[tuple[float, float]]:
+def curve(model, optimizer, loop, epochs: int, train, test) -> list[tuple[float, float]]:
     """Seconds and accuracy, after each epoch."""
     loader = DataLoader(train, BATCH, shuffle=True)
     steps = epochs * len(loader)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: rate((i + 0.5) / steps))
-    points, seconds = [], 0.0
+    step, points, seconds = step_of(model, optimizer, scheduler), [], 0.0
     for _ in range(epochs):
         started = time.perf_counter()
-        epoch(model, loader, F.cross_entropy, optimizer, scheduler=scheduler)
-        next(model.parameters()).sum().item()  # Waits for a GPU.
+        loop(step, loader)[-1].item()  # Waits for a GPU.
         seconds += time.perf_counter() - started
         points.append((seconds, accuracy(model, test)))
+    return points
+
+
+def short_run(model, optimizer, who: str, length: float, train, test) -> list[tuple[float, float]]:
+    """So many batches by `train_steps`, or so many seconds by the plain loop, at a fixed rate."""
+    step, started = step_of(model, optimizer), time.perf_counter()
+    if who == "short":
+        sampler = RandomSampler(train, num_samples=int(length) * BATCH)
+        ap.train_steps(step, DataLoader(train, BATCH, sampler=sampler))
+    else:
+        batches = iter(DataLoader(train, BATCH, shuffle=True))
+        while time.perf_counter() - started < length:
+            step(next(batches))
+    return [(time.perf_counter() - started, accuracy(model, test))]
+
+
+def keras_curve(who: str, seed: int, epochs: int, train, test) -> list[tuple[float, float]]:
+    """The same model and recipe in Keras."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+    from keras import layers
+
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential([keras.Input((28, 28, 1))])
+    for filters in (16, 32):
+        norm = layers.BatchNormalization(momentum=0.9)
+        for layer in (
+            layers.Conv2D(filters, 3, padding="same"),
+            norm,
+            layers.ReLU(),
+            layers.MaxPool2D(),
+        ):
+            model.add(layer)
+    for layer in (layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(10)):
+        model.add(layer)
+    steps = epochs * math.ceil(len(train) / BATCH)
+    rates = keras.optimizers.schedules.CosineDecay(0.0, 0.9 * steps, 0, "rate", 0.05, 0.1 * steps)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(rates, 0.9), loss, metrics=["accuracy"])
+    (x, y), (test_x, test_y) = (
+        (images.permute(0, 2, 3, 1).numpy(), labels.numpy())
+        for images, labels in (train.tensors, test.tensors)
+    )
+    points, started = [], time.perf_counter()
+
+    def note(epoch, logs):
+        nonlocal started
+        seconds = (points[-1][0] if points else 0) + time.perf_counter() - started
+        points.append((seconds, (model.predict(test_x, 100, 0).argmax(1) == test_y).mean().item()))
+        started = time.perf_counter()
+
+    fit = partial(ap.keras_fit, model) if who == "keras_fit" else model.fit
+    fit(x, y, BATCH, epochs, 0, [keras.callbacks.LambdaCallback(on_epoch_end=note)])
     return points
 
 
@@ -111,16 +175,21 @@ def data_parallel(model, optimizer, who: str, seconds: float, rank: int, train, 
 
 def main(who: str, recipe: str, seed: int, length: float, rank: int = 0) -> None:
     train, test = (fashion_mnist["load"](train=part) for part in (True, False))
+    if recipe == "keras":
+        print(json.dumps(keras_curve(who, seed, int(length), train, test)))
+        return
     torch.manual_seed(seed)
     model = RECIPES[recipe][0]()
-    if who == "channels-last":
+    if who == "tuned":
         channels_last(model)
     optimizer = RECIPES[recipe][1](model.parameters())
     if who in ("DistributedDataParallel", "PowerSGD"):
         points = data_parallel(model, optimizer, who, length, rank, train, test)
+    elif who in ("short", "timed"):
+        points = short_run(model, optimizer, who, length, train, test)
     else:
-        epoch = ap.train_epoch if who == "train_epoch" else plain_epoch
-        points = curve(model, optimizer, epoch, int(length), train, test)
+        loop = ap.train_steps if who == "train_steps" else plain_loop
+        points = curve(model, optimizer, loop, int(length), train, test)
     print(json.dumps(points))
 
 

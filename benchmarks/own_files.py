@@ -45,7 +45,7 @@ def predicting(hosts: EmulatedHosts, rounds: int) -> None:
         seconds = [row["seconds"] for row in found]
         files, link = ([round(row[key] / 1e6, 1) for row in found] for key in ("files", "received"))
         print(
-            f"{title:<20}{statistics.median(seconds):6.1f} s {tuned / statistics.median(seconds):5.2f}x"
+            f"{title:<20}{(median := statistics.median(seconds)):6.1f} s {tuned / median:5.2f}x"
             f"  runs {[round(s, 1) for s in seconds]}, MB of files {files}, on the link {link},"
             f" error {max(row['error'] for row in found):.0e}",
             flush=True,

@@ -43,7 +43,7 @@ def as_lists(samples):
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--small", action="store_true", help="a few images, to see that it works")
-count, width, epochs = (320, 16, 2) if parser.parse_args().small else (6000, 64, 6)
+count, width, epochs = (240, 12, 2) if parser.parse_args().small else (6000, 64, 6)
 
 torch.manual_seed(0)
 train = DataLoader(Scenes(True, count), 4, shuffle=True, collate_fn=as_lists)

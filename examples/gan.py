@@ -60,9 +60,7 @@ def distance():
 print(f"Before training: distance {distance():.3f}")
 for epoch in range(1, epochs + 1):
     losses = torch.tensor(ap.train_steps(step, loader)).mean(0)  # [step(real) for real in loader]
-    print(
-        f"Epoch {epoch}: critic {losses[0]:.2f}, generator {losses[1]:.2f}, distance {distance():.3f}"
-    )
+    print(f"Epoch {epoch}: losses {losses[0]:.2f} and {losses[1]:.2f}, distance {distance():.3f}")
 
 sheet = draw(64).detach().view(8, 8, 28, 28).permute(0, 2, 1, 3).reshape(224, 224)
 Image.fromarray(((sheet + 1) * 127.5).byte().cpu().numpy()).save("drawn.png")

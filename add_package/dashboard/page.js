@@ -12,7 +12,8 @@ const KINDS = {
   probe: "A probe measures a worker and its link.",
   preload: "A preload sends weights ahead of the tiles.",
   collect: "A collect fetches the weight gradients that a worker has added up.",
-  round: "A round is a worker's batches of train_epoch, between two averagings.",
+  round: "A round is a worker's batches of training, between two averagings.",
+  prediction: "A prediction is some batches of predict.",
 };
 
 function element(tag, classes, ...children) {

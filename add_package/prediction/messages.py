@@ -64,7 +64,7 @@ class Declined(Result, frozen=True):
 class PredictJob(Job, frozen=True):
     """Asks a worker to set up its copy of a function, or to compute batches with it."""
 
-    kind, result_type = "predict", PredictDone | Declined | CopyFailed
+    kind, result_type = "prediction", PredictDone | Declined | CopyFailed
     # Only its own worker has the copy. The master itself gives late batches to others.
     policy = Policy(may_be_stolen=False, may_be_raced=False, replays=0)
 

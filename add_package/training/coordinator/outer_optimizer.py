@@ -13,8 +13,9 @@ The lookahead plays the part of DiLoCo's outer Nesterov momentum. Unlike DiLoCo,
 for the others, or is reset to the merged weights after a round.
 
 A gain overshoots where the replicas agree, as they do at first, so it warms up from 1. So does a
-factor on the replicas' learning rate, which follows the square-root scaling rule. That rate never
-exceeds the highest that the user has trained with.
+boost of the replicas' learning rate, which follows the square-root scaling rule. Early in a run the
+replicas all head the same way, and only longer steps can gain on the plain loop. Later that would
+add noise, and the boosted rate stays below the highest that the user has trained with.
 
 A pull arrives a round late, because transfers overlap training. A late pull feeds an oscillation,
 which only the inner optimizer's damping takes away again. So the strength is low, and lower still
@@ -24,6 +25,7 @@ the plain loop is.
 
 from collections.abc import Iterable, Sequence
 
+import numpy
 import torch
 
 from add_package.training.delta_compression import Delta, add_to, compress
@@ -31,17 +33,18 @@ from add_package.training.messages import RateBoost
 from add_package.training.param_groups import GroupValues
 from add_package.training.weight_vector import from_vector, to_vector
 
-# A pull covers at most this share of the way. Stronger ones oscillate, and weaker ones let the
-# replicas drift apart. tests/training/test_outer_optimizer.py checks the stability.
-_STRENGTH = 0.25
+# A pull covers at most this share of the way, and at most the second for each time that its round
+# outlasts the momentum. Stronger ones oscillate, and weaker ones let the replicas drift apart.
+# tests/training/test_outer_optimizer.py checks the stability.
+_STRENGTH, _STRENGTH_PER_MOMENTUM = 0.25, 0.5
 # The gain is this power of n, which makes it 2 for three replicas. Beyond the limit, the pulls
 # would not be stable.
 _GAIN_POWER, _MAX_GAIN = 0.63, 3.0
-# The warm-up lasts this many merged batches. The replicas agree for the first few hundred, and a
-# longer one would waste the gain.
-_WARMUP_BATCHES = 900
-# A round has about so many batches before and after the warm-up. Shorter ones cost more time.
-_FIRST_ROUND_BATCHES, _ROUND_BATCHES = 3, 12
+# The warm-ups of the gain and of the boost last this many merged batches. With these, 300 batches
+# on three replicas taught what 200 plain ones did, with SGD and Adam, at low rates and high ones.
+_WARMUP_BATCHES, _BOOST_WARMUP_BATCHES = 300, 60
+# A boosted rate may be this many times the user's highest. That fades between these two counts.
+_EARLY_EXCESS, _EARLY_BATCHES = 1.75, (400, 1200)
 
 
 class OuterOptimizer:
@@ -60,6 +63,7 @@ class OuterOptimizer:
         self.momentum_steps = 1.0
         # By parameter group, the highest learning rate that the user has trained with.
         self.highest_rates: dict[int, float] = {}
+        self._excess = _EARLY_EXCESS
 
     @property
     def weights(self) -> torch.Tensor:
@@ -86,39 +90,32 @@ class OuterOptimizer:
         self.target.copy_(self._written)
         self._lookahead.zero_()
 
-    def _warmed_up(self, factor: float) -> float:
-        """Returns a factor that goes from 1 to `factor` during the warm-up."""
-        return 1 + min(self.batches / _WARMUP_BATCHES, 1) * (factor - 1)
+    def _warmed_up(self, factor: float, batches: int) -> float:
+        """Returns a factor that goes from 1 to `factor` during a warm-up of so many batches."""
+        return 1 + min(self.batches / batches, 1) * (factor - 1)
 
     def _gain(self, n: float) -> float:
-        return self._warmed_up(min(n**_GAIN_POWER, _MAX_GAIN))
+        return self._warmed_up(min(n**_GAIN_POWER, _MAX_GAIN), _WARMUP_BATCHES)
 
     def _strength(self, batches: int, n: float) -> float:
-        return _STRENGTH * min(batches / self.momentum_steps, 1) * min(2 / self._gain(n), 1)
-
-    @property
-    def round_batches(self) -> float:
-        """How many batches a round should have. At first the weights move fast, so it has few."""
-        usual = max(_ROUND_BATCHES, self.momentum_steps)
-        return _FIRST_ROUND_BATCHES + min(self.batches / _WARMUP_BATCHES, 1) * (
-            usual - _FIRST_ROUND_BATCHES
-        )
+        strength = min(_STRENGTH_PER_MOMENTUM * batches / self.momentum_steps, _STRENGTH)
+        return strength * min(2 / self._gain(n), 1)
 
     def restart_warmup(self) -> None:
         """Goes back to a plain average, at the user's own learning rate."""
-        self.batches = 0
+        self.batches, self._excess = 0, 1.0
         self.target -= self._lookahead
         self._lookahead.zero_()
         self.highest_rates.clear()
 
     def boost(self, settings: Iterable[GroupValues], n: float) -> RateBoost:
         """Returns how a replica raises the learning rates of a round with these settings."""
-        limits = {}
+        limits, excess = {}, float(numpy.interp(self.batches, _EARLY_BATCHES, (self._excess, 1)))
         for group, values in (item for groups in settings for item in enumerate(groups)):
             if isinstance(rate := values.get("lr"), float):
                 highest = max(self.highest_rates.get(group, 0), rate)
-                limits[group] = self.highest_rates[group] = highest
-        return RateBoost(self._warmed_up(n**0.5), limits)
+                limits[group], self.highest_rates[group] = excess * highest, highest
+        return RateBoost(self._warmed_up(n**0.5, _BOOST_WARMUP_BATCHES), limits)
 
     def merge(self, delta: Delta, replica: torch.Tensor, batches: int, n: float) -> None:
         """Merges the delta of one round of so many batches."""

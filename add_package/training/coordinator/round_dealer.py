@@ -39,7 +39,6 @@ def take_round(
     seconds = round_sizing.round_seconds(
         [other.batch_seconds for other in group],
         workload.batches,
-        group.outer.round_batches,
         group.round_cpu_seconds,
         max(other.worker.latency for other in group),
     )

@@ -13,6 +13,9 @@ from add_package.planning.profiler import WorkerProfile
 
 # An allowance for the start and the end of an epoch, when the replicas do not train.
 _START_SECONDS = 0.2
+# A round has about so many batches on the fastest replica. On Fashion-MNIST, 12 left the test loss
+# 2% higher.
+_ROUND_BATCHES = 4
 # An epoch has at least so many rounds, if merging has the time. On Fashion-MNIST, averaging 8 to 32
 # times an epoch was about a point more accurate than averaging once.
 _ROUNDS_PER_EPOCH = 8
@@ -71,14 +74,13 @@ def guess_round_cpu_seconds(weights: torch.Tensor) -> float:
 
 
 def round_seconds(
-    paces: Sequence[float], batches: int, wanted: float, cpu_seconds: float, latency: float
+    paces: Sequence[float], batches: int, cpu_seconds: float, latency: float
 ) -> float:
     """Returns the length of a round. It is the same for all, so that a slow replica is no staler.
 
-    `batches` is the epoch's count, `wanted` that of a round on the fastest replica, and
-    `cpu_seconds` the master's time for one round. Its share of the time is never exceeded, even if
-    that leaves each replica one round an epoch.
+    `batches` is the epoch's count, and `cpu_seconds` the master's time for one round. Its share of
+    the time is never exceeded, even if that leaves each replica one round an epoch.
     """
     longest = batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH
-    seconds = min(max(wanted * min(paces), 8 * latency), longest)
+    seconds = min(max(_ROUND_BATCHES * min(paces), 8 * latency), longest)
     return max(seconds, len(paces) * cpu_seconds / _MERGING_SHARE)
