@@ -29,6 +29,7 @@ from sshd import Sshd, make_key
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 _PERIOD_US = 10_000
 _WIFI = "wifi:200mbit"
+_VISION_SITE = Path(__file__).resolve().with_name("vision_site")
 # From this airtime on, the hosts send frames of up to 64 kB. Crossing once then takes one at most
 # 5 ms, which is about as long as Wi-Fi lets an aggregate of frames last.
 _AGGREGATING_AIRTIME = 100e6
@@ -89,7 +90,7 @@ class EmulatedHosts:
                 self._limit(cleanup)
             cleanup.callback(self._end_processes)
             self.key, self.known_hosts = make_key(self.folder / "key"), self.folder / "known_hosts"
-            self.env = {"OMP_NUM_THREADS": "1"}
+            self.env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(_VISION_SITE)}
             self.sshds = [
                 Sshd(
                     self.folder / str(i),

@@ -48,7 +48,7 @@ def calibrated_hosts(quota: float | None) -> Iterator[tuple[EmulatedHosts, float
     with EmulatedHosts(quota=quota or 0.35) as hosts:
         quota = quota or hosts.calibrate()[0]
         print(f"Each host has {quota:.2f} core.", flush=True)
-        paths = str(HERE), str(HERE / "vision_site"), os.environ.get("PYTHONPATH")
+        paths = str(HERE), hosts.env["PYTHONPATH"], os.environ.get("PYTHONPATH")
         hosts.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         yield hosts, quota
 

@@ -44,7 +44,7 @@ class Glance(nn.Linear):
 class OneWorker(TrainingPolicy):
     """Makes train_epoch use a single worker, however little that gains."""
 
-    shortest_epoch_seconds = min_speedup = 0.0
+    shortest_epoch_seconds = start_ratio = min_speedup = 0.0
     min_replicas = 1
 
     def can_keep_up(self, worker, workers, load, batch) -> bool:

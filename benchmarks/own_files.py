@@ -12,6 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 import harness
 from emulated_hosts import EmulatedHosts
 
@@ -55,12 +57,15 @@ def predicting(hosts: EmulatedHosts, rounds: int) -> None:
 def fine_tuning(hosts: EmulatedHosts, seeds: int) -> None:
     folder = hosts.private / "clothes"
     run(hosts, "write_clothes", folder)
+    # The hosts reach no other network.
+    weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     hosts.set_rate("wifi")
     curves: dict[str, list] = {"tuned": [], "ours": []}
     for seed in range(seeds):
         for who, epochs in (("tuned", 4), ("ours", 6)):
             clear_caches(hosts)
-            curves[who].append(run(hosts, "fine_tune", folder, who, seed, epochs)["curve"])
+            found = run(hosts, "fine_tune", folder, weights, who, seed, epochs)
+            curves[who].append(found["curve"])
             points = ", ".join(f"{a:.1%} at {s:.0f} s" for s, a in curves[who][-1])
             print(f"fine-tuning, {who}, seed {seed}: {points}", flush=True)
     print(harness.describe_race(curves["ours"], curves["tuned"]), flush=True)

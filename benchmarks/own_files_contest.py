@@ -81,12 +81,13 @@ def write_clothes(folder: str) -> dict:
     return {}
 
 
-def fine_tune(folder: str, who: str, seed: int, epochs: int) -> dict:
+def fine_tune(folder: str, weights: str, who: str, seed: int, epochs: int) -> dict:
     """Returns seconds and accuracy after each epoch. The clock includes the validation."""
     import timm
 
     torch.manual_seed(seed)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    source = {"file": weights}
+    model = timm.create_model("resnet18", True, pretrained_cfg_overlay=source, num_classes=10)
     resize = transforms.Compose([transforms.Resize(96), transforms.ToTensor(), NORMALIZE])
     augment = transforms.Compose([transforms.RandomHorizontalFlip(), resize])
     train = DataLoader(ImageFolder(Path(folder, "train"), augment), 32, shuffle=True)

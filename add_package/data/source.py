@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from add_package.data import rng
 from add_package.data.folders import guard, shares
@@ -134,6 +135,8 @@ class DatasetCopy:
         dataset, collate = self.open(available.blocks)
         is_batched = self.source.options.is_batched
         if not available.may_skip:
+            if is_batched and collate is default_collate and (rows := _rows(dataset, indices)):
+                return rows
             return collate(
                 _samples(dataset, indices, on_sample) if is_batched else dataset[indices]
             )
@@ -167,6 +170,22 @@ class DatasetCopy:
             self._initialize(dataset, init_fn)
         self._partial_tables = [] if is_complete else tables
         return dataset, collate
+
+
+def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
+    """Returns the batch of a plain `TensorDataset` at once, which is many times as fast."""
+    while type(dataset) is Subset and type(dataset.indices) is list and _are_ints(indices):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    if type(dataset) is not TensorDataset or not _are_ints(indices):
+        return None
+    if not all(type(t) is torch.Tensor and t.layout == torch.strided for t in dataset.tensors):
+        return None
+    rows = torch.tensor(indices)
+    return [tensor[rows].contiguous() for tensor in dataset.tensors]
+
+
+def _are_ints(indices: Any) -> bool:
+    return type(indices) is list and set(map(type, indices)) == {int}
 
 
 def _samples(dataset: Any, indices: Any, on_sample: Callable[[], None]) -> Any:

@@ -68,9 +68,9 @@ class DataPayload:
             self._unopener = Unopener(self._can_be_pickled)
             self._pack()
         self.has_bytecode = self._pickle.has_bytecode
-        size = sum(rows.nbytes for rows in self._rows)
+        self.table_bytes = sum(rows.nbytes for rows in self._rows)
         longest = max(map(len, self._rows), default=0)
-        self.block_count = min(-(-size // _BLOCK_BYTES), _MAX_BLOCKS, longest)
+        self.block_count = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         self._checksums: object = None
 
     def is_of(self, loader: DataLoader[Any]) -> bool:

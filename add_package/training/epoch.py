@@ -179,10 +179,10 @@ class _Epoch:
         _, group, planner, _ = replication = self._replication()
         length = self._length or max(_ASSUMED_BATCHES, 2 * self.metrics.batches)
         assert planner.plain_batch_seconds is not None
-        weights = len(group.outer.target)
-        workload = EpochWork(length, planner.plain_batch_seconds, planner.cpu_share, weights)
+        sizes = len(group.outer.target), state.data.table_bytes if state.data else 0
+        workload = EpochWork(length, planner.plain_batch_seconds, planner.cpu_share, *sizes)
         is_long = workload.seconds >= current_policy().shortest_epoch_seconds
-        if not is_long or length - self.metrics.batches < 2:
+        if not is_long or length - self.metrics.batches < 2 or planner.is_too_early(workload):
             return None
         return self._spread(replication, workload, data)
 
@@ -236,10 +236,10 @@ class _Epoch:
     def _spread(
         self, replication: _Replication, workload: EpochWork, data: DataPayload | None
     ) -> str | None:
-        """Trains the rest of the epoch on the workers, or else returns why that would not pay."""
+        """Trains the rest of the epoch on the workers, or else may say why that would not pay."""
         _, group, planner, sync = replication
         planner.probe_new_workers()
-        if objection := planner.objection(workload):
+        if (objection := planner.objection(workload)) or planner.is_too_early(workload):
             return objection
         # Packing takes time, so it comes after that check. What it reveals calls for a second one.
         started = time.perf_counter()

@@ -10,6 +10,8 @@ import torch
 # For each parameter group, some of its values by name: its learning rate, for example.
 GroupValues = list[dict[str, Any]]
 
+_PLAIN_TYPES = frozenset({float, int, bool, str, type(None)})
+
 
 class HasGroups(Protocol):
     """An optimizer, or a `TrainStep` with several."""
@@ -27,6 +29,8 @@ def snapshot(owner: HasGroups) -> GroupValues:
 
 
 def _comparable(value: Any) -> Any:
+    if type(value) in _PLAIN_TYPES:
+        return value
     if isinstance(value, torch.Tensor):
         return value.item() if value.numel() == 1 else (value.shape, value.sum().item())
     if isinstance(value, list | tuple):

@@ -18,8 +18,8 @@ from add_package.errors import Error
 from add_package.wire.blob import Blob, Ref
 
 # A link is timed with ever more bytes, until they take long enough to hide the timer's noise. The
-# first size takes that long at 10 Mbit/s, the second at 100, and the third at 500.
-_LINK_SECONDS, _PADDING_BYTES = 0.1, (128 << 10, 1 << 20, 6 << 20)
+# sizes take that long at 2.5, 10, 100 and 500 Mbit/s.
+_LINK_SECONDS, _PADDING_BYTES = 0.1, (32 << 10, 128 << 10, 1 << 20, 6 << 20)
 
 
 class ProbeResult(Result, frozen=True):
@@ -94,6 +94,8 @@ def measure_link(transport: Transport, worker: str, timeout: float) -> LinkSpeed
         if not (trip := round_trip(size)):
             break
         rate, download_rate = size / max(trip[0] - latency, 1e-3), size / trip[1]
-        if trip[0] - latency > _LINK_SECONDS:
+        # The smallest size may have been held up by something else, or by TCP's slow start.
+        is_clear = size > _PADDING_BYTES[0] or trip[1] > max(_LINK_SECONDS, 2 * latency)
+        if is_clear and trip[0] - latency > _LINK_SECONDS:
             break
     return LinkSpeed(rate, latency, download_rate)

@@ -35,7 +35,9 @@ class MissingOps:
                 torch.library.impl(f"torchvision::{op}", "cpu", suppress_overlaps)
                 sys.modules["torchvision.extension"]._assert_has_ops = lambda: None
         # Without its ops, torchvision would compile its RoIAlign in Python, which takes a minute.
-        if name == "torchvision.ops.poolers" and (module := sys.modules.get("torchvision.ops.roi_align")):
+        if name == "torchvision.ops.poolers" and (
+            module := sys.modules.get("torchvision.ops.roi_align")
+        ):
             module._roi_align = getattr(module._roi_align, "__wrapped__", module._roi_align)
 
 

@@ -18,4 +18,4 @@ def test_shares_make_all_replicas_end_together():
 @pytest.mark.parametrize("batches", [8, 48, 5000])
 def test_merging_keeps_to_its_share_however_short_the_epoch_is(batches):
     paces, merging = [0.12] * 3, 0.2
-    assert len(paces) * merging / round_seconds(paces, batches, merging, 0.003) <= 0.0801
+    assert len(paces) * merging / round_seconds(paces, batches, merging, 0.003, 0) <= 0.0801

@@ -38,6 +38,8 @@ class EpochPlanner:
         self._timings: deque[float] = deque(maxlen=2)
         # What the plain loop has done since the workers last lost, and how often they have.
         self._plain_epochs, self._plain_seconds, self._lost_tries = 0, 0.0, 0
+        # The time of all plain epochs.
+        self._run_seconds = 0.0
         # Whether the workers are being tried, whatever the probes say.
         self._is_trying = False
         self._probed_workers: set[str] = set()
@@ -66,6 +68,7 @@ class EpochPlanner:
         self.plain_batch_seconds = seconds / batches
         self._plain_epochs += 1
         self._plain_seconds += seconds
+        self._run_seconds += seconds
 
     def is_losing(self, workload: EpochWork) -> float | None:
         """Returns the replicas' seconds per batch, if their own rounds show that they are too slow.
@@ -78,6 +81,15 @@ class EpochPlanner:
         paces = (r.best_seconds if r.is_settled else min(r.batch_seconds, plain) for r in replicas)
         seconds = 1 / sum(1 / pace for pace in paces)
         return seconds if seconds * current_policy().min_speedup > _MARGIN * plain else None
+
+    def is_too_early(self, workload: EpochWork) -> bool:
+        """Says whether the run, up to this epoch's end, is too short to repay a start."""
+        if self.group.setups:
+            return False
+        profiler = profiler_of(self.group.transport)
+        probed = (w for w in profiler.profiles() if w.is_remote and profiler.knows_link(w))
+        start = round_sizing.start_seconds(workload, (w.bytes_per_second for w in probed))
+        return self._run_seconds + workload.seconds < current_policy().start_ratio * start
 
     def probe_new_workers(self) -> None:
         """Probes the cluster if a worker has joined. The rounds themselves time the others."""

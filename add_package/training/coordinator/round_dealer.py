@@ -41,6 +41,7 @@ def take_round(
         workload.batches,
         group.round_cpu_seconds,
         max(other.worker.latency for other in group),
+        group.outer.batches,
     )
 
     def busy_seconds(r: ReplicaHandle) -> float:

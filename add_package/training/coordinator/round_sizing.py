@@ -4,23 +4,27 @@ In these formulas, a `pace` is one replica's `batch_seconds`.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from add_package.planning.profiler import WorkerProfile
 
 # An allowance for the start and the end of an epoch, when the replicas do not train.
 _START_SECONDS = 0.2
-# A round has about so many batches on the fastest replica. On Fashion-MNIST, 12 left the test loss
-# 2% higher.
-_ROUND_BATCHES = 4
+# A round has about so many batches on the fastest replica: few while the weights still move far,
+# and more once so many batches are merged. By then longer rounds learn as much, cost the master
+# less, and ride out a hiccup of the link.
+_ROUND_BATCHES, _MERGED_BATCHES = (4, 10), (300, 1000)
 # An epoch has at least so many rounds, if merging has the time. On Fashion-MNIST, averaging 8 to 32
 # times an epoch was about a point more accurate than averaging once.
 _ROUNDS_PER_EPOCH = 8
 # What a round cost the master for each of ResNet-18's weights, on one core of an AMD EPYC.
 _CPU_SECONDS_PER_WEIGHT = 1e-8
+# The master hashes a data set's arrays, and then a worker loads them, at about this rate together.
+_LOADING_BYTES_PER_SECOND = 1e8
 # Merging may take this share of the master's time, which the center's own worker loses.
 _MERGING_SHARE = 0.08
 # A delta goes up and a pull comes down within one round, each in this share of it. The remote
@@ -39,6 +43,8 @@ class EpochWork(NamedTuple):
     cpu_share: float
     # The number of trained weights.
     weights: int
+    # The size of the data set's arrays.
+    table_bytes: int = 0
     # The size of the pickles that a replica needs before it can start.
     start_bytes: int = 0
 
@@ -68,19 +74,26 @@ def epoch_seconds(batches: int, paces: Collection[float]) -> float:
     return _START_SECONDS + batches / sum(1 / pace for pace in paces)
 
 
+def start_seconds(workload: EpochWork, link_rates: Iterable[float]) -> float:
+    """Estimates what it takes to load the arrays, and to send the weights over these links."""
+    loading = workload.table_bytes / _LOADING_BYTES_PER_SECOND
+    return loading + sum(workload.weights / rate for rate in link_rates)
+
+
 def guess_round_cpu_seconds(weights: torch.Tensor) -> float:
     """Estimates the master's time for one round, until that is measured."""
     return len(weights) * _CPU_SECONDS_PER_WEIGHT if weights.is_cpu else 0.0
 
 
 def round_seconds(
-    paces: Sequence[float], batches: int, cpu_seconds: float, latency: float
+    paces: Sequence[float], batches: int, cpu_seconds: float, latency: float, merged: int
 ) -> float:
     """Returns the length of a round. It is the same for all, so that a slow replica is no staler.
 
-    `batches` is the epoch's count, and `cpu_seconds` the master's time for one round. Its share of
-    the time is never exceeded, even if that leaves each replica one round an epoch.
+    `batches` is the epoch's count, and `merged` the run's. `cpu_seconds` is the master's time for a
+    round. Its share is never exceeded, even if that leaves each replica one round an epoch.
     """
     longest = batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH
-    seconds = min(max(_ROUND_BATCHES * min(paces), 8 * latency), longest)
+    count = float(numpy.interp(merged, _MERGED_BATCHES, _ROUND_BATCHES))
+    seconds = min(max(count * min(paces), 8 * latency), longest)
     return max(seconds, len(paces) * cpu_seconds / _MERGING_SHARE)

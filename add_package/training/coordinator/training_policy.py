@@ -21,6 +21,9 @@ class TrainingPolicy:
 
     # A plain epoch this short is not even worth probing the workers for.
     shortest_epoch_seconds = 1.0
+    # The plain loop keeps a run until that, with the rest of its epoch, lasts this many times the
+    # replicas' start. Early batches teach half as much when spread, so a shorter run would lose.
+    start_ratio = 4.0
     # For how long the plain loop is timed. That is a tenth of the shortest epoch.
     timing_seconds = 0.1
     # Replicas need more epochs than the plain loop does, so a mere tie would lose.
