@@ -1,7 +1,7 @@
 """Averaged training against tuned PyTorch, Keras and DistributedDataParallel, on three hosts.
 
     sudo apt-get install dataset-fashion-mnist
-    sudo python benchmarks/averaging.py [--only cnn, keras short]
+    sudo python benchmarks/averaging.py [--only cnn, decayed resnet keras short "no link" merging]
 
 It needs Linux and root, and takes about 90 minutes. Each run is a new process on the center, with
 a new model; only the data is on the hosts already. The contestants take turns, seed by seed.
@@ -52,12 +52,12 @@ HEATS = [
     Heat("cnn", "DistributedDataParallel", link="2mbit", is_once=True),
     Heat("decayed", "tuned", 5),
     OURS._replace(recipe="decayed"),
-    OURS._replace(recipe="decayed", link="wifi:4mbit"),
+    OURS._replace(recipe="decayed", link="wifi:4mbit", is_once=True),
     Heat("resnet", "tuned", 5, is_once=True),
     OURS._replace(recipe="resnet", is_once=True),
     Heat("keras", "fit", 5),
     Heat("keras", "keras_fit", 7, "2mbit"),
-    Heat("keras", "keras_fit", 7, "wifi:4mbit"),
+    Heat("keras", "keras_fit", 7, "wifi:4mbit", is_once=True),
 ]
 
 
@@ -100,6 +100,24 @@ def short_runs(hosts: EmulatedHosts, seeds: int) -> None:
             each = ", ".join(f"{accuracy:.1%} in {at:.1f} s" for at, accuracy in points)
             mean = statistics.mean(accuracy for _, accuracy in points)
             print(f"{batches} batches, {who}: {mean:.1%} ({each})", flush=True)
+
+
+def without_a_link(hosts: EmulatedHosts) -> None:
+    """Measures the limit of an epoch's speed-up: each host trains alone, all at the same time."""
+    command = [sys.executable, HERE / "fashion.py", json.dumps(["tuned", "cnn", 0, 1])]
+    alone = json.loads(hosts.output(0, *command))[0][0]
+    processes = [hosts.start(host, command, stdout=subprocess.PIPE) for host in range(3)]
+    rate = sum(1 / json.loads(process.communicate()[0])[0][0] for process in processes)
+    print(f"Three hosts with no link: {alone * rate:.2f}x one.", flush=True)
+
+
+def merging(hosts: EmulatedHosts) -> None:
+    """Measures the master's work for a large model in a short epoch."""
+    hosts.set_rate("1gbit")
+    for who in ("tuned", "train_steps"):
+        epochs = run(hosts, Heat("merging", who), 0, 4)
+        each = ", ".join(f"{seconds:.1f} s ({cpu:.1f} s of CPU time)" for seconds, cpu in epochs)
+        print(f"ResNet-18 with AdamW, epochs of 48 batches, {who}: {each}", flush=True)
 
 
 def plot(curves: dict[str, Curve]) -> str:
@@ -171,6 +189,9 @@ def main() -> None:
         hosts.set_quota(2, quota)
         if harness.is_chosen("short", options.only):
             short_runs(hosts, options.seeds)
+        for title, row in {"no link": without_a_link, "merging": merging}.items():
+            if harness.is_chosen(title, options.only):
+                row(hosts)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
 
 import add_package as ap
 from add_package.bench import models
@@ -138,6 +138,19 @@ def keras_curve(who: str, seed: int, epochs: int, train, test) -> list[tuple[flo
     return points
 
 
+def merging(who: str, epochs: int) -> list[tuple[float, float]]:
+    """The seconds of each short epoch of a large model, and this process's CPU time in it."""
+    model = channels_last(models.resnet18())
+    step = step_of(model, torch.optim.AdamW(model.parameters()))
+    loader = DataLoader(TensorDataset(torch.randn(384, 3, 32, 32), torch.arange(384) % 10), 8)
+    loop, points = ap.train_steps if who == "train_steps" else plain_loop, []
+    for _ in range(epochs):
+        started, cpu = time.perf_counter(), time.process_time()
+        loop(step, loader)
+        points.append((time.perf_counter() - started, time.process_time() - cpu))
+    return points
+
+
 def data_parallel(model, optimizer, who: str, seconds: float, rank: int, train, test):
     """It gets a time instead of epochs, and its schedule fills that. Each host has a whole batch,
     which makes the most of each exchange, and the learning rate is doubled to suit."""
@@ -174,6 +187,9 @@ def data_parallel(model, optimizer, who: str, seconds: float, rank: int, train, 
 
 
 def main(who: str, recipe: str, seed: int, length: float, rank: int = 0) -> None:
+    if recipe == "merging":
+        print(json.dumps(merging(who, int(length))))
+        return
     train, test = (fashion_mnist["load"](train=part) for part in (True, False))
     if recipe == "keras":
         print(json.dumps(keras_curve(who, seed, int(length), train, test)))

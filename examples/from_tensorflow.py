@@ -1,9 +1,10 @@
-"""Takes a model that TensorFlow has saved, trains it on the cluster, and saves it for TensorFlow.
+"""Takes a model that TensorFlow has saved, trains it on the cluster, and saves it again.
 
     python from_tensorflow.py model.keras       or model.h5
 
 The model must take 28x28x1 pictures and give ten probabilities. Without a file, this makes one.
 It needs `pip install keras`, and so does each host. None of them needs TensorFlow.
+There, `load_model("trained.keras", compile=False)` opens the result.
 """
 
 import argparse

@@ -6,7 +6,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -20,10 +20,33 @@ from add_package.planning.options import Options, check_options
 from add_package.reporting.last_run import LastRun
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_M = TypeVar("_M", bound=nn.Module)
 
 _PICKLE_VERSION = 1
 
 
+@overload
+def distribute(
+    model: nn.Module,
+    cluster: Executor | None = None,
+    *,
+    split: str = ...,
+    tile: int | tuple[int, ...] | None = ...,
+    norm: str = ...,
+    wire: torch.dtype | None = ...,
+    inplace: Literal[False] = False,
+) -> "Distributed": ...
+@overload
+def distribute(
+    model: _M,
+    cluster: Executor | None = None,
+    *,
+    split: str = ...,
+    tile: int | tuple[int, ...] | None = ...,
+    norm: str = ...,
+    wire: torch.dtype | None = ...,
+    inplace: bool,
+) -> _M: ...
 def distribute(
     model: nn.Module,
     cluster: Executor | None = None,

@@ -121,6 +121,12 @@ class BatchBoard:
             self._bytes = 0
             self._waiting = self.indices.keys() - self._done.keys() - set(self.loading)
 
+    def forget_results(self) -> None:
+        """Also forgets what the master has computed ahead."""
+        with self.changed:
+            self._waiting |= self._done.keys() & self.indices.keys()
+            self._done = {p: done for p, done in self._done.items() if p not in self.indices}
+
     def finish(self, position: int, done: Done) -> bool:
         """Takes a batch's outcome, or returns False if there has been one already."""
         with self.changed:

@@ -12,12 +12,14 @@ import threading
 import time
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import numpy
 
 from add_package.broker.lanes import PYTHON
 from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
+from add_package.data.folders.sample_files import SampleTexts
 from add_package.errors import Error, NoWorkers, RedisUnavailable, ShutDown, WorkerLost
 from add_package.planning.profiler import WorkerProfile, profiler_of
 from add_package.prediction.batch_board import BatchBoard, Done, Redo
@@ -268,13 +270,22 @@ class Dispatcher:
             self._history.paces[name] = handle.pace
         if reply.result.has_drawn:
             self._warnings.warn_once("random", DRAWS_RANDOM_NUMBERS)
-        blame = partial(self._blame, handle, job, failure)
         for position, computed in zip(job.positions, results, strict=False):
+            blame = partial(self._blame, handle, job, self._failure_to_load(computed.skipped))
             self._board.finish(position, Done(computed, len(reply.payload) // len(results), blame))
         if left := job.positions[len(results) :]:
             # Until the master has tried that batch, this worker would only fail on more.
-            handle.is_on_hold = self._board.finish(left[0], Done(Redo(blame), 1))
+            handle.is_on_hold = self._board.finish(
+                left[0], Done(Redo(partial(self._blame, handle, job, failure)), 1)
+            )
             self._board.give_back(left[1:])
+
+    def _failure_to_load(self, skipped: list[Any]) -> CopyFailed | None:
+        """Returns the failure that a skipped sample stands for, if its file is not shared."""
+        data, samples = self._builder.data, [sample for sample in skipped if type(sample) is int]
+        texts = SampleTexts(data.dataset).of(samples[0]) if samples else []
+        files = (text for text in filter(os.path.isfile, texts) if not data.is_shared(text))
+        return next((CopyFailed("files", f"it cannot load {file}", file) for file in files), None)
 
     def _blame(self, handle: WorkerHandle, job: PendingJob, failure: CopyFailed | None) -> None:
         """Deals with a worker that has failed where the master has not. The reader calls it."""
@@ -283,7 +294,9 @@ class Dispatcher:
             if self._handles.get(handle.worker.id) is not handle:
                 return
             handle.is_on_hold = False
-            is_unshared = bool(failure and failure.file and not self._is_shared(failure.file))
+            is_unshared = bool(
+                failure and failure.file and not self._builder.data.is_shared(failure.file)
+            )
             if files and job.files is not None and not is_unshared:
                 files.was_wrong = True
                 for other in self._handles.values():
@@ -293,10 +306,6 @@ class Dispatcher:
             else:
                 skipped = "it cannot load a sample that this computer can"
                 self._handle_failure(handle, failure or CopyFailed("error", skipped))
-
-    def _is_shared(self, file: str) -> bool:
-        paths = self._builder.data.paths
-        return bool(paths and any(share.holds(os.path.abspath(file)) for share in paths.used))  # noqa: PTH100
 
     def _handle_failure(self, handle: WorkerHandle, failure: Error | CopyFailed) -> None:
         worker = handle.worker
@@ -342,5 +351,6 @@ def describe_side_effects(objects: list[str]) -> str:
     """Returns why a function that changes these objects is not spread."""
     return (
         f"the function changes {listed(objects)}, which each worker would do to its own copy. "
-        "Return the values instead, and put the model in eval mode"
+        "Return the values instead, and put the model in eval mode. If that is only a cache, call "
+        "the function once beforehand"
     )

@@ -98,19 +98,10 @@ class JobBuilder:
         """Returns the files of these batches that do not travel, if a lack may go unseen."""
         if not (worker.is_remote and self._may_overlook_files):
             return []
-        texts, shares = (
-            SampleTexts(self.data.dataset),
-            self.data.paths.shares if self.data.paths else [],
-        )
-        samples = (
-            s for batch in batches.values() for s in (batch if type(batch) is list else [batch])
-        )
+        texts = SampleTexts(self.data.dataset)
+        samples = (s for b in batches.values() for s in (b if type(b) is list else [b]))
         found = (text for sample in samples if type(sample) is int for text in texts.of(sample))
-        return [
-            text
-            for text in found
-            if os.path.isfile(text) and not any(s.holds(os.path.realpath(text)) for s in shares)  # noqa: PTH113
-        ]
+        return [text for text in filter(os.path.isfile, found) if not self.data.is_shared(text)]
 
     def _answer(self, worker: str, data: bytes, is_remote: bool) -> bytes:
         question = unpack(data, Question | WantBlocks)

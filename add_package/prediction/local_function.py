@@ -33,8 +33,11 @@ class BatchFunction:
             if not isinstance(self.function, nn.Module):
                 return map_tensors(_on_cpu, self.function(on_device(batch, self.device)))
             x = on_device(batch[0] if isinstance(batch, tuple | list) else batch, self.device)
+            # Keras's layers do not follow `eval`.
+            is_keras = any(c.__module__.startswith("keras.") for c in type(self.function).__mro__)
+            options = {"training": False} if is_keras else {}
             with _evaluating(self.function):
-                return map_tensors(_on_cpu, self.function(x))
+                return map_tensors(_on_cpu, self.function(x, **options))
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,19 +59,39 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-class PurityCheck:
-    """Notices that a function changes something, which its copies would change apart."""
+class WeightsCheck:
+    """Notices a change in place to the parameters or the buffers that a function can reach."""
 
-    def __init__(self, function: BatchFunction) -> None:
-        reached = function.reached()
-        modules = outermost_modules(reached)
-        self._side_effects = SideEffects(modules, {"function": function.function})
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._tensors = [
             (f"{name}.{inner}", tensor, torch_compat.version(tensor))
             for name, module in modules.items()
             for inner, tensor in (*module.named_parameters(), *module.named_buffers())
             if not nn.parameter.is_lazy(tensor)
         ]
+        # A fused optimizer counts no versions, so the values of one small weight are compared.
+        trainable = [(name, t) for name, t, _ in self._tensors if t.requires_grad]
+        smallest = sorted(trainable, key=lambda pair: pair[1].numel())[:1]
+        self._samples = [(name, tensor, _first_values(tensor)) for name, tensor in smallest]
+
+    def changed(self) -> list[str]:
+        counted = [name for name, t, before in self._tensors if torch_compat.version(t) != before]
+        return counted or [name for name, t, before in self._samples if _first_values(t) != before]
+
+
+def _first_values(tensor: torch.Tensor) -> str:
+    """Returns text, in which NaN equals itself."""
+    return repr(tensor.detach().flatten()[:16].tolist())
+
+
+class PurityCheck:
+    """Notices that a function changes something, which its copies would change apart."""
+
+    def __init__(self, function: BatchFunction) -> None:
+        reached = function.reached()
+        modules = outermost_modules(reached)
+        self._side_effects = SideEffects(modules, {"function": function.function}, is_strict=True)
+        self._weights, self._is_first_look = WeightsCheck(modules), True
         self.has_drawn = False
 
     @contextlib.contextmanager
@@ -81,6 +104,6 @@ class PurityCheck:
 
     def changed(self) -> list[str]:
         """Names what has changed since this object was made."""
-        tensors = (name for name, t, before in self._tensors if torch_compat.version(t) != before)
+        thoroughly, self._is_first_look = self._is_first_look, False
         with torch.no_grad():
-            return [*self._side_effects.changed(), *tensors]
+            return [*self._side_effects.changed(thoroughly=thoroughly), *self._weights.changed()]

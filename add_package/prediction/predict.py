@@ -15,7 +15,7 @@ from add_package.prediction.batch_board import BatchBoard, Done, Redo
 from add_package.prediction.dispatcher import Dispatcher, describe_side_effects
 from add_package.prediction.job_builder import JobBuilder
 from add_package.prediction.local_batches import LocalBatches
-from add_package.prediction.local_function import BatchFunction, PurityCheck
+from add_package.prediction.local_function import BatchFunction, PurityCheck, WeightsCheck
 from add_package.prediction.messages import Computed
 from add_package.prediction.predict_policy import current_policy
 from add_package.prediction.sessions import sessions_of
@@ -28,6 +28,7 @@ from add_package.replication.local_loading import (
     why_not_by_index,
 )
 from add_package.replication.observation import called_weights
+from add_package.replication.reachable import outermost_modules
 from add_package.reporting.progress import Progress
 from add_package.tasks.executor import TaskExecutor
 from add_package.tasks.futures import POLL_SECONDS
@@ -90,7 +91,7 @@ class _Pass:
             progress = Progress("predict", self._length, "batch")
             self._cleanup.callback(progress.close)
             if reason := why_not_by_index(loader):
-                self._sessions.warnings.warn_of_plain_loop(reason, topic=reason)
+                self._sessions.warnings.warn_of_plain_loop(reason)
                 yield from map(self._function, loader)
                 return
             self._local = LocalBatches(self._function, loader, self._board, self._may_skip)
@@ -101,9 +102,16 @@ class _Pass:
                 if computed := self._next():
                     self._seconds += time.perf_counter() - started
                     yield from computed.result
+                    self._check_weights()
                     started = time.perf_counter()
                 progress.show(self._board.head, self._shares())
             self._remember()
+
+    def _check_weights(self) -> None:
+        """Makes the rest the plain loop if the reader has changed the model, as by training it."""
+        if self._dispatcher and (changed := self._weights.changed()):
+            self._give_up(f"your loop changes {changed[0]} between two results")
+            self._board.forget_results()
 
     def _shares(self) -> str:
         counts = dict(self._dispatcher.batches_by_worker) if self._dispatcher else {}
@@ -128,6 +136,7 @@ class _Pass:
         session = self._cleanup.enter_context(self._sessions.borrowed(kind))
         dispatcher = Dispatcher(self._queue, builder, self._board, history, warnings, self._length)
         self._dispatcher = dispatcher
+        self._weights = WeightsCheck(outermost_modules(self._function.reached()))
         self._cleanup.callback(dispatcher.close)
         if history.is_pure:
             self._board.begin(indices_of(loader))
@@ -141,7 +150,7 @@ class _Pass:
 
     def _pack(self) -> JobBuilder | None:
         try:
-            data = DataPayload(self._loader, self._queue.id)
+            data = DataPayload(self._loader, self._queue)
             modules = self._executor._registry.codec.modules(is_idle=True)
             return JobBuilder(self._function, data, modules, self._may_skip)
         except CannotTravel as error:
@@ -171,7 +180,7 @@ class _Pass:
     def _give_up(self, reason: str | None) -> None:
         """Makes the rest the plain loop."""
         if reason:
-            self._sessions.warnings.warn_of_plain_loop(reason, topic=reason[:60])
+            self._sessions.warnings.warn_of_plain_loop(reason)
         if dispatcher := self._dispatcher:
             self._dispatcher, self._history.is_pure = None, False
             dispatcher.close()

@@ -10,6 +10,7 @@ pickle_pieces     the cutting of a pickle into pieces that hosts can cache
 file_supply       the shared files of one call, and which host holds which
 setup             the message that brings all of that to a worker
 missing_files     whether the user's code could overlook a file that has not arrived
+spot_check        loads a few samples on the master, to see which files they need
 local_loading     loads batches on the master, and names a sample that cannot be loaded
 dealing           how the last batches are shared out
 arguments         the arguments that are refused

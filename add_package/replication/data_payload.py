@@ -8,12 +8,15 @@ import mmap
 import operator
 import os
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from add_package import system
+from add_package.broker.master_queue import MasterQueue
 from add_package.data import source
 from add_package.data.folders import shares
 from add_package.data.folders.paths import PathFinder
@@ -26,7 +29,8 @@ from add_package.errors import CannotTravel
 from add_package.replication import module_globals, pickle_pieces
 from add_package.replication.messages import DatasetDescription
 from add_package.replication.missing_files import may_overlook_files
-from add_package.replication.reachable import reachable
+from add_package.replication.reachable import Reached, names_in, own_functions, reachable
+from add_package.replication.spot_check import SpotCheck
 from add_package.wire import pickling, reducers
 from add_package.wire.tensors import can_travel, flat_bytes
 
@@ -39,13 +43,16 @@ PATIENCE = Patience()
 
 Rows = numpy.ndarray[Any, Any]
 
+# What spot checks have found, by the checksum of the data set's pickle and the working folder.
+_files_read: dict[tuple[int, str], list[str]] = {}
+_any_depth: set[tuple[int, str]] = set()
+
 
 class DataPayload:
     """A data set as it travels. Each epoch packs it anew, because the user may have changed it."""
 
-    def __init__(self, loader: DataLoader[Any], master: str) -> None:
-        """`master` is the id of the cluster's queue, which decides what is shared."""
-        self._master, declared = master, shares.shared_by(master)
+    def __init__(self, loader: DataLoader[Any], queue: MasterQueue) -> None:
+        self._master, declared = queue.id, shares.shared_by(queue.id)
         # It also sees the function's pickle, and so knows all folders that the call uses.
         self.paths = PathFinder(declared) if declared else None
         self.dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)
@@ -55,9 +62,9 @@ class DataPayload:
         self.may_start_early = self._parts[2] is None
         self._unopener: Unopener | None = None
         self._tables: list[Table] = []
-        # Each table's rows, as bytes, and the ids of the arrays themselves.
+        # Each table's rows, as bytes, and the arrays themselves by their ids.
         self._rows: list[Rows] = []
-        self.table_ids: set[int] = set()
+        self.arrays: dict[int, Any] = {}
         self.streams = RngStreams()
         reached = list(reachable({"data": self._parts}))
         self._variables = module_globals.variables_of(reached, self._can_be_pickled)
@@ -68,10 +75,40 @@ class DataPayload:
             self._unopener = Unopener(self._can_be_pickled)
             self._pack()
         self.has_bytecode = self._pickle.has_bytecode
+        # Files that a host must have of its own, since their lack might pass for an empty sample.
+        self.unshared: list[str] = []
+        is_all_here = queue.is_at_center and all(worker.is_at_center for worker in queue.workers)
+        if declared or not is_all_here:
+            self._check_samples(reached)
         self.table_bytes = sum(rows.nbytes for rows in self._rows)
         longest = max(map(len, self._rows), default=0)
         self.block_count = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         self._checksums: object = None
+
+    def _check_samples(self, reached: list[Reached]) -> None:
+        """Guards against code that would load other samples on another host, and not raise."""
+        paths, check = self.paths, SpotCheck(self.dataset, self.arrays)
+        key = sum(map(zlib.crc32, self._pickle.buffers)), system.working_folder()
+        if self.may_overlook_files:
+            if paths:
+                paths.use_all()
+            if key not in _files_read:
+                _files_read[key] = check.files_read()
+            files = filter(os.path.isfile, _files_read[key])
+            self.unshared = [file for file in files if not self.is_shared(file)]
+        absolute = list(filter(os.path.isabs, paths.found)) if paths else []
+        if absolute and any("split" in names_in(f.__code__) for f in own_functions(reached)):
+            if key not in _any_depth and check.depends_on_depth(absolute):
+                raise CannotTravel(
+                    "The data set takes a value from a fixed place in an absolute path, and on "
+                    "another host the path has more folders. Count from the end, as in "
+                    'path.split("/")[-2].'
+                )
+            _any_depth.add(key)
+
+    def is_shared(self, file: str) -> bool:
+        declared, path = self.paths.shares if self.paths else [], os.path.realpath(file)
+        return any(share.holds(path) for share in declared)
 
     def is_of(self, loader: DataLoader[Any]) -> bool:
         """Returns whether this was packed from that loader's very objects, with its options."""
@@ -79,7 +116,7 @@ class DataPayload:
         return is_same and self.options == source.LoaderOptions.of(loader)
 
     def _pack(self) -> None:
-        self._tables, self._rows, self.streams, self.table_ids = [], [], RngStreams(), set()
+        self._tables, self._rows, self.streams, self.arrays = [], [], RngStreams(), {}
         parts = *self._parts, *self._variables
         self._pickle = pickle_pieces.pickled(parts, "The data set", self._reduce, self.paths)
 
@@ -135,6 +172,9 @@ class DataPayload:
             texts = SampleTexts(self.dataset)
             ends = (t for i in (0, len(self.dataset) - 1) for t in texts.of(i) if os.path.isfile(t))  # type: ignore[arg-type]  # noqa: PTH113
             folders = folders or {os.path.commonpath(map(os.path.abspath, [file, *ends]))}
+        alike = [path.absolute() for path in map(Path, self.unshared) if file.endswith(path.suffix)]
+        with contextlib.suppress(ValueError):  # There are none, or they lie on several drives.
+            folders.add(os.path.commonpath(alike))
         if advice := shares.advice_on_missing(file, self._master, filter(os.path.isdir, folders)):
             return advice
         is_here = os.path.exists(file)  # noqa: PTH110
@@ -159,7 +199,7 @@ class DataPayload:
             reduced = self.streams.reduce(item)
             is_left = reduced is NotImplemented
             return self._unopener.reduce(item) if is_left and self._unopener else reduced
-        self.table_ids.add(id(item))
+        self.arrays[id(item)] = item
         self._tables.append(Table(tuple(item.shape), item.dtype))
         self._rows.append(plain.reshape(len(item), -1))
         return pickling.left_out, (len(self._tables) - 1,)

@@ -150,7 +150,7 @@ class _Skeleton:
     def _reduce(self, item: Any) -> Any:
         if self._reducer and (reduced := self._reducer(item)) is not NotImplemented:
             return reduced
-        if id(item) in self._data.table_ids:  # As when the function asks for `len(loader.dataset)`.
+        if id(item) in self._data.arrays:  # As when the function asks for `len(loader.dataset)`.
             return _AbsentTable, (tuple(item.shape),)
         if isinstance(item, torch.Tensor | nn.Module | torch.optim.Optimizer):
             self.met.add(id(item))

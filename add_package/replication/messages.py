@@ -52,12 +52,14 @@ class CopySetup(NamedTuple):
     may_use_channels_last: bool
     # None if no folder is shared, or if the worker has the master's own files.
     shared: SharedFolders | None
+    # Files that are not shared, and whose lack the data set might overlook.
+    unshared: list[str]
 
 
 class CopyFailed(Result, frozen=True):
     """The worker has no copy any more, and says why."""
 
-    cause: Literal["lost", "diverged", "files", "layout", "error"]
+    cause: Literal["lost", "diverged", "freezing", "files", "layout", "error"]
     text: str = ""
     # The file that its host lacks, as the master would name it.
     file: str = ""
@@ -69,7 +71,9 @@ def describe_failure(error: BaseException, paths: PathMap | None) -> CopyFailed:
     """Returns the result for an exception on a worker, whose traceback goes to the log."""
     if isinstance(error, FilesUnavailable):
         return CopyFailed("files", _printable(str(error)))
-    traceback.print_exception(error)
+    # A channels-last activation refuses `view`. That is no fault: the usual layout is tried next.
+    if not (is_layout := "view size is not" in str(error)):
+        traceback.print_exception(error)
     is_ours = isinstance(error, Error)
     text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     file = error.file if isinstance(error, LoadingFailed) else shares.missing_file(error)
@@ -77,8 +81,7 @@ def describe_failure(error: BaseException, paths: PathMap | None) -> CopyFailed:
         text, file = paths.to_master(text), paths.to_master(file)
     if file:
         return CopyFailed("files", _printable(f"it lacks a file. {text}"), _printable(file))
-    # A channels-last activation refuses `view`.
-    return CopyFailed("layout" if "view size is not" in text else "error", _printable(text))
+    return CopyFailed("layout" if is_layout else "error", _printable(text))
 
 
 def _printable(text: str) -> str:

@@ -166,11 +166,12 @@ def name_of(parent: str, item: Any, key: Any) -> str:
 
 def _is_own_function(function: types.FunctionType) -> bool:
     is_ours = str(function.__globals__.get("__name__")).startswith("add_package.")
-    return not is_ours and _is_own_file(function.__code__.co_filename)
+    return not is_ours and is_own_file(function.__code__.co_filename)
 
 
 @functools.lru_cache(4096)
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
+    """Says whether a file belongs neither to Python nor to an installed package."""
     is_installed = "site-packages" in file or "dist-packages" in file
     return not (is_installed or file.startswith(("<frozen", sysconfig.get_path("stdlib"))))
 
@@ -180,7 +181,7 @@ def is_own_module(name: str) -> bool:
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top in _IGNORED_PACKAGES:
         return False
-    return _is_own_file(getattr(sys.modules.get(name), "__file__", None) or "")
+    return is_own_file(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
 def is_own_class(kind: type) -> bool:

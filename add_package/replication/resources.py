@@ -1,6 +1,7 @@
 """What a worker's handlers of rounds and of predictions share, and what it keeps for one copy."""
 
 import contextlib
+import errno
 import functools
 import os
 from collections.abc import Iterator
@@ -76,6 +77,15 @@ class JobContext(NamedTuple):
     def paths(self) -> PathMap | None:
         return self.files.paths if self.files else None
 
+    def require(self, file: str) -> None:
+        """Raises unless this host has a file of the master's that is not shared.
+
+        Beside shared files it counts as missing, since its path may be derived from one of theirs.
+        """
+        if self.files:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
+        Path(file).stat()
+
     def held_files(self) -> bytes | None:
         """Returns which shared files are in place, for `FileSupply.note_held`."""
         return pack_mask(self.files.present) if self.files else None
@@ -127,4 +137,6 @@ class HostedCopy:
             precision.apply(context.setup.precision)
             os.environ.update(context.setup.environment)
             os.environ["KERAS_TORCH_DEVICE"] = str(self._worker.device)
+            for file in context.setup.unshared:
+                context.require(file)
             yield

@@ -14,9 +14,10 @@ def file_supply(
     data: DataPayload, reached: list[Reached], earlier: FileSupply | None
 ) -> FileSupply | None:
     """Lists the shared folders that a data set and a function name, once both are pickled."""
+    if not (is_safe := not may_overlook_files(reached, counts_except=False)) and data.paths:
+        data.paths.use_all()
     if not (data.paths and data.paths.used):
         return None
-    is_safe = not may_overlook_files(reached, counts_except=False)
     return FileSupply(data.paths, data, earlier, is_safe=is_safe)
 
 
@@ -39,4 +40,5 @@ def copy_setup(
         environment=keras_pickling.environment(),
         may_use_channels_last=may_use_channels_last,
         shared=files.shared if files else None,
+        unshared=data.unshared,
     )

@@ -28,10 +28,10 @@ class WarningLog:
             self._topics.add(topic)
             self.warn(text)
 
-    def warn_of_plain_loop(self, reason: str, topic: str = "plain") -> None:
-        """Says why the workers are not used."""
+    def warn_of_plain_loop(self, reason: str) -> None:
+        """Says why the workers are not used. Other figures make no other reason."""
         text = f"This is the plain loop, on this computer, because {reason.rstrip('.')}."
-        self.warn_once(topic, text)
+        self.warn_once(re.sub("[-+0-9.e]+", "", reason)[:60], text)
 
     def warn_of_leaving_out(self, name: str, why: str) -> None:
         """Says why a worker or a host is not used. Another index or pid is no other fault."""

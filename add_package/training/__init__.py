@@ -1,7 +1,7 @@
 """Data-parallel training over slow links: local SGD with compressed, asynchronous averaging.
 
-Each worker trains a replica of the model on its share of an epoch's batches, one round of up to a
-dozen batches at a time. After each round, the master merges the replica's change into the model.
+Each worker trains a replica of the model on its share of an epoch's batches, one round of a few
+batches at a time. After each round, the master merges the replica's change into the model.
 
 train_steps        the public function for the user's own step
 train_epoch        the same for the usual step, and `argument_checks` for what it refuses
@@ -17,4 +17,5 @@ optimizer_state    an optimizer's state for each parameter, such as its momentum
 param_groups       the settings and the state in an optimizer's `param_groups`
 scheduler_calls    the calls that a step makes to its schedulers
 counters           the integers that count steps
+freezing           the parameters that a step freezes or unfreezes
 """

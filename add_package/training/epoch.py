@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -42,6 +42,7 @@ from add_package.training.coordinator.round_sizing import EpochWork
 from add_package.training.coordinator.schedule import Schedule, count_plain_calls
 from add_package.training.coordinator.step_payload import StepPayload
 from add_package.training.coordinator.training_policy import current_policy
+from add_package.training.freezing import FreezeWatch
 from add_package.training.train_step import TrainStep
 
 # The plain loop is timed for at least this many batches, so that one slow batch does not decide.
@@ -96,6 +97,8 @@ class _ModelState:
     # Whether the last epoch was left to the plain loop, and whether it ended on the workers.
     was_plain: bool = False
     was_spread: bool = False
+    # The `toggled` of its `TrainStep`.
+    toggled: set[torch.Tensor] = field(default_factory=set)
     # The data set, as it was last packed.
     data: DataPayload | None = None
 
@@ -109,13 +112,15 @@ def run_epoch(
     """Trains one pass over `loader`, and returns its results."""
     executor = cast(TaskExecutor, cluster or default_cluster())
     executor._check()
-    first = step.trained_parameters()[0]
+    first = step.parameters()[0]
     owners = (m for m in step.modules if any(p is first for p in nn.Module.parameters(m)))
     state = _states.setdefault(next(owners, step.optimizers[0]), _ModelState(WarningLog(call.name)))
     state.warnings.call = call.name
+    step.toggled = state.toggled = state.toggled & set(step.parameters())
     epoch = _Epoch(step, loader, executor, call, state)
     with contextlib.closing(epoch.metrics):
         epoch.run()
+    step.toggled |= epoch.watch.toggled()
     return epoch.metrics
 
 
@@ -128,6 +133,7 @@ class _Epoch:
         self._step, self._loader, self._call, self._state = step, loader, call, state
         self._registry, self._length = executor._registry, length_of(loader)
         self.metrics = EpochMetrics(call.name, self._length, call.loss_of, call.unit)
+        self.watch = FreezeWatch(step)
         # The plain loop's batches, once that has begun.
         self._batches: TappedLoader | None = None
 
@@ -197,12 +203,18 @@ class _Epoch:
         with scheduler_calls.intercepted(step.schedulers * is_new) as calls:
             if not self._train_plainly(islice(batches, 1)):
                 return False
-            planner = self._replication().planner
-            planner.begin_epoch(kind)
-            if planner.plain_batch_seconds is None:
-                planner.plain_batch_seconds = self._time_plain_loop(batches, planner)
+            earlier = state.replication
+            timing = earlier and earlier.key == self._key() and earlier.planner.timing(kind)
+            if not timing:
+                timing = self._time_plain_loop(batches)
             elif before:  # A counter shows only in two steps.
                 self._train_plainly(islice(batches, 1))
+        step.toggled |= self.watch.toggled()
+        if not step.trained_parameters():
+            return False
+        planner = self._replication().planner
+        planner.begin_epoch(kind)
+        planner.plain_batch_seconds, planner.cpu_share = timing
         if is_new:
             count = self.metrics.batches
             rates = [n / count for n in count_plain_calls(calls, len(step.schedulers))]
@@ -252,17 +264,22 @@ class _Epoch:
         group.use_files(file_supply(data, self._step.reached(), group.files))
         modules = self._registry.codec.modules(is_idle=True)
         builder = RoundBuilder(group, self._step, model, data, modules, workload)
-        fallback = LocalFallback(self._loader, self._step, self.metrics)
+        fallback = LocalFallback(self._loader, self._step, self.metrics, self.watch)
         with contextlib.closing(fallback.loader), contextlib.ExitStack() as stack:
             if group.files:
                 stack.callback(group.files.server.close)
             coordinator = Coordinator(builder, planner, sync, self.metrics, fallback)
-            if self._train_while_starting(coordinator) > _STALE_BATCHES:
+            trained = self._train_while_starting(coordinator)
+            if self._key() != replication.key:  # The step has frozen or unfrozen parameters.
+                return None
+            if trained > _STALE_BATCHES:
                 builder.model = self._pack_step(data)
                 coordinator.set_up_again()
             self._state.was_plain, self._state.was_spread = False, True
             if coordinator.run(self._queue_the_rest(replication)):
                 planner.note_epoch((time.perf_counter() - started) / workload.batches)
+        assert self._state.habits
+        self._state.habits.counter_names.difference_update(builder.counting.stray_names())
         return None
 
     def _train_while_starting(self, coordinator: Coordinator) -> int:
@@ -294,7 +311,7 @@ class _Epoch:
     def _pack_data(self) -> DataPayload:
         state = self._state
         try:
-            state.data = DataPayload(self._loader, self._registry.queue.id)
+            state.data = DataPayload(self._loader, self._registry.queue)
         except CannotTravel as error:
             # Loading may have opened a file and kept it out of our reach, as in a global.
             if not (state.replication and state.data and state.data.is_of(self._loader)):
@@ -307,11 +324,13 @@ class _Epoch:
             )
         return state.data
 
-    def _time_plain_loop(self, batches: Iterator[Any], planner: EpochPlanner) -> float:
-        """Trains a few batches, tells the planner how busy they keep the CPU, and returns the
-        seconds for one. That is the lower median, because noise only ever slows."""
+    def _time_plain_loop(self, batches: Iterator[Any]) -> tuple[float, float]:
+        """Trains a few batches, and returns the seconds for one and how busy they keep the CPU.
+
+        The first is the lower median, because noise only ever slows.
+        """
         self.metrics.mean_loss()  # Waits for the device, as it does below.
-        times, cpu_started = list[float](), time.process_time()
+        times, cpu_started, cpu_share = list[float](), time.process_time(), 1.0
         while len(times) < _TIMED_BATCHES or sum(times) < current_policy().timing_seconds:
             started = time.perf_counter()
             if not self._train_plainly(islice(batches, 1)):
@@ -320,12 +339,13 @@ class _Epoch:
             times.append(time.perf_counter() - started)
         if times and self._step.device.type == "cpu":
             cpu_seconds = time.process_time() - cpu_started
-            planner.cpu_share = min(cpu_seconds / sum(times) / torch.get_num_threads(), 1)
-        return statistics.median_low(times or [0.0])
+            cpu_share = min(cpu_seconds / sum(times) / torch.get_num_threads(), 1)
+        return statistics.median_low(times or [0.0]), cpu_share
 
     def _train_plainly(self, batches: Iterable[Any]) -> int:
         """Runs the plain loop, and returns the number of its batches."""
         before = self.metrics.batches
         for batch in batches:
             self.metrics.add_step(self._step.run(batch))
+            self.watch.note_batch()
         return self.metrics.batches - before

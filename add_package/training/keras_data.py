@@ -59,8 +59,8 @@ def why_not_spread(x: Any, y: Any, steps_per_epoch: int | None) -> str | None:
     if isinstance(x, DataLoader):
         is_cut = steps_per_epoch not in (None, length_of(x))
         return "steps_per_epoch cuts a DataLoader short" if is_cut else why_not_by_index(x)
-    if is_arrays(x) and (y is None or is_arrays(y)):
-        return None
+    if is_arrays(x):
+        return None if y is None or is_arrays(y) else f"y is a {type(y).__name__}, and not an array"
     return (
         f"x is a {type(x).__name__}, and only arrays, a PyDataset or a DataLoader can be shared out"
     )

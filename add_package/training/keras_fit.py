@@ -44,7 +44,10 @@ def keras_fit(model: Any, *args: Any, cluster: Executor | None = None, **kwargs:
     if not model.compiled:
         raise BadOption("The model is not compiled. Call model.compile(...) before keras_fit.")
     check_cluster(cluster, "keras_fit")
-    bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
+    try:
+        bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
+    except TypeError as error:
+        raise BadType(f"keras_fit takes the arguments of model.fit, and {error}.") from None
     bound.apply_defaults()
     fit = SimpleNamespace(**bound.arguments)
     _check_callbacks(keras, fit.callbacks)

@@ -19,8 +19,11 @@ class KerasOptimizer(torch.optim.Optimizer):
 
     def __init__(self, model: Any) -> None:
         self._model, inner = model, _innermost(model.optimizer)
-        momentum = getattr(inner, "beta_1", getattr(inner, "momentum", 0.0))
-        defaults = {"lr": float(inner.learning_rate), "momentum": float(momentum)}
+        defaults: dict[str, Any] = {"lr": float(inner.learning_rate)}
+        if hasattr(inner, "beta_1"):
+            defaults["betas"] = (float(inner.beta_1),)
+        else:
+            defaults["momentum"] = float(getattr(inner, "momentum", 0.0))
         super().__init__([variable.value for variable in model.trainable_weights], defaults)
         self.is_short_lived = type(inner).__name__ in _SHORT_LIVED
         # `exclude_from_weight_decay` is not in the configuration.

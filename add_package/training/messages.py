@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from add_package.broker.messages import Job, Policy, Result
 from add_package.replication.messages import CopyFailed, CopySetup
+from add_package.training.counters import Deviations
 from add_package.training.delta_compression import Delta
 from add_package.training.param_groups import GroupValues
 from add_package.training.scheduler_calls import SchedulerCall
@@ -35,8 +36,8 @@ class EpochSetup(NamedTuple):
     """What a replica gets with its first round of each epoch."""
 
     copy: CopySetup
-    # The shape and the dtype of each trained parameter.
-    forms: list[tuple[tuple[int, ...], Any]]
+    # The shape, the dtype and the `requires_grad` of each trained parameter.
+    forms: list[tuple[tuple[int, ...], Any, bool]]
     # None if the replica keeps its own.
     optimizer_states: OptimizerStates | None
     # Whether the replica undoes the part of its change that it has not sent yet.
@@ -59,8 +60,9 @@ class RoundRequest(NamedTuple):
     pull: Delta | None
     # For each batch, the packed indices of its samples, and its moment.
     batches: list[tuple[Any, Moment]]
-    # The values of the step's counters at the moment with the number 0.
+    # The `first` and the `strays` of the master's `Counting`.
     first_counts: list[int]
+    stray_counters: dict[int, Any]
     boost: RateBoost
     # Blocks of the data set, by number.
     blocks: dict[int, bytes]
@@ -96,6 +98,7 @@ class RoundReport(NamedTuple):
     results: list[Any]
     samples: int
     scheduler_calls: list[SchedulerCall]
+    deviations: Deviations
     delta: Delta | None
     # The buffers that this epoch has changed, by their index in `TrainStep.buffers`.
     buffers: dict[int, Any]

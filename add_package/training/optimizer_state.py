@@ -57,6 +57,14 @@ def load(optimizers: Optimizers, states: list[dict[int, Any]]) -> None:
         optimizer.param_groups = groups
 
 
+def take_over(optimizers: Optimizers, earlier: Optimizers) -> None:
+    """Gives optimizers the state of their last copies. A frozen parameter is a new tensor now."""
+    for own, other in zip(optimizers, earlier, strict=True):
+        new, old = ((p for g in o.param_groups for p in g["params"]) for o in (own, other))
+        heirs = dict(zip(old, new, strict=False))
+        own.state.update({heirs.get(key, key): state for key, state in other.state.items()})
+
+
 def match_strides(optimizers: Optimizers) -> None:
     """Lays out the state in memory as its parameters are, which fused optimizers assume."""
     for parameter, state in (item for optimizer in optimizers for item in optimizer.state.items()):

@@ -29,6 +29,8 @@ class TrainStep:
     schedulers: list[Any]
     scalers: list[torch.amp.GradScaler]
     counters: list[Counter] = field(default_factory=list)
+    # The parameters that it trains although they may be frozen between two steps.
+    toggled: set[torch.Tensor] = field(default_factory=set)
     # The objects whose changes the function itself brings back, so that they need no warning.
     looked_after: list[Any] = field(default_factory=list)
 
@@ -71,10 +73,13 @@ class TrainStep:
     def device(self) -> torch.device:
         return next(p for group in self.param_groups for p in group["params"]).device
 
+    def parameters(self) -> list[torch.Tensor]:
+        """Returns the optimizers' parameters, each once."""
+        return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
+
     def trained_parameters(self) -> list[torch.Tensor]:
-        """Returns the optimizers' parameters that are not frozen, each once."""
-        parameters = (p for group in self.param_groups for p in group["params"])
-        return list(dict.fromkeys(p for p in parameters if p.requires_grad))
+        """Returns those that are not frozen for good."""
+        return [p for p in self.parameters() if p.requires_grad or p in self.toggled]
 
     def gradient_hooks(self) -> list[torch_compat.Hooks]:
         """Returns the hooks of each trained parameter."""

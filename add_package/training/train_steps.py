@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from add_package.errors import BadOption, BadType, kind_of
 from add_package.replication.arguments import check_cluster, check_iterable
 from add_package.replication.local_loading import unwrapped
+from add_package.replication.reachable import names_in, own_functions
 from add_package.training.coordinator.metrics import first_number
 from add_package.training.epoch import Call, run_epoch
 from add_package.training.train_step import TrainStep
@@ -42,9 +43,14 @@ def train_steps(
             "torch.optim by a variable, a closure or an attribute. For a Keras model use "
             "ap.keras_fit, and to evaluate a model use ap.predict."
         )
-    if not found.trained_parameters():
+    if not (found.trained_parameters() or _may_unfreeze(found)):
         raise BadOption(
             "Every parameter of the optimizers that step refers to is frozen, so there is nothing "
             "to train. Call requires_grad_() on those that should learn."
         )
     return run_epoch(found, unwrapped(loader), cluster, _CALL).results()
+
+
+def _may_unfreeze(step: TrainStep) -> bool:
+    names = (name for f in own_functions(step.reached()) for name in names_in(f.__code__))
+    return any(name.startswith("requires_grad") for name in names)

@@ -255,6 +255,60 @@ def test_training_gets_the_files_that_no_list_names_or_says_what_to_share(
     assert spread and not caplog.text
 
 
+class OptionalLabels(Pictures):
+    """As in YOLO's layout, a picture without a file of labels is background."""
+
+    def __getitem__(self, index):
+        image, _, path = super().__getitem__(index)
+        file = Path(path.replace("images", "labels")).with_suffix(".txt")
+        return image, int(file.read_text()) if file.exists() else 0
+
+
+def test_labels_that_may_be_missing_are_never_taken_for_missing(cluster, folder, spread, caplog):
+    paths = write_pictures(folder / "images", 40)
+    ap.share(folder / "images")
+    for file in (folder / "labels" / path.relative_to(folder / "images") for path in paths):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.with_suffix(".txt").write_text("1")
+    model, data = classifier(), OptionalLabels(paths)
+    optimizer = training_fixtures.sgd(model)
+
+    def step(batch):
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+        return batch[1].sum()
+
+    assert set(check(data, cluster)) == {os.getpid()}
+    assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40 and not spread
+    assert caplog.text.count(f"ap.share('{folder / 'labels'}')") == 4
+    ap.share(folder / "labels"), caplog.clear()
+    assert os.getpid() not in check(data, cluster)[1:]
+    assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40
+    assert spread and not caplog.text
+
+
+class NamedByPlace(Pictures):
+    def __init__(self, paths, place):
+        super().__init__(map(str, paths))
+        self.place = place
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], len(self.paths[index].split("/")[self.place])
+
+
+def test_a_label_from_a_fixed_place_in_an_absolute_path_stays_here(cluster, folder, caplog):
+    paths = write_pictures(ap.share(folder), 40)
+    assert os.getpid() not in check(NamedByPlace(paths, -2), cluster)[1:] and not caplog.text
+    assert set(check(NamedByPlace(paths, len(folder.parts)), cluster)) == {os.getpid()}
+    assert "Count from the end" in caplog.text
+
+
+def test_skipping_does_not_hide_a_folder_that_was_not_shared(cluster, folder, caplog):
+    loader = DataLoader(Pictures(write_pictures(folder, 40)), 4)
+    assert sum(ap.predict(lambda batch: len(batch[0]), loader, cluster, on_error="skip")) == 40
+    assert f"ap.share({str(folder)!r})" in caplog.text
+
+
 def test_tasks_get_whole_folders_and_return_the_masters_paths(cluster, folder, sent, caplog):
     def survey(root, stored):
         return {path: path.read_text() for path in Path(root).iterdir()}, stored[0].read_text()

@@ -184,7 +184,61 @@ def with_a_lock(model):
     return lambda batch: lock.locked() + batch[1]
 
 
+def filling_a_large_array(model):
+    rows = np.zeros((100, 20_000))
+
+    def function(batch):
+        rows[batch[1]] = 1
+        return rows[:, 0].sum()
+
+    return function
+
+
+def concatenating(model):
+    features = torch.empty(0, 3)
+
+    def function(batch):
+        nonlocal features
+        features = torch.cat([features, batch[0][:, :, 0, 0]])
+        return len(features)
+
+    return function
+
+
+def filling_a_dict_late(model):
+    wrong = {}
+    return lambda batch: (batch[1][0] == 60 and wrong.setdefault(60, 0)) or len(wrong)
+
+
+def filling_a_table(model):
+    table = pytest.importorskip("pandas").DataFrame({"seen": np.zeros(100)})
+
+    def function(batch):
+        table.loc[batch[1].numpy(), "seen"] = 1
+        return table["seen"].sum()
+
+    return function
+
+
+class Recurrent(nn.Module):
+    state = None
+
+    def forward(self, x):
+        self.state = x if self.state is None else self.state / 2 + x
+        return self.state
+
+
+def with_a_recurrent_state(model):
+    cell = Recurrent()
+    return lambda batch: cell(batch[0])
+
+
 NOT_SPREAD = {
+    filling_a_large_array: "function's rows (ndarray)",
+    concatenating: "function's features",
+    filling_a_dict_late: "wrong (dict)",
+    filling_a_table: "table (DataFrame)",
+    with_a_recurrent_state: "(Recurrent: state)",
     appending: "changes <lambda>'s seen (list)",
     appending_late: "changes <lambda>'s seen (list)",
     in_training_mode: "num_batches_tracked",
@@ -204,6 +258,32 @@ def test_where_copies_would_differ_it_is_the_plain_loop(cluster, caplog, make):
         torch.testing.assert_close(results, run(map), **EXACT)
     (warning,) = caplog.messages
     assert "This is the plain loop" in warning and NOT_SPREAD[make] in warning
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_that_trains_the_model_gets_the_plain_loops_results(cluster, caplog, fused):
+    def run(loop):
+        torch.manual_seed(0)
+        model, results = small_cnn(), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=fused)
+        for number, result in enumerate(loop(lambda batch: model(batch[0]).detach(), images())):
+            results.append(result)
+            if number >= 8:
+                model(randn(2, 3, 12, 12)).sum().backward()
+                optimizer.step()
+        return results
+
+    results = run(lambda function, loader: ap.predict(function, loader, cluster))
+    torch.testing.assert_close(results, run(map), **EXACT)
+    assert "your loop changes" in caplog.text
+
+
+def test_a_keras_model_runs_in_inference_mode(cluster, caplog, keras):
+    layers = keras.layers.RandomFlip(), keras.layers.Conv2D(2, 3), keras.layers.Dropout(0.5)
+    model, x = keras.Sequential([keras.Input((6, 6, 1)), *layers]), torch.randn(40, 6, 6, 1)
+    results = torch.cat(list(ap.predict(model, DataLoader(x, 2), cluster)))
+    torch.testing.assert_close(results, model(x, training=False))
+    assert not caplog.text  # It would say so if the workers had been left out.
 
 
 def test_random_numbers_differ_between_batches_and_a_warning_says_so(cluster, caplog):

@@ -31,3 +31,19 @@ def test_late_pulls_are_stable_wherever_the_plain_loop_is(replicas, momentum, ba
         merged.merge(compress(places[i] - start, math.inf), told[i], batches, replicas)
         pulls[i].append(decompress(merged.pull(told[i], math.inf, batches, replicas), curvature))
     assert merged.weights.abs().max() < 0.7 and torch.stack(places).abs().max() < 0.7
+
+
+def test_a_bold_start_fades_and_is_not_for_gans_high_rates_or_a_run_that_has_diverged():
+    weights = [torch.ones(3)]
+
+    def limit(*optimizers, batches=200, has_diverged=False):
+        merged = outer_optimizer.OuterOptimizer(weights)
+        merged.start = outer_optimizer.start_for(optimizers)
+        if has_diverged:
+            merged.restart_warmup()
+        merged.batches = batches
+        return merged.boost([[{"lr": 1.0}]], 3).limits[0]
+
+    low, high = torch.optim.AdamW(weights, 3e-4), torch.optim.AdamW(weights, 1e-2)
+    assert (limit(low), limit(high), limit(torch.optim.SGD(weights, 3e-4))) == (2.4, 1.75, 1.75)
+    assert limit(low, low) == limit(low, has_diverged=True) == limit(low, batches=1200) == 1

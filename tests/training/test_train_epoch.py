@@ -68,6 +68,18 @@ def test_where_the_workers_would_lose_it_is_the_plain_loop(cluster, pin_plan, ca
     assert caplog.text.count("This is the plain loop") == (cause != "short")
 
 
+def test_a_run_is_spread_once_it_is_long_enough_to_repay_the_start(cluster, spread, policy, caplog):
+    model = cnn(16)
+    optimizer, batches = sgd(model), loader(patterns(size=16))
+    policy.start_ratio = 1e6  # The data's half a megabyte now calls for a run of over an hour.
+    for _ in range(2):
+        ap.train_epoch(model, batches, LOSS, optimizer, cluster)
+    assert not spread and not caplog.text
+    replication_of(model).planner.note_plain_epoch(1e4, 10**7)
+    ap.train_epoch(model, batches, LOSS, optimizer, cluster)
+    assert spread
+
+
 def test_an_epoch_that_pays_is_spread_and_one_that_turns_out_slow_is_not_again(
     cluster, spread, policy, pin_plan, caplog
 ):
@@ -94,7 +106,8 @@ def test_replicas_learn_from_data_that_is_sorted_by_class(
 ):
     if is_sparse:
         pin_plan(bytes_per_second=SLOW_LINK)
-    monkeypatch.setattr(outer_optimizer, "_WARMUP_BATCHES", 100)
+    quick = outer_optimizer.USUAL_START._replace(gain_warmup=100)
+    monkeypatch.setattr(outer_optimizer, "USUAL_START", quick)
     model = cnn().eval()
     optimizer = sgd(model)
     losses = [ap.train_epoch(model, loader(), LOSS, optimizer, cluster) for _ in range(5)]
@@ -162,7 +175,8 @@ def test_frozen_layers_groups_and_modes_are_honoured(cluster, spread):
 
 
 def test_what_the_user_changes_between_calls_takes_effect(cluster, spread, pin_plan, monkeypatch):
-    monkeypatch.setattr(outer_optimizer, "_WARMUP_BATCHES", 1)
+    quick = outer_optimizer.USUAL_START._replace(gain_warmup=1)
+    monkeypatch.setattr(outer_optimizer, "USUAL_START", quick)
     model, data = cnn().double(), patterns()
     data.tensors = data.tensors[0].double(), data.tensors[1]
     model[1].eval()

@@ -1,6 +1,7 @@
 """The user's own step: any batch, any number of models, and all the state that goes with them."""
 
 import copy
+import operator
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ import add_package as ap
 import model_zoo
 from add_package.training.coordinator import epoch_planner
 from add_package.training.coordinator.training_policy import TrainingPolicy
+from eager_policy import replication_of
 from training_fixtures import Numbers, accuracy, cnn, loader, patterns, sgd
 
 
@@ -200,6 +202,108 @@ def test_a_scheduler_and_a_counter_follow_the_epochs_position(cluster, spread, c
 
     assert train(lambda step, batches: ap.train_steps(step, batches, cluster)) == train(map)
     assert on_workers(spread) == 125 and not caplog.text
+
+
+@pytest.mark.parametrize("is_due", [operator.eq, operator.ge])
+def test_a_counter_that_is_reset_becomes_each_replicas_own(cluster, spread, is_due):
+    model, pending = cnn(), 0
+    optimizer = sgd(model, 0.1)
+
+    def step(batch):
+        nonlocal pending
+        (F.cross_entropy(model(batch[0]), batch[1]) / 8).backward()
+        pending += 1
+        if has_stepped := is_due(pending, 8):
+            optimizer.step()
+            optimizer.zero_grad()
+            pending = 0
+        return has_stepped
+
+    updates = [sum(ap.train_steps(step, loader(batch_size=2), cluster)) for _ in range(3)]
+    assert 24 <= updates[0] <= 36 and all(30 <= count <= 32 for count in updates[1:])
+    assert pending == 0 and on_workers(spread) > 750 and accuracy(model) > 0.9
+
+
+def test_a_counter_that_stops_ends_where_it_has_stopped(cluster, spread, caplog):
+    model, done = cnn(), 0
+    optimizer = sgd(model)
+
+    def step(batch):
+        nonlocal done
+        if is_training := done < 100:
+            descend(optimizer, F.cross_entropy(model(batch[0]), batch[1]))
+            done += 1
+        return is_training
+
+    assert [sum(ap.train_steps(step, loader(), cluster)) for _ in range(3)] == [64, 36, 0]
+    assert done == 100 and spread and not caplog.text
+
+
+def moved(model, call):
+    before = nn.utils.parameters_to_vector(model.parameters())
+    call()
+    return (nn.utils.parameters_to_vector(model.parameters()) - before).norm().item()
+
+
+@pytest.mark.parametrize("freezes_both", [False, True])
+def test_networks_that_a_step_freezes_in_turn_are_all_averaged(
+    cluster, spread, caplog, freezes_both
+):
+    networks = cnn(), cnn()
+    optimizers = [torch.optim.Adam(network.parameters(), 3e-3) for network in networks]
+    for network in networks:
+        network.requires_grad_(not freezes_both)
+
+    def step(batch):
+        for network, optimizer in zip(networks, optimizers, strict=True):
+            network.requires_grad_(True)
+            descend(optimizer, F.cross_entropy(network(batch[0]), batch[1]))
+            network.requires_grad_(not freezes_both and network is networks[1])
+
+    for _ in range(3):
+        assert moved(networks[0], lambda: ap.train_steps(step, loader(), cluster)) > 0.01
+    assert len(replication_of(networks[0]).group.outer.target) == 2 * 308
+    assert min(map(accuracy, networks)) > 0.9 and on_workers(spread) > 180 and not caplog.text
+    assert not any(parameter.requires_grad for parameter in networks[0].parameters())
+
+
+@pytest.mark.parametrize("unfreezes", [True, False])
+def test_freezing_in_mid_epoch_happens_on_this_computer(cluster, spread, caplog, unfreezes):
+    model, done = cnn(), 0
+    optimizer, backbone = torch.optim.Adam(model.parameters()), model[0]
+    backbone.requires_grad_(not unfreezes)
+
+    def step(batch):
+        nonlocal done
+        if done == 20:
+            backbone.requires_grad_(unfreezes)
+        done += 1
+        descend(optimizer, F.cross_entropy(model(batch[0]), batch[1]))
+
+    assert moved(backbone, lambda: ap.train_steps(step, loader(), cluster)) > 0
+    assert backbone.weight.requires_grad == unfreezes and done == 64
+    for _ in range(2):
+        spread.clear()
+        assert (moved(backbone, lambda: ap.train_steps(step, loader(), cluster)) > 0) == unfreezes
+        assert on_workers(spread) > 50
+    (warning,) = caplog.messages
+    assert "has frozen or unfrozen parameters" in warning
+
+
+def test_a_layer_that_is_frozen_between_calls_keeps_its_optimizers_state(cluster, spread, caplog):
+    model = cnn()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        descend(optimizer, F.cross_entropy(model(batch[0]), batch[1]))
+
+    ap.train_steps(step, loader(), cluster)
+    model[0].requires_grad_(False)
+    state = copy.deepcopy(optimizer.state[model[0].weight])
+    for _ in range(3):
+        assert moved(model[0], lambda: ap.train_steps(step, loader(), cluster)) == 0
+    torch.testing.assert_close(optimizer.state[model[0].weight], state, rtol=0, atol=0)
+    assert on_workers(spread) > 240 and not caplog.text
 
 
 def test_schedulers_that_are_stepped_now_and_then_or_with_a_loss(cluster, spread, caplog):

@@ -13,9 +13,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from add_package.data.folders.listing import is_within
 from add_package.data.tables import NotArrived
 
-_LISTING_EVENTS = frozenset({"os.listdir", "os.scandir"})
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.remove", "os.rename"})
 
 
 class _Watch(threading.local):
@@ -24,6 +25,7 @@ class _Watch(threading.local):
     read_only: Sequence[str] = ()
     incomplete: Sequence[str] = ()
     has_missed = False
+    read: list[str] | None = None
 
 
 _watch = _Watch()
@@ -31,7 +33,7 @@ _watch = _Watch()
 
 @contextlib.contextmanager
 def read_only(roots: Sequence[str]) -> Iterator[None]:
-    """Refuses to open a file under these folders for writing."""
+    """Refuses to write, rename or remove a file under these folders."""
     _install()
     before, _watch.read_only = _watch.read_only, roots
     try:
@@ -57,22 +59,40 @@ def incomplete(roots: Sequence[str]) -> Iterator[None]:
         raise NotArrived
 
 
+@contextlib.contextmanager
+def noting_reads() -> Iterator[list[str]]:
+    """Gives the list of the files that this thread opens for reading, on any computer."""
+    _install()
+    _watch.read = files = list[str]()
+    try:
+        yield files
+    finally:
+        _watch.read = None
+
+
 @functools.cache
 def _install() -> None:
     sys.addaudithook(_audit)  # A hook cannot be removed.
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" and event not in _LISTING_EVENTS:
+    if event not in _EVENTS or isinstance(arguments[0], int):
         return
-    if not (_watch.read_only or _watch.incomplete) or isinstance(arguments[0], int):
+    if not (_watch.read_only or _watch.incomplete or _watch.read is not None):
         return
-    path = os.fsdecode(arguments[0] or ".")
-    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    path, is_open = os.fsdecode(arguments[0] or "."), event == "open"
+    if is_open:
+        is_write = bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    else:  # With a `dir_fd`, which comes last, the path is not relative to the working folder.
+        is_write = event in ("os.remove", "os.rename")
+        if is_write and arguments[-1] not in (None, -1):
+            return
+    if is_open and not is_write and _watch.read is not None:
+        _watch.read.append(path)
     if is_write and is_under(path, _watch.read_only):
         text = "A shared folder travels one way, so this would be lost. Return the result instead"
         raise PermissionError(errno.EACCES, text, path)
-    if is_under(path, _watch.incomplete) and not (event == "open" and os.path.exists(path)):  # noqa: PTH110
+    if is_under(path, _watch.incomplete) and not (is_open and os.path.exists(path)):  # noqa: PTH110
         _watch.has_missed = True
         raise NotArrived
 
@@ -80,4 +100,4 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def is_under(path: str, roots: Sequence[str]) -> bool:
     """Says whether a path leads to one of these folders or into it."""
     path = os.path.abspath(path)  # noqa: PTH100
-    return any(path == root or path.startswith(root + os.sep) for root in roots)
+    return any(is_within(path, root) for root in roots)

@@ -41,6 +41,10 @@ class PathFinder:
         """The shares that the pickles so far refer to."""
         return [share for share in self.shares if share in self._used]
 
+    def use_all(self) -> None:
+        """Counts every share as used. Code may derive a path that no pickle holds."""
+        self._used.update(self.shares)
+
     def mark(self, text: str) -> str | None:
         """Returns a text if another host must translate it."""
         if not (0 < len(text) < _MAX_CHARACTERS and any(h in text.lower() for h in self._hints)):

@@ -11,7 +11,7 @@ from add_package.errors import Error
 from add_package.replication.batches import detached
 from add_package.replication.messages import CopyFailed
 from add_package.training import optimizer_state
-from add_package.training.coordinator import buffer_merge
+from add_package.training.coordinator import buffer_merge, outer_optimizer
 from add_package.training.coordinator.batch_queue import Batch, BatchQueue
 from add_package.training.coordinator.buffer_merge import ReplicaTotals
 from add_package.training.coordinator.epoch_planner import EpochPlanner
@@ -60,6 +60,7 @@ class Coordinator:
         group = self._group
         self._was_settled = len(group.replicas) > 1 and all(r.is_stocked for r in group)
         group.outer.momentum_steps = optimizer_state.momentum_steps(self._step.optimizers)
+        group.outer.start = outer_optimizer.start_for(self._step.optimizers)
         self.set_up_again()
 
     def set_up_again(self) -> None:
@@ -85,7 +86,7 @@ class Coordinator:
         """Trains all batches, and returns whether the time that took is typical of the workers."""
         group, schedule = self._group, batches.schedule
         self._batches = self._membership.batches = batches
-        self._builder.first_counts = schedule.first_counts
+        self._builder.counting = schedule.counting
         try:
             try:
                 while self._send_rounds():
@@ -209,6 +210,7 @@ class Coordinator:
             replica.last_merged_at = group.outer.batches
             self._totals[replica] = self._totals.get(replica, ReplicaTotals()).after(report)
             self._batches.schedule.note_trained(report.batches, report.scheduler_calls)
+            self._builder.counting.add(report.deviations)
             results = detached(report.results, self._step.device)
             self._metrics.add_round(
                 replica.worker.name, [b.position for b in done.batches], results

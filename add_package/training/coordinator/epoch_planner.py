@@ -53,6 +53,11 @@ class EpochPlanner:
             for replica in self.group:
                 replica.is_measured = False
 
+    def timing(self, kind: object) -> tuple[float, float] | None:
+        """Returns `plain_batch_seconds` and `cpu_share`, if they are known for such an epoch."""
+        seconds = self.plain_batch_seconds if kind == self._kind else None
+        return None if seconds is None else (seconds, self.cpu_share)
+
     def note_epoch(self, batch_seconds: float) -> None:
         """Records the speed of an epoch that began with its replicas and its data in place."""
         self._timings.append(batch_seconds)

@@ -65,9 +65,7 @@ class Membership:
         match failure:
             case NoWorkers() | RedisUnavailable():
                 group.warnings.warn(f"{failure} This computer does the rest of the epoch.")
-                self._left_out |= {worker.id for worker in group.transport.workers}
-                for other in group:
-                    self.drop(other)
+                self._leave_all_out()
             case WorkerLost():
                 group.may_use_channels_last = False  # A kernel for that layout may have crashed.
                 group.warnings.warn_once(f"crash {replica.worker.name}", str(failure))
@@ -84,10 +82,23 @@ class Membership:
                 self.drop(replica)
             case CopyFailed(cause="error" | "layout", text=text):
                 self._leave_out(replica, f"{text}. `add-package logs` has the traceback.")
+            case CopyFailed(cause="freezing"):
+                group.warnings.warn_once(
+                    "alone",
+                    "The step has frozen or unfrozen parameters, which each replica would do for "
+                    "itself, so this computer finishes the epoch. Between two calls, that costs "
+                    "no time.",
+                )
+                self._leave_all_out()
             case CopyFailed(cause="diverged"):
                 self._handle_divergence(replica)
             case _:
                 self.drop(replica)
+
+    def _leave_all_out(self) -> None:
+        self._left_out |= {worker.id for worker in self._group.transport.workers}
+        for replica in self._group:
+            self.drop(replica)
 
     def _handle_divergence(self, replica: ReplicaHandle) -> None:
         self._divergences += 1

@@ -24,6 +24,7 @@ the plain loop is.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -37,14 +38,42 @@ from add_package.training.weight_vector import from_vector, to_vector
 # outlasts the momentum. Stronger ones oscillate, and weaker ones let the replicas drift apart.
 # tests/training/test_outer_optimizer.py checks the stability.
 _STRENGTH, _STRENGTH_PER_MOMENTUM = 0.25, 0.5
-# The gain is this power of n, which makes it 2 for three replicas. Beyond the limit, the pulls
-# would not be stable.
-_GAIN_POWER, _MAX_GAIN = 0.63, 3.0
-# The warm-ups of the gain and of the boost last this many merged batches. With these, 300 batches
-# on three replicas taught what 200 plain ones did, with SGD and Adam, at low rates and high ones.
-_WARMUP_BATCHES, _BOOST_WARMUP_BATCHES = 300, 60
-# A boosted rate may be this many times the user's highest. That fades between these two counts.
-_EARLY_EXCESS, _EARLY_BATCHES = 1.75, (400, 1200)
+# Beyond this gain, the pulls would not be stable.
+_MAX_GAIN = 3.0
+
+
+class Boldness(NamedTuple):
+    """How far the steps of n replicas go beyond a plain average."""
+
+    # The gain and the boost are these powers of n.
+    gain_power: float
+    boost_power: float
+    # A boosted rate may be this many times the user's highest.
+    excess: float
+    # The merged batches in which the gain and the boost rise from 1.
+    gain_warmup: float
+    boost_warmup: float
+
+
+# Every run ends with this, which makes the gain 2 for three replicas. A GAN has it throughout,
+# because its networks swing with longer steps, and so does a run that has diverged.
+CAUTIOUS = Boldness(0.63, 0.5, 1.0, 900, 900)
+# With these, 300 batches on three replicas taught what 200 plain ones did or more, at low rates and
+# high ones. Adam at a low rate, as in fine-tuning, bears a larger boost. That acts at once, where a
+# gain takes some rounds. At a rate of 0.01, it cost over two points.
+USUAL_START = Boldness(0.63, 0.5, 1.75, 300, 60)
+LOW_ADAM_START, _LOW_RATE = Boldness(0.37, 0.8, 2.4, 100, 30), 1e-3
+# A bold start fades between these two counts of merged batches.
+_FADING_BATCHES = 400, 1200
+
+
+def start_for(optimizers: Sequence[torch.optim.Optimizer]) -> Boldness:
+    """Returns how boldly a run with these optimizers begins."""
+    if len(optimizers) > 1:
+        return CAUTIOUS
+    groups = optimizers[0].param_groups
+    rates = (float(g.get(name) or 0) for g in groups for name in ("lr", "initial_lr", "max_lr"))
+    return LOW_ADAM_START if "betas" in groups[0] and max(rates) <= _LOW_RATE else USUAL_START
 
 
 class OuterOptimizer:
@@ -63,7 +92,7 @@ class OuterOptimizer:
         self.momentum_steps = 1.0
         # By parameter group, the highest learning rate that the user has trained with.
         self.highest_rates: dict[int, float] = {}
-        self._excess = _EARLY_EXCESS
+        self.start, self._has_diverged = CAUTIOUS, False
 
     @property
     def weights(self) -> torch.Tensor:
@@ -90,12 +119,19 @@ class OuterOptimizer:
         self.target.copy_(self._written)
         self._lookahead.zero_()
 
-    def _warmed_up(self, factor: float, batches: int) -> float:
+    def _warmed_up(self, factor: float, batches: float) -> float:
         """Returns a factor that goes from 1 to `factor` during a warm-up of so many batches."""
         return 1 + min(self.batches / batches, 1) * (factor - 1)
 
+    def _boldness(self) -> Boldness:
+        start = CAUTIOUS if self._has_diverged else self.start
+        faded = float(numpy.interp(self.batches, _FADING_BATCHES, (0, 1)))
+        now = [first + faded * (last - first) for first, last in zip(start, CAUTIOUS, strict=True)]
+        return Boldness(*now)
+
     def _gain(self, n: float) -> float:
-        return self._warmed_up(min(n**_GAIN_POWER, _MAX_GAIN), _WARMUP_BATCHES)
+        boldness = self._boldness()
+        return self._warmed_up(min(n**boldness.gain_power, _MAX_GAIN), boldness.gain_warmup)
 
     def _strength(self, batches: int, n: float) -> float:
         strength = min(_STRENGTH_PER_MOMENTUM * batches / self.momentum_steps, _STRENGTH)
@@ -103,19 +139,19 @@ class OuterOptimizer:
 
     def restart_warmup(self) -> None:
         """Goes back to a plain average, at the user's own learning rate."""
-        self.batches, self._excess = 0, 1.0
+        self.batches, self._has_diverged = 0, True
         self.target -= self._lookahead
         self._lookahead.zero_()
         self.highest_rates.clear()
 
     def boost(self, settings: Iterable[GroupValues], n: float) -> RateBoost:
         """Returns how a replica raises the learning rates of a round with these settings."""
-        limits, excess = {}, float(numpy.interp(self.batches, _EARLY_BATCHES, (self._excess, 1)))
+        limits, (_, power, excess, _, warmup) = {}, self._boldness()
         for group, values in (item for groups in settings for item in enumerate(groups)):
             if isinstance(rate := values.get("lr"), float):
                 highest = max(self.highest_rates.get(group, 0), rate)
                 limits[group], self.highest_rates[group] = excess * highest, highest
-        return RateBoost(self._warmed_up(n**0.5, _BOOST_WARMUP_BATCHES), limits)
+        return RateBoost(self._warmed_up(n**power, warmup), limits)
 
     def merge(self, delta: Delta, replica: torch.Tensor, batches: int, n: float) -> None:
         """Merges the delta of one round of so many batches."""

@@ -15,6 +15,7 @@ from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import PendingRound, ReplicaHandle
 from add_package.training.coordinator.round_sizing import EpochWork, delta_bytes_per_second
 from add_package.training.coordinator.step_payload import StepPayload
+from add_package.training.counters import Counting
 from add_package.training.delta_compression import Delta
 from add_package.training.messages import EpochSetup, RoundJob, RoundRequest
 from add_package.training.train_step import TrainStep
@@ -46,8 +47,8 @@ class RoundBuilder:
     # The sources of the user's own modules.
     modules: Blob
     workload: EpochWork
-    # The values of the step's counters when the first batch was handed out.
-    first_counts: list[int] = field(default_factory=list)
+    # That of the epoch's `Schedule`, once there is one.
+    counting: Counting = field(default_factory=lambda: Counting([]))
     seed: int = field(default_factory=peek_seed)
 
     def submit_round(
@@ -76,7 +77,8 @@ class RoundBuilder:
             setup=setup,
             pull=pull,
             batches=[(pack_indices(batch.indices), batch.moment) for batch in batches],
-            first_counts=self.first_counts,
+            first_counts=self.counting.first,
+            stray_counters=self.counting.strays,
             boost=group.outer.boost((batch.moment.settings for batch in batches), size),
             blocks=blocks,
             files=files,

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from add_package.training import param_groups
+from add_package.training.counters import Counting
 from add_package.training.messages import Moment
 from add_package.training.param_groups import GroupValues
 from add_package.training.scheduler_calls import SchedulerCall
@@ -25,12 +26,7 @@ class Schedule:
         self._step, self._settings, self._rates = step, settings, rates
         self._made, self._reported = [0] * len(rates), [0] * len(rates)
         self._handed_out = self.trained = 0
-        self._counts = [counter.get() for counter in step.counters]
-
-    @property
-    def first_counts(self) -> list[int]:
-        """The values of the step's counters at the `Moment` with the number 0."""
-        return self._counts
+        self.counting = Counting(step.counters)
 
     def next_moment(self) -> Moment:
         """Returns the moment of the next batch."""
@@ -56,8 +52,7 @@ class Schedule:
     def finish(self) -> None:
         """Makes the calls that are still owed, and sets the counters."""
         self._catch_up(0, [{} for _ in self._settings])
-        for counter, first in zip(self._step.counters, self._counts, strict=True):
-            counter.set(first + self.trained)
+        self.counting.finish(self.trained)
 
     def _positions(self) -> list[Any]:
         return [getattr(scheduler, "last_epoch", 0) for scheduler in self._step.schedulers]

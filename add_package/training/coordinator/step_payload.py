@@ -18,7 +18,7 @@ class StepPayload(FunctionPayload):
         self._step, trained = step, step.trained_parameters()
         # These are the buffers as they are now. The master may train on while they travel.
         self.buffers = [buffer.detach().clone() for buffer in step.buffers()]
-        self.forms = [(tuple(parameter.shape), parameter.dtype) for parameter in trained]
+        self.forms = [(tuple(p.shape), p.dtype, p.requires_grad) for p in trained]
         held = {p for module in step.modules for p in torch.nn.Module.parameters(module)}
         value = step, step.gradient_hooks(), [parameter in held for parameter in trained]
         super().__init__(value, reached, data, step.device, what, trained, self._reduce)

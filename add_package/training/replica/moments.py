@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from add_package.training import param_groups, scheduler_calls
+from add_package.training.counters import Counting, Deviations
 from add_package.training.messages import Moment, RateBoost, RoundRequest
 from add_package.training.scheduler_calls import SchedulerCall
 from add_package.training.train_step import TrainStep
@@ -16,9 +17,8 @@ class Moments:
 
     def __init__(self, step: TrainStep) -> None:
         self._step, self.groups = step, param_groups.GroupTracker(step)
-        self._first_values = [counter.get() for counter in step.counters]
-        # The counters that have turned out to count something other than steps.
-        self._irregular: set[str] = set()
+        self.counting = Counting(step.counters)
+        self._first_values = self.counting.first
         # An optimizer that changes its own learning rate gets no boost.
         self._boost, self._sets_own_rate = RateBoost(1.0, {}), False
         # While an optimizer steps: each of its groups, with its own rate and the raised one.
@@ -35,19 +35,19 @@ class Moments:
         self.groups.apply(moment.settings)
         for stub, (position, _) in zip(step.schedulers, moment.positions, strict=True):
             stub.last_epoch = position
-        counts = [first + moment.number for first in request.first_counts]
-        for counter, count in zip(step.counters, counts, strict=True):
-            counter.set(count)
-        with scheduler_calls.intercepted(step.schedulers, partial(self._advance, moment)) as calls:
-            result = step.run(batch)
-        pairs = zip(step.counters, counts, strict=True)
-        self._irregular |= {counter.name for counter, count in pairs if counter.get() != count + 1}
-        return result, calls
+        self.counting.first = request.first_counts
+        self.counting.add(Deviations({}, request.stray_counters))
+        advance = partial(self._advance, moment)
+        with (
+            self.counting.at(moment.number),
+            scheduler_calls.intercepted(step.schedulers, advance) as calls,
+        ):
+            return step.run(batch), calls
 
     def reset_counters(self) -> None:
         """Hides from the search for side effects the counters that the master looks after."""
         for counter, value in zip(self._step.counters, self._first_values, strict=True):
-            counter.set(value - (counter.name in self._irregular))
+            counter.set(value)
 
     def _advance(self, moment: Moment, scheduler: int) -> None:
         self.groups.apply(moment.next_settings)

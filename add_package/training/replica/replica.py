@@ -18,7 +18,9 @@ from add_package.replication.data_feed import JobData
 from add_package.replication.observation import called_weights
 from add_package.replication.side_effects import SideEffects
 from add_package.training import optimizer_state, param_groups
+from add_package.training.counters import Deviations
 from add_package.training.delta_compression import Delta, add_to, compress
+from add_package.training.freezing import FreezeWatch, FreezingChanged
 from add_package.training.messages import EpochSetup, FinalState, Moment, RoundRequest
 from add_package.training.replica import weight_checks
 from add_package.training.replica.moments import Moments
@@ -39,6 +41,7 @@ class Trained(NamedTuple):
     results: list[Any]
     samples: int
     scheduler_calls: list[SchedulerCall]
+    deviations: Deviations
     delta: Delta | None
     buffers: dict[int, Any]
     batch_seconds: float
@@ -65,7 +68,7 @@ class Replica:
         self._trained: list[nn.Parameter] = (
             previous._trained
             if previous
-            else [nn.Parameter(torch.zeros(s, dtype=t, device=device)) for s, t in setup.forms]
+            else [nn.Parameter(torch.zeros(s, dtype=t, device=device)) for s, t, _ in setup.forms]
         )
         # These have full precision, whatever the parameters have. The residual is the part of
         # their change that the link has had no room for yet (error feedback).
@@ -84,19 +87,21 @@ class Replica:
         # This comes after the unpickling, which imports the user's modules, and they may set seeds.
         rng.seed_globals(setup.copy.seed)
         _replace_hooks(self._trained, hooks)
+        for parameter, (_, _, requires_grad) in zip(self._trained, setup.forms, strict=True):
+            parameter.requires_grad_(requires_grad)
         self._step: TrainStep = step
         self._moments: Moments = Moments(step)
         if setup.optimizer_states is not None:
             optimizer_state.load(step.optimizers, setup.optimizer_states)
         elif previous:
-            for own, earlier in zip(step.optimizers, previous._step.optimizers, strict=True):
-                own.state = earlier.state
+            optimizer_state.take_over(step.optimizers, previous._step.optimizers)
             param_groups.update(step, previous._moments.groups.own_changes())
         weight_checks.check_held(step, self._trained, were_held)
         self._arrange(channels_last=setup.copy.may_use_channels_last)
         self._side_effects = SideEffects(
             step.models | {"hooks": hooks}, step.functions, step.looked_after
         )
+        self._watch = FreezeWatch(step)
         self._buffer_ids = set(map(id, step.buffers()))
         self._first_buffers = [buffer.clone() for buffer in step.buffers()]
         self._has_stepped, self._idle_since = False, time.perf_counter()
@@ -108,7 +113,7 @@ class Replica:
         if request.pull:
             add_to(request.pull, (self._weights, 1.0))
         if not request.batches:
-            return Trained([], 0, [], None, {}, 0.0, idle_seconds)
+            return Trained([], 0, [], Deviations({}, {}), None, {}, 0.0, idle_seconds)
         from_vector(self._trained, self._weights)
         is_exact = all(p.dtype == self._weights.dtype for p in self._trained)
         before = self._weights if is_exact else to_vector(self._trained)
@@ -119,10 +124,13 @@ class Replica:
             with autocast_to(self._setup.autocast, self._device):
                 run = self._moments.run if self._has_stepped else self._first_step
                 result, made = run(batch, moment, request)
+            self._watch.note_batch()
             results.append(result)
             calls += made
             samples += _count_samples(batch)
             times.append(time.perf_counter())
+        if self._watch.has_news():
+            raise FreezingChanged
         results, calls = detached((results, calls), "cpu")
         delta, buffers = None, {}
         if results:
@@ -139,7 +147,8 @@ class Replica:
         seconds = (self._idle_since - times[skipped]) / max(len(results) - skipped, 1)
         if results and data.batches.was_interrupted():
             seconds = statistics.median_low(end - start for start, end in pairwise(times))
-        return Trained(results, samples, calls, delta, buffers, seconds, idle_seconds)
+        deviations = self._moments.counting.take_deviations()
+        return Trained(results, samples, calls, deviations, delta, buffers, seconds, idle_seconds)
 
     def _arrange(self, *, channels_last: bool) -> None:
         memory_format.arrange(self._step.modules, channels_last=channels_last)
@@ -209,7 +218,7 @@ def _changed(tensors: list[torch.Tensor], firsts: list[torch.Tensor]) -> dict[in
 
 def _replace_hooks(parameters: list[nn.Parameter], hooks: list[torch_compat.Hooks]) -> None:
     for parameter, (on_gradient, on_accumulated) in zip(parameters, hooks, strict=True):
-        torch_compat.clear_gradient_hooks(parameter)
+        torch_compat.clear_gradient_hooks(parameter.requires_grad_())
         for hook in on_gradient:
             parameter.register_hook(hook)
         for hook in on_accumulated:

@@ -7,6 +7,7 @@ from add_package.data.folders.messages import FilesUnavailable
 from add_package.replication.data_feed import JobData
 from add_package.replication.messages import CopyFailed, describe_failure, unpack_indices
 from add_package.replication.resources import HostedCopy, JobContext, WorkerResources
+from add_package.training.freezing import FreezingChanged
 from add_package.training.messages import RoundDone, RoundJob, RoundReport, RoundRequest
 from add_package.training.replica.replica import Diverged, Replica
 from add_package.wire import pickling
@@ -107,6 +108,8 @@ class RoundHandler(Handler[RoundJob, _PreparedRound | CopyFailed]):
                 payload = pickling.dumps(report, is_reply=True, paths=paths).snapshot()
         except Diverged:
             return Output(self._worker.fail(job.replica, CopyFailed("diverged")))
+        except FreezingChanged:
+            return Output(self._worker.fail(job.replica, CopyFailed("freezing")))
         except (Exception, SystemExit) as error:
             return Output(self._worker.fail(job.replica, describe_failure(error, paths)))
         prepared.data.batches.cancel()  # These are the ones that it did not get to.
