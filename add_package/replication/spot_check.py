@@ -6,7 +6,6 @@ cannot be copied or loaded here is not checked.
 
 import contextlib
 import copy
-import itertools
 import os
 import random
 import time
@@ -22,8 +21,8 @@ from add_package.data.folders import guard
 from add_package.data.folders.sample_files import SampleTexts
 from add_package.replication.reachable import is_own_file
 
-# It loads so many samples, or those that fit in this time.
-_SAMPLES, _SECONDS = 32, 0.2
+# It loads at least and at most so many samples. In between, it stops after this time.
+_FEWEST, _MOST, _SECONDS = 3, 32, 0.2
 # Steps of this share of the data set fall evenly, wherever they stop.
 _GOLDEN_RATIO = 0.618034
 
@@ -65,8 +64,9 @@ class SpotCheck:
 
     def _indices(self) -> Iterator[int]:
         count, deadline = len(self._dataset), time.monotonic() + _SECONDS
-        steps = (int(step * _GOLDEN_RATIO % 1 * count) for step in range(min(count, _SAMPLES)))
-        return itertools.takewhile(lambda index: not index or time.monotonic() < deadline, steps)
+        for step in range(min(count, _MOST)):
+            if step < _FEWEST or time.monotonic() < deadline:
+                yield int(step * _GOLDEN_RATIO % 1 * count)
 
 
 def _load(dataset: Any, index: int) -> Any:

@@ -280,7 +280,7 @@ def test_labels_that_may_be_missing_are_never_taken_for_missing(cluster, folder,
 
     assert set(check(data, cluster)) == {os.getpid()}
     assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40 and not spread
-    assert caplog.text.count(f"ap.share('{folder / 'labels'}')") == 4
+    assert caplog.text.count(f"ap.share({str(folder)!r})") == 4
     ap.share(folder / "labels"), caplog.clear()
     assert os.getpid() not in check(data, cluster)[1:]
     assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40

@@ -46,4 +46,6 @@ def test_a_bold_start_fades_and_is_not_for_gans_high_rates_or_a_run_that_has_div
 
     low, high = torch.optim.AdamW(weights, 3e-4), torch.optim.AdamW(weights, 1e-2)
     assert (limit(low), limit(high), limit(torch.optim.SGD(weights, 3e-4))) == (2.4, 1.75, 1.75)
+    critic = torch.optim.Adam(weights, 2e-4, (0.5, 0.999))
+    assert outer_optimizer.start_for([critic, critic]) == outer_optimizer.PLAIN_AVERAGE
     assert limit(low, low) == limit(low, has_diverged=True) == limit(low, batches=1200) == 1

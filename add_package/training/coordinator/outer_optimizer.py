@@ -29,6 +29,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
+from add_package.training import optimizer_state
 from add_package.training.delta_compression import Delta, add_to, compress
 from add_package.training.messages import RateBoost
 from add_package.training.param_groups import GroupValues
@@ -55,9 +56,10 @@ class Boldness(NamedTuple):
     boost_warmup: float
 
 
-# Every run ends with this, which makes the gain 2 for three replicas. A GAN has it throughout,
-# because its networks swing with longer steps, and so does a run that has diverged.
+# A bold start fades into this, which makes the gain 2 for three replicas.
 CAUTIOUS = Boldness(0.63, 0.5, 1.0, 900, 900)
+# A GAN keeps to this. Its networks circle each other, and a gain makes the circles wider.
+PLAIN_AVERAGE = Boldness(0.0, 0.0, 1.0, 1, 1)
 # With these, 300 batches on three replicas taught what 200 plain ones did or more, at low rates and
 # high ones. Adam at a low rate, as in fine-tuning, bears a larger boost. That acts at once, where a
 # gain takes some rounds. At a rate of 0.01, it cost over two points.
@@ -69,8 +71,8 @@ _FADING_BATCHES = 400, 1200
 
 def start_for(optimizers: Sequence[torch.optim.Optimizer]) -> Boldness:
     """Returns how boldly a run with these optimizers begins."""
-    if len(optimizers) > 1:
-        return CAUTIOUS
+    if len(optimizers) > 1:  # A GAN is known by its low momentum.
+        return PLAIN_AVERAGE if optimizer_state.momentum_steps(optimizers) <= 2 else CAUTIOUS
     groups = optimizers[0].param_groups
     rates = (float(g.get(name) or 0) for g in groups for name in ("lr", "initial_lr", "max_lr"))
     return LOW_ADAM_START if "betas" in groups[0] and max(rates) <= _LOW_RATE else USUAL_START
@@ -124,6 +126,8 @@ class OuterOptimizer:
         return 1 + min(self.batches / batches, 1) * (factor - 1)
 
     def _boldness(self) -> Boldness:
+        if self.start == PLAIN_AVERAGE:
+            return PLAIN_AVERAGE
         start = CAUTIOUS if self._has_diverged else self.start
         faded = float(numpy.interp(self.batches, _FADING_BATCHES, (0, 1)))
         now = [first + faded * (last - first) for first, last in zip(start, CAUTIOUS, strict=True)]
