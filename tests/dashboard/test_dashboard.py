@@ -199,7 +199,7 @@ def test_the_page_tells_what_is_past_and_explains_its_words(chromium, dashboard,
     shown |= {"queue": masters.queue(), "board": masters.tile_map(), "errors": [], "verdict": ""}
     monkeypatch.setattr(dashboard.monitor, "state", lambda: json.dumps(shown).encode())
     page = Page(chromium, dashboard.url)
-    page.wait_for("#queue", "batches of train_epoch")
+    page.wait_for("#queue", "batches of training")
     assert page.texts(".host .error.past") == ["2 minutes ago\nold"]
     assert page.texts(".host .error:not(.past)") == ["just now\nnew"]
     assert page.texts(".workers li") == ["a-0 lost 1 timestarting"]

@@ -149,7 +149,7 @@ def test_an_error_that_only_a_used_process_has_is_none(pool, begin):
 
     for _ in range(2):
         begin(lambda index, table: index, worker_init_fn=open_once)
-        assert [batch.item() for batch in pool.request([[3]])] == [3]
+        assert [batch.item() for batch in pool.request([[3]], WHOLE)] == [3]
     assert not pool.take_incidents()
 
 
