@@ -40,6 +40,9 @@ _MAX_DROPS = 3
 _UNKNOWN_PACE = 10.0
 # A worker that is free, on the master's own host, has its copy within about this long.
 _START_SECONDS = 2.0
+# A host has the link to itself until it has the weights, or would have at this rate. It may be
+# busy, so the others wait for at most so many seconds.
+_WIFI_BYTES_PER_SECOND, _MAX_TURN_SECONDS = 1e7, 10.0
 
 
 class Dispatcher:
@@ -155,11 +158,25 @@ class Dispatcher:
                 self._left_out.add(worker.id)
                 self._warnings.warn_of_other_python(worker.host, python)
                 continue
+            if self._must_queue(worker):
+                continue
             handle = self._handles[worker.id] = WorkerHandle(
                 worker, self._history.paces.get(worker.name)
             )
             layout = self._history.may_use_channels_last
             self._submit(handle, self._builder.setup_job(worker, self._start_bytes(worker), layout))
+
+    def _must_queue(self, worker: WorkerProfile) -> bool:
+        """Says whether another host is getting the weights, over the link that all share.
+
+        One after another, the last has them no later, and the others can begin sooner.
+        """
+        size = 0 if self._builder.is_repeat else sum(b.size for b in self._builder.function.blobs)
+        since = time.monotonic() - min(size / _WIFI_BYTES_PER_SECOND, _MAX_TURN_SECONDS)
+        others = (h for h in self._handles.values() if h.worker.host != worker.host)
+        return worker.is_remote and any(
+            h.worker.is_remote and not h.is_ready and h.created_at > since for h in others
+        )
 
     def _start_bytes(self, worker: WorkerProfile) -> float:
         """Returns what a worker's link carries in the time that the pass would take without it."""

@@ -36,7 +36,7 @@ class WorkerHandle:
 
     def __init__(self, worker: WorkerProfile, pace: float | None) -> None:
         """`pace` is its seconds per batch in an earlier call."""
-        self.worker, self.pace = worker, pace
+        self.worker, self.pace, self.created_at = worker, pace, time.monotonic()
         self.jobs: deque[PendingJob] = deque()
         # Whether it has its copy, and the files that it needs before any batch.
         self.is_ready = False
