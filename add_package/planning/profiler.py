@@ -242,6 +242,15 @@ class Profiler:
                 if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
                     self._links[host] = link.bytes_per_second, link.latency
 
+    def recheck_links(self) -> None:
+        """Times the links again, and keeps the better figures, because noise only ever slows."""
+        transport = self._transport()
+        assert transport
+        for host, worker in {p.host: p.id for p in self.profiles() if self.knows_link(p)}.items():
+            if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
+                rate, latency = self._links[host]
+                self._links[host] = max(rate, link.bytes_per_second), min(latency, link.latency)
+
 
 def free_memory(device: torch.device) -> int:
     """Returns the bytes that this process could still get on a device."""

@@ -250,7 +250,7 @@ class _Epoch:
     ) -> str | None:
         """Trains the rest of the epoch on the workers, or else may say why that would not pay."""
         _, group, planner, sync = replication
-        planner.probe_new_workers()
+        planner.probe_new_workers(workload)
         if (objection := planner.objection(workload)) or planner.is_too_early(workload):
             return objection
         # Packing takes time, so it comes after that check. What it reveals calls for a second one.

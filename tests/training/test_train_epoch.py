@@ -18,8 +18,11 @@ from torch.utils.data import TensorDataset
 
 import add_package as ap
 import training_fixtures
-from add_package.training.coordinator import outer_optimizer
+from add_package.planning import profiler
+from add_package.planning.profiler import Profiler
+from add_package.training.coordinator import epoch_planner, outer_optimizer
 from add_package.training.coordinator.training_policy import TrainingPolicy, decided_by
+from add_package.worker.probe import LinkSpeed
 from eager_policy import replication_of
 from support import wait_until
 from training_fixtures import accuracy, cnn, loader, patterns, plain_epoch, sgd
@@ -78,6 +81,19 @@ def test_a_run_is_spread_once_it_is_long_enough_to_repay_the_start(cluster, spre
     replication_of(model).planner.note_plain_epoch(1e4, 10**7)
     ap.train_epoch(model, batches, LOSS, optimizer, cluster)
     assert spread
+
+
+def test_a_link_that_stalls_in_its_first_probe_does_not_cost_the_epoch(
+    cluster, spread, policy, monkeypatch
+):
+    rates, profile = [1e9, 1e-3], Profiler._profile
+    monkeypatch.setattr(profiler, "measure_link", lambda *_: LinkSpeed(rates.pop(), 0.001, 0))
+    monkeypatch.setattr(Profiler, "_profile", lambda *a: profile(*a)._replace(is_remote=True))
+    monkeypatch.setattr(epoch_planner, "_LONG_EPOCH_SECONDS", 0)
+    policy.start_ratio = 1e-3
+    with profiler.profiled_by(Profiler):
+        ap.train_epoch(model := cnn(), loader(), LOSS, sgd(model), cluster)
+    assert spread and not rates
 
 
 def test_an_epoch_that_pays_is_spread_and_one_that_turns_out_slow_is_not_again(

@@ -18,10 +18,10 @@ _PATIENCE_RATIO = 10
 _RETRY_EPOCHS = 10
 # A try costs a few batches on the slowest worker, and some seconds to set up the replicas.
 _TRY_BATCHES, _TRY_SECONDS = 3, 0.5
-
-
 # A running epoch is taken from replicas only if they miss the policy's speed-up by this factor.
 _MARGIN = 1.25
+# Beside an epoch this long, timing the links a second time costs little.
+_LONG_EPOCH_SECONDS = 10.0
 
 
 class EpochPlanner:
@@ -96,13 +96,19 @@ class EpochPlanner:
         start = round_sizing.start_seconds(workload, (w.bytes_per_second for w in probed))
         return self._run_seconds + workload.seconds < current_policy().start_ratio * start
 
-    def probe_new_workers(self) -> None:
-        """Probes the cluster if a worker has joined. The rounds themselves time the others."""
+    def probe_new_workers(self, workload: EpochWork) -> None:
+        """Probes the cluster if a worker has joined. The rounds themselves time the others.
+
+        One stall of a link should not cost a long epoch, so a bad result is checked.
+        """
         profiler = profiler_of(self.group.transport)
         if (present := {worker.id for worker in profiler.profiles()}) - self._probed_workers:
             profiler.probe()
             self._probed_workers = present
             self._timings.clear()
+            is_long = workload.seconds > _LONG_EPOCH_SECONDS
+            if is_long and (self.is_too_early(workload) or self._objection(workload)):
+                profiler.recheck_links()
 
     def candidates(self, workload: EpochWork) -> dict[WorkerProfile, float]:
         """Returns the workers that can hold a replica, each with its seconds per batch."""
