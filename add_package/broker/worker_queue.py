@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # A worker that is not woken looks again after this long, so a lost wake-up costs no more.
 _BLOCK_SECONDS = 2
+# A master sends chunks together, so the others follow the first this soon.
+_FOLLOWING_SECONDS = 0.01
 # How many chunks a worker asks for at once. Redis buffers them, so more would cost its memory, and
 # fewer would leave the link idle during each round trip.
 _WINDOW = 4
@@ -176,10 +178,17 @@ class WorkerQueue:
             self._inbox_length(claim)
             push = expiring(("RPUSH", self._inbox(claim), request))
             self.connection.send([("DEL", replies), *push])
-            while wanted and (popped := self.connection.call("BLPOP", replies, _BLOCK_SECONDS)):
-                if wanted.pop(header := popped[1][: REPLY_HEADER.size], None):
-                    found[header] = memoryview(popped[1])[REPLY_HEADER.size :]
+            while wanted and (popped := self._pop(replies, len(wanted))):
+                for reply in popped:
+                    if wanted.pop(header := reply[: REPLY_HEADER.size], None):
+                        found[header] = memoryview(reply)[REPLY_HEADER.size :]
         return list(found.values())
+
+    def _pop(self, key: str, count: int) -> list[bytes]:
+        """Waits for up to so many items of a list in one round trip, so the link does not pause."""
+        waits = [_BLOCK_SECONDS] + [_FOLLOWING_SECONDS] * (count - 1)
+        answers = self.connection.send([("BLPOP", key, seconds) for seconds in waits])
+        return [answer[1] for answer in answers if answer]
 
     def ask(self, claim: Claim, question: bytes) -> bytes:
         """Asks the master until it has answered. Its answer is signed, since no digest names it."""

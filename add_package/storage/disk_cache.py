@@ -14,7 +14,7 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +34,8 @@ _FOLDER = "data-1"
 # room: the most that is kept, what is always left free, and how long an unused file stays.
 _DEFAULT_LIMIT, MIN_FREE_BYTES = "16GB", 1 << 30
 MAX_AGE_SECONDS = 30 * 24 * 3600
+# Each fetch costs some round trips. With more than this, a broken transfer would lose too much.
+_GROUP_BYTES = 12 << 20
 
 
 def configured_limit() -> int:
@@ -86,8 +88,10 @@ class DiskCache:
     def assemble(self, pieces: Pieces, fetch: Fetch) -> bytearray:
         """Joins the pieces of a pickle. It fetches and caches those that the host lacks."""
         whole = bytearray()
-        for piece in pieces:
-            whole += self._get_piece(piece, fetch)
+        for group in _groups(pieces):
+            found = self._get_pieces([piece for piece in group if isinstance(piece, Ref)], fetch)
+            for piece in group:
+                whole += found[piece] if isinstance(piece, Ref) else zlib.decompress(piece)
         return whole
 
     def tidy(self, pieces: Pieces, blocks: set[str], block_bytes: int) -> None:
@@ -106,13 +110,30 @@ class DiskCache:
             if room < 0 or time.time() - status.st_mtime > MAX_AGE_SECONDS:
                 files.remove(self._folder / name)
 
-    def _get_piece(self, piece: bytes | Ref, fetch: Fetch) -> bytes | memoryview:
-        if isinstance(piece, bytes):
-            return zlib.decompress(piece)
-        name = piece.digest.hex()
+    def _get_pieces(self, refs: list[Ref], fetch: Fetch) -> dict[Ref, memoryview]:
+        if not refs:
+            return {}
         with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         with fetch_lock(self._folder / "fetching.lock"):
-            if not (data := self.get(name, lambda found: found if piece.matches(found) else None)):
-                self.put(name, data := fetch([piece])[piece])
-        return data
+            found = {ref: data for ref in refs if (data := self._get_cached(ref))}
+            lacking = [ref for ref in dict.fromkeys(refs) if ref not in found]
+            for ref, data in fetch(lacking).items() if lacking else ():
+                self.put(ref.digest.hex(), data)
+                found[ref] = data
+        return found
+
+    def _get_cached(self, ref: Ref) -> memoryview | None:
+        return self.get(ref.digest.hex(), lambda data: data if ref.matches(data) else None)
+
+
+def _groups(pieces: Pieces) -> Iterator[Pieces]:
+    """Yields the pieces in order, in groups that are fetched together."""
+    group, size = Pieces(), 0
+    for piece in pieces:
+        group.append(piece)
+        size += piece.size if isinstance(piece, Ref) else 0
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
