@@ -52,6 +52,7 @@ def no_process_is_left():
         with contextlib.suppress(psutil.Error):  # Dask has multiprocessing start its tracker.
             return system.is_running(process) and "resource_tracker" not in str(process.cmdline())
 
+    gc.collect()  # PyTorch leaves a DataLoader that has raised in a cycle, with its processes.
     wait_until(lambda: not any(map(is_left, psutil.Process().children(recursive=True))))
 
 

@@ -79,7 +79,8 @@ class LocalBatches:
         except Exception as error:
             if not self._may_skip or (thinned := self._without_failures(batches.latest)) is None:
                 return Done(error)
-            loaded = thinned
+            # Its frames refer to it, and would keep the loader's processes until a collection.
+            loaded, error.__traceback__ = thinned, None
         try:
             result = tuple(self._function(batch) for batch in loaded)
             leaves = torch_compat.tree_leaves(result)

@@ -52,22 +52,13 @@ class TappedLoader:
         self, loader: DataLoader[Any], divert: Callable[[Iterator[Any]], Iterator[Any]] = iter
     ) -> None:
         """`divert` gets the sampler's iterator, and returns the indices that are loaded here."""
-        self._loader, self._divert = loader, divert
-        self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._rest: Iterator[Any] = iter(())
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._loader, self._tap = loader, _Tap(sampler, divert)
         # The indices that the loader has taken, and whose batches have not been returned.
-        self.pending: deque[Any] = deque()
+        self.pending = self._tap.taken
         # Those of the batch that was returned last, or that failed.
         self.latest: Any = None
-        self._batches: Iterator[Any] | None = torch_compat.iterate_with(loader, _Tap(self._tap))
-
-    def _tap(self) -> Iterator[Any]:
-        self._rest = self._divert(iter(self._sampler))
-        return map(self._noted, self._rest)
-
-    def _noted(self, indices: Any) -> Any:
-        self.pending.append(indices)
-        return indices
+        self._batches: Iterator[Any] | None = torch_compat.iterate_with(loader, self._tap)
 
     def __iter__(self) -> "TappedLoader":
         return self
@@ -86,15 +77,25 @@ class TappedLoader:
     def stop(self) -> Iterator[Any]:
         """Ends the loader's processes, and returns the indices of all batches that are left."""
         self._batches = None
-        return (indices for part in (self.pending, self._rest) for indices in part)
+        return (indices for part in (self.pending, self._tap.rest) for indices in part)
 
 
 class _Tap:
-    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
-        self._make = make
+    """Stands for a sampler. It does not refer to its `TappedLoader`, as that cycle would keep the
+    loader's processes until a collection."""
+
+    def __init__(self, sampler: Any, divert: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+        self._sampler, self._divert = sampler, divert
+        self.rest: Iterator[Any] = iter(())
+        self.taken: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
-        return self._make()
+        self.rest = self._divert(iter(self._sampler))
+        return map(self._noted, self.rest)
+
+    def _noted(self, indices: Any) -> Any:
+        self.taken.append(indices)
+        return indices
 
 
 def indices_of(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -146,7 +147,7 @@ class LocalLoader:
             try:
                 next(batches)
             except Exception as error:
-                found.append((sample, error))
+                found.append((sample, error.with_traceback(None)))
         return found
 
     def close(self) -> None:

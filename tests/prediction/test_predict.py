@@ -1,6 +1,7 @@
 """`predict` gives what the plain loop gives, in its order, and the workers compute it."""
 
 import dataclasses
+import multiprocessing
 import os
 import threading
 import time
@@ -388,7 +389,9 @@ def test_a_damaged_image_is_named_or_skipped(
         seen.extend(ap.predict(lambda batch: batch[2], loader, cluster))
     assert str(damaged[13]) in str(raised.value) and len(seen) == 6 and not caplog.text
 
+    before = set(multiprocessing.active_children())
     results = list(ap.predict(lambda batch: batch[2], loader, cluster, on_error="skip"))
+    assert set(multiprocessing.active_children()) <= before
     good = [str(path) for number, path in enumerate(damaged) if number not in (13, 20, 21)]
     assert [path for batch in results for path in batch] == good and len(results) == 19
     (warning,) = caplog.messages
