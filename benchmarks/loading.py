@@ -45,7 +45,7 @@ class OneWorker(TrainingPolicy):
     """Makes train_epoch use a single worker, however little that gains."""
 
     shortest_epoch_seconds = start_ratio = min_speedup = 0.0
-    min_replicas = 1
+    shortest_run_batches, min_replicas = 0, 1
 
     def can_keep_up(self, worker, workers, load, batch) -> bool:
         return worker.name == min(other.name for other in workers)

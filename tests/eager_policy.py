@@ -14,6 +14,7 @@ class EagerPolicy(TrainingPolicy):
     """Uses every worker, however small the work, and waits for one that is slow to start."""
 
     shortest_epoch_seconds = start_ratio = timing_seconds = min_speedup = 0
+    shortest_run_batches = 0
     grace_seconds = hopeless_slowdown = math.inf
     trains_while_starting = False
 

@@ -34,6 +34,22 @@ def test_a_piece_is_fetched_once_and_again_when_it_is_damaged(tmp_path):
     assert len(fetch) == 2
 
 
+def test_pieces_are_fetched_in_groups_and_each_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_GROUP_BYTES", 30)
+    blobs = {(blob := Blob([bytes([n]) * 10])).ref: blob for n in range(4)}
+    (a, b, c, d), fetches = blobs, []
+
+    def fetch(refs):
+        fetches.append(refs)
+        return {ref: blobs[ref].join() for ref in refs}
+
+    whole = DiskCache(tmp_path).assemble([a, b, a, zlib.compress(b"-"), c, b, d], fetch)
+    assert whole == b"%s-%s" % tuple(
+        b"".join(bytes([n]) * 10 for n in part) for part in ((0, 1, 0), (2, 1, 3))
+    )
+    assert fetches == [[a, b], [c, d]]
+
+
 def test_a_damaged_block_is_removed(tmp_path):
     cache = DiskCache(tmp_path)
     cache.put("whole", zlib.compress(b"rows"))

@@ -64,6 +64,7 @@ def test_where_the_workers_would_lose_it_is_the_plain_loop(cluster, pin_plan, ca
     pin_plan(**{"flops": 1e3} if cause == "slow workers" else slow_link)
     policy = TrainingPolicy()
     policy.shortest_epoch_seconds = 1e6 if cause == "short" else 0
+    policy.shortest_run_batches = 0
     with decided_by(policy):
         assert_is_the_plain_loop(cluster)
     said = {"short": "", "slow workers": "the workers would take", "slow link": "over their link"}
@@ -79,6 +80,16 @@ def test_a_run_is_spread_once_it_is_long_enough_to_repay_the_start(cluster, spre
         ap.train_epoch(model, batches, LOSS, optimizer, cluster)
     assert not spread and not caplog.text
     replication_of(model).planner.note_plain_epoch(1e4, 10**7)
+    ap.train_epoch(model, batches, LOSS, optimizer, cluster)
+    assert spread
+
+
+def test_the_first_batches_of_a_run_with_short_epochs_stay_here(cluster, spread, policy):
+    policy.shortest_run_batches = TrainingPolicy.shortest_run_batches
+    optimizer, batches = sgd(model := cnn()), loader()
+    assert len(batches) < policy.shortest_run_batches < 1.5 * len(batches)
+    ap.train_epoch(model, batches, LOSS, optimizer, cluster)
+    assert not spread
     ap.train_epoch(model, batches, LOSS, optimizer, cluster)
     assert spread
 

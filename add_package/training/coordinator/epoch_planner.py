@@ -38,8 +38,8 @@ class EpochPlanner:
         self._timings: deque[float] = deque(maxlen=2)
         # What the plain loop has done since the workers last lost, and how often they have.
         self._plain_epochs, self._plain_seconds, self._lost_tries = 0, 0.0, 0
-        # The time of all plain epochs.
-        self._run_seconds = 0.0
+        # The time and the batches of all plain epochs.
+        self._run_seconds, self._run_batches = 0.0, 0
         # Whether the workers are being tried, whatever the probes say.
         self._is_trying = False
         self._probed_workers: set[str] = set()
@@ -74,6 +74,7 @@ class EpochPlanner:
         self._plain_epochs += 1
         self._plain_seconds += seconds
         self._run_seconds += seconds
+        self._run_batches += batches
 
     def is_losing(self, workload: EpochWork) -> float | None:
         """Returns the replicas' seconds per batch, if their own rounds show that they are too slow.
@@ -91,6 +92,8 @@ class EpochPlanner:
         """Says whether the run, up to this epoch's end, is too short to repay a start."""
         if self.group.setups:
             return False
+        if self._run_batches + workload.batches < current_policy().shortest_run_batches:
+            return True
         profiler = profiler_of(self.group.transport)
         probed = (w for w in profiler.profiles() if w.is_remote and profiler.knows_link(w))
         start = round_sizing.start_seconds(workload, (w.bytes_per_second for w in probed))

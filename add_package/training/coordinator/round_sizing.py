@@ -21,6 +21,8 @@ _ROUND_BATCHES, _MERGED_BATCHES = (4, 10), (300, 1000)
 # An epoch has at least so many rounds, if merging has the time. On Fashion-MNIST, averaging 8 to 32
 # times an epoch was about a point more accurate than averaging once.
 _ROUNDS_PER_EPOCH = 8
+# Even then a round has so many batches. With two, replicas of ResNet-18 waited for Wi-Fi.
+_LEAST_BATCHES = 3
 # What a round cost the master for each of ResNet-18's weights, on one core of an AMD EPYC.
 _CPU_SECONDS_PER_WEIGHT = 1e-8
 # The master hashes a data set's arrays, and then a worker loads them, at about this rate together.
@@ -93,7 +95,8 @@ def round_seconds(
     `batches` is the epoch's count, and `merged` the run's. `cpu_seconds` is the master's time for a
     round. Its share is never exceeded, even if that leaves each replica one round an epoch.
     """
-    longest = batches / sum(1 / pace for pace in paces) / _ROUNDS_PER_EPOCH
+    epoch = batches / sum(1 / pace for pace in paces)
+    longest = max(epoch / _ROUNDS_PER_EPOCH, _LEAST_BATCHES * min(paces))
     count = float(numpy.interp(merged, _MERGED_BATCHES, _ROUND_BATCHES))
     seconds = min(max(count * min(paces), 8 * latency), longest)
     return max(seconds, len(paces) * cpu_seconds / _MERGING_SHARE)

@@ -24,6 +24,9 @@ class TrainingPolicy:
     # The plain loop keeps a run until that, with the rest of its epoch, lasts this many times the
     # replicas' start. Early batches teach half as much when spread, so a shorter run would lose.
     start_ratio = 4.0
+    # It also keeps a run until that has so many batches. Each replica would take only a third of
+    # those first steps, and 50 batches of fine-tuning then ended 20 points behind.
+    shortest_run_batches = 80
     # For how long the plain loop is timed. That is a tenth of the shortest epoch.
     timing_seconds = 0.1
     # Replicas need more epochs than the plain loop does, so a mere tie would lose.
