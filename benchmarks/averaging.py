@@ -159,17 +159,23 @@ def save(folder: Path, quota: float, curves: dict[Heat, list[Curve]]) -> None:
         (folder / "accuracy.svg").write_text(plot(shown))
 
 
+def load(folder: Path) -> dict[Heat, list[Curve]]:
+    rows = json.loads((folder / "results.json").read_text())["rows"]
+    return {Heat(*(row[name] for name in Heat._fields)): row["curves"] for row in rows}
+
+
 def main() -> None:
     parser = harness.option_parser(__doc__, "averaging")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--all", action="store_true", help="every seed for every contestant")
+    parser.add_argument("--resume", action="store_true", help="keep the runs that --out has")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     heats = [
         heat for heat in HEATS if harness.is_chosen(f"{heat.recipe}, {heat.label}", options.only)
     ]
     heats = [heat for heat in heats if heat.who not in options.without]
-    curves: dict[Heat, list[Curve]] = {}
+    curves = load(options.out) if options.resume else {}
     with harness.calibrated_hosts(options.quota) as (hosts, quota):
         hosts.up()
         # These put the data in place.
@@ -179,6 +185,8 @@ def main() -> None:
             run(hosts, heat, 0, 2)
         for seed in range(options.seeds):
             for heat in (heat for heat in heats if options.all or not (seed and heat.is_once)):
+                if seed < len(curves.get(heat, [])):
+                    continue
                 hosts.set_rate(heat.link or "1gbit")
                 hosts.set_quota(2, quota / 4 if heat.has_slow_host else quota)
                 length = heat.epochs or curves[OURS][-1][-1][0]
