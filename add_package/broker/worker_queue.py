@@ -30,7 +30,7 @@ from add_package.broker.messages import (
 )
 from add_package.broker.submission import TILE_FAMILY
 from add_package.errors import Error, Malformed
-from add_package.wire.blob import CHUNK_BYTES, Blob, Reassembly, Ref
+from add_package.wire.blob import CHUNK_BYTES, Blob, Reassembly, Ref, batched_by_size
 from add_package.wire.signing import new_id, seal, unseal
 
 log = logging.getLogger(__name__)
@@ -265,14 +265,5 @@ class WorkerQueue:
 
 def _windows(refs: Iterable[Ref]) -> Iterator[list[tuple[Ref, int]]]:
     """Yields the chunks of these blobs in order, in groups that fill one window."""
-    window: list[tuple[Ref, int]] = []
-    size = 0
-    for ref in refs:
-        for index in range(ref.chunks):
-            window.append((ref, index))
-            size += min(ref.size, CHUNK_BYTES)
-            if size >= _WINDOW * CHUNK_BYTES:
-                yield window
-                window, size = [], 0
-    if window:
-        yield window
+    chunks = ((ref, index) for ref in refs for index in range(ref.chunks))
+    return batched_by_size(chunks, lambda c: min(c[0].size, CHUNK_BYTES), _WINDOW * CHUNK_BYTES)

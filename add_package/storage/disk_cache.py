@@ -14,7 +14,7 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ from add_package import system
 from add_package.storage import files
 from add_package.storage.fetch_lock import fetch_lock
 from add_package.storage.host_cache import Fetch
-from add_package.wire.blob import Ref
+from add_package.wire.blob import Ref, batched_by_size
 
 _T = TypeVar("_T")
 # A pickle in pieces. Small ones are compressed and included; a host may have the others cached.
@@ -88,7 +88,7 @@ class DiskCache:
     def assemble(self, pieces: Pieces, fetch: Fetch) -> bytearray:
         """Joins the pieces of a pickle. It fetches and caches those that the host lacks."""
         whole = bytearray()
-        for group in _groups(pieces):
+        for group in batched_by_size(pieces, _fetched_bytes, _GROUP_BYTES):
             found = self._get_pieces([piece for piece in group if isinstance(piece, Ref)], fetch)
             for piece in group:
                 whole += found[piece] if isinstance(piece, Ref) else zlib.decompress(piece)
@@ -127,13 +127,5 @@ class DiskCache:
         return self.get(ref.digest.hex(), lambda data: data if ref.matches(data) else None)
 
 
-def _groups(pieces: Pieces) -> Iterator[Pieces]:
-    """Yields the pieces in order, in groups that are fetched together."""
-    group, size = Pieces(), 0
-    for piece in pieces:
-        group.append(piece)
-        size += piece.size if isinstance(piece, Ref) else 0
-        if size >= _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    yield group
+def _fetched_bytes(piece: Ref | bytes) -> int:
+    return piece.size if isinstance(piece, Ref) else 0

@@ -3,15 +3,17 @@
 import bisect
 import hashlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from add_package.errors import Malformed
 from add_package.wire.limits import PAYLOAD_BYTES
 
 # Just under 1 MiB: with its own header, a full MiB would cost Redis's allocator 1.25.
 CHUNK_BYTES = (1 << 20) - 128
+
+_T = TypeVar("_T")
 
 
 class Ref(NamedTuple):
@@ -26,6 +28,20 @@ class Ref(NamedTuple):
 
     def matches(self, data: bytes | memoryview) -> bool:
         return len(data) == self.size and hashlib.sha256(data).digest() == self.digest
+
+
+def batched_by_size(
+    items: Iterable[_T], size_of: Callable[[_T], int], enough: int
+) -> Iterator[list[_T]]:
+    """Yields the items in order, in batches that each end once they have `enough` bytes."""
+    batch, size = list[_T](), 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= enough:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def allocate(size: int) -> memoryview:
