@@ -42,6 +42,11 @@ def why_not_by_index(loader: Any) -> str | None:
     return torch_compat.lacking("train_epoch")
 
 
+def _index_sampler(loader: DataLoader[Any]) -> Any:
+    """Returns the sampler that yields one item for each batch."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 class TappedLoader:
     """Iterates a DataLoader exactly as the plain loop would, and knows each batch's indices.
 
@@ -52,8 +57,7 @@ class TappedLoader:
         self, loader: DataLoader[Any], divert: Callable[[Iterator[Any]], Iterator[Any]] = iter
     ) -> None:
         """`divert` gets the sampler's iterator, and returns the indices that are loaded here."""
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._loader, self._tap = loader, _Tap(sampler, divert)
+        self._loader, self._tap = loader, _Tap(_index_sampler(loader), divert)
         # The indices that the loader has taken, and whose batches have not been returned.
         self.pending = self._tap.taken
         # Those of the batch that was returned last, or that failed.
@@ -100,7 +104,7 @@ class _Tap:
 
 def indices_of(loader: DataLoader[Any]) -> Iterator[Any]:
     """Returns an epoch's indices, drawn as the plain loop draws them, and loads nothing."""
-    indices = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    indices = iter(_index_sampler(loader))
     if not torch_compat.has_persistent_iterator(loader):  # A new iterator draws its seed first.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
     return indices
