@@ -19,6 +19,7 @@ import add_package as ap
 import model_zoo
 import training_fixtures
 from add_package.data.folders.server import FileServer
+from add_package.prediction import dispatcher
 from center_fixture import needs_root
 from folder_fixtures import Laptop, Pictures, to_tensor, write_pictures
 from support import EXACT, OwnRedis, wait_until
@@ -78,9 +79,9 @@ def classifier():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 4)).double()
 
 
-def check(dataset, cluster, meeting=None, **options):
+def check(dataset, cluster, meeting=None, model=None, **options):
     """Asserts that `predict` equals the plain loop, paths included, and returns who computed."""
-    model, loader, master = classifier(), DataLoader(dataset, 4, **options), os.getpid()
+    model, loader, master = model or classifier(), DataLoader(dataset, 4, **options), os.getpid()
 
     def function(batch):
         if meeting and os.getpid() != master:  # Neither worker goes on before both have a batch.
@@ -114,6 +115,26 @@ def test_each_file_of_an_image_folder_crosses_once_and_an_edit_arrives(
     assert len(sent) == len(first) + len(second)  # No host was sent a file twice.
     paths[50].write_bytes(paths[150].read_bytes())
     assert os.getpid() not in check(data, cluster) and not caplog.text
+
+
+@pytest.mark.parametrize("turn_seconds", [600, 0])
+def test_a_host_gets_the_weights_once_the_other_has_them_or_has_had_its_turn(
+    cluster, folder, tmp_path, monkeypatch, turn_seconds
+):
+    others_were_ready, submit = [], dispatcher.Dispatcher._submit
+
+    def note(self, handle, job):
+        if not (handle.is_ready or handle.jobs):
+            others_were_ready.extend(h.is_ready for h in self._handles.values() if h is not handle)
+        submit(self, handle, job)
+
+    monkeypatch.setattr(dispatcher.Dispatcher, "_submit", note)
+    monkeypatch.setattr(dispatcher, "_WIFI_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr(dispatcher, "_MAX_TURN_SECONDS", turn_seconds)
+    write_pictures(folder, 40)
+    large = classifier().append(nn.Linear(4, 4096).double())
+    check(image_folder(ap.share(folder)), cluster, tmp_path, large)
+    assert others_were_ready[0] == bool(turn_seconds)
 
 
 def read_with_opencv(path):

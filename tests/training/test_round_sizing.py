@@ -19,3 +19,9 @@ def test_shares_make_all_replicas_end_together():
 def test_merging_keeps_to_its_share_however_short_the_epoch_is(batches):
     paces, merging = [0.12] * 3, 0.2
     assert len(paces) * merging / round_seconds(paces, batches, merging, 0.003, 0) <= 0.0801
+
+
+def test_a_round_of_a_short_epoch_still_outlasts_its_transfer():
+    paces = [2.0] * 3
+    assert round_seconds(paces, 50, 0.01, 0.01, 0) == 3 * 2.0
+    assert round_seconds(paces, 5000, 0.01, 0.01, 0) > 3 * 2.0
