@@ -28,6 +28,8 @@ from sshd import Sshd, make_key
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 _PERIOD_US = 10_000
+# The kernel refuses a smaller quota, so a host with under a tenth of a core gets a longer period.
+_LEAST_QUOTA_US = 1_000
 _WIFI = "wifi:200mbit"
 _VISION_SITE = Path(__file__).resolve().with_name("vision_site")
 # From this airtime on, the hosts send frames of up to 64 kB. Crossing once then takes one at most
@@ -163,11 +165,12 @@ class EmulatedHosts:
         return json.loads(subprocess.check_output(command))[0]["stats64"]["rx"]["bytes"]
 
     def set_quota(self, host: int, cores: float) -> None:
-        group, microseconds = self._groups[host], round(cores * _PERIOD_US)
+        period = max(_PERIOD_US, round(_LEAST_QUOTA_US / cores))
+        group, microseconds = self._groups[host], round(cores * period)
         if (group / "cpu.max").exists():
-            (group / "cpu.max").write_text(f"{microseconds} {_PERIOD_US}")
+            (group / "cpu.max").write_text(f"{microseconds} {period}")
         else:
-            (group / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
+            (group / "cpu.cfs_period_us").write_text(str(period))
             (group / "cpu.cfs_quota_us").write_text(str(microseconds))
 
     def calibrate(self) -> tuple[float, float]:
