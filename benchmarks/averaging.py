@@ -3,7 +3,7 @@
     sudo apt-get install dataset-fashion-mnist
     sudo python benchmarks/averaging.py [--only cnn, decayed resnet keras short "no link" merging]
 
-It needs Linux and root, and takes about 90 minutes. Each run is a new process on the center, with
+It needs Linux and root, and takes two to four hours. Each run is a new process on the center, with
 a new model; only the data is on the hosts already. The contestants take turns, seed by seed.
 """
 
