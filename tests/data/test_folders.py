@@ -207,7 +207,12 @@ def test_a_full_cache_evicts_what_is_not_in_use_or_says_so(root, link, tmp_path,
         pass
 
 
-def test_many_files_are_listed_in_pages_and_memory_does_not_grow_with_their_bytes(root, link):
+def test_many_files_are_listed_in_pages_and_memory_does_not_grow_with_their_bytes(
+    root, link, monkeypatch
+):
+    # pathlib interns each name. Now and then that rebuilds the process's table of interned strings,
+    # whose size (15 MB, say) depends on what other tests have imported.
+    monkeypatch.setattr("sys.intern", str)
     for number in range(3000):
         (root / "empty" / f"{number}.txt").touch()
     with (root / "large").open("wb") as file:
