@@ -210,9 +210,8 @@ class Dispatcher:
             count = handle.job_batches(processes, board.result_bytes)
             in_flight = sum(other.pending_batches for other in handles)
             offered = board.offer(2 * count * len(handles), in_flight)
-            if positions := board.take(
-                self._chosen(handle, offered, min(count, self._share(handle)))
-            ):
+            count = min(count, self._share(handle)) if offered else 0
+            if positions := board.take(self._chosen(handle, offered, count)):
                 batches = {position: board.indices[position] for position in positions}
                 self._submit(handle, self._builder.batch_job(handle.worker, batches))
 
@@ -226,7 +225,9 @@ class Dispatcher:
         loads = list(map(load, others))
         if self.is_master_busy and (plain := self._history.plain_seconds):
             loads += [] if self.has_worker(here=True) else [(plain, plain / 2)]
-        return fair_share(self._board.batches_left(self._length), *load(handle), loads)
+        share = fair_share(self._board.batches_left(self._length), *load(handle), loads)
+        retrial = self._history.retrials[handle.worker.name]
+        return share if handle.jobs else retrial.revise(share, self._pace(handle))
 
     def _chosen(self, handle: WorkerHandle, offered: list[int], count: int) -> list[int]:
         """Returns the batches whose files suit a worker's host best, and of those the first."""
@@ -285,6 +286,7 @@ class Dispatcher:
         self.batches_by_worker[name] += len(results)
         if handle.pace:
             self._history.paces[name] = handle.pace
+            self._history.retrials[name].note_work()
         if reply.result.has_drawn:
             self._warnings.warn_once("random", DRAWS_RANDOM_NUMBERS)
         for position, computed in zip(job.positions, results, strict=False):

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from add_package.broker.submission import KeepAlive
 from add_package.broker.transport import Transport
 from add_package.prediction.predict_policy import current_policy
 from add_package.replication.data_payload import DataPayload
+from add_package.replication.dealing import Retrial
 from add_package.replication.file_supply import FileSupply
 from add_package.replication.warning_log import WarningLog
 from add_package.storage.disk_cache import Pieces
@@ -29,8 +31,9 @@ class History:
     # The plain loop's seconds for a batch, and whether the function changed nothing there.
     plain_seconds: float | None = None
     is_pure: bool = False
-    # Each worker's seconds for a batch, by its name.
+    # By each worker's name: its seconds for a batch, and when it is tried again if they are many.
     paces: dict[str, float] = field(default_factory=dict)
+    retrials: dict[str, Retrial] = field(default_factory=lambda: defaultdict(Retrial))
     may_use_channels_last: bool = True
     losses: int = 0
     _plain_calls: int = 0

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 import add_package as ap
 import task_fixtures
 import training_fixtures
+from add_package.prediction.dispatcher import Dispatcher
 from support import EXACT, wait_for_workers, wait_until
 from training_fixtures import Numbers, is_first
 
@@ -41,6 +43,27 @@ def test_a_killed_worker_loses_nothing(cluster, tmp_path):
             os._exit(1)
 
     assert os.getpid() not in check(cluster, die_once)[1:] and (tmp_path / "died").exists()
+
+
+def test_a_worker_whose_only_batch_stalled_is_tried_again(cluster, monkeypatch, tmp_path):
+    def stall_once(index):
+        if is_first(tmp_path, "stalled"):
+            task_fixtures.note(tmp_path, "staller")
+            time.sleep(0.3)
+
+    def pids_of_a_pass():
+        return list(ap.predict(lambda batch: os.getpid(), loader, cluster))
+
+    loader = DataLoader(Numbers(16, stall_once))
+    pids_of_a_pass()
+    (staller,) = (w for w in cluster.workers() if w.pid in task_fixtures.runs(tmp_path, "staller"))
+
+    def is_ready_last(dispatcher, worker):
+        """As one on another host would be. The first to be ready gets a batch whatever its pace."""
+        return worker.id == staller.id and not dispatcher.has_worker(here=False)
+
+    monkeypatch.setattr(Dispatcher, "_must_queue", is_ready_last)
+    wait_until(lambda: staller.pid in pids_of_a_pass())
 
 
 @pytest.mark.skipif(os.name == "nt", reason="no SIGSTOP")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import add_package as ap
 import task_fixtures
 import training_fixtures
-from eager_policy import on_each_round
+from eager_policy import on_each_round, replication_of
 from support import wait_for_workers, wait_until
 from training_fixtures import Counter, Numbers, accuracy, cnn, is_first, loader, mean_target, sgd
 
@@ -59,6 +59,22 @@ def test_a_worker_that_joins_catches_up(cluster, spread, policy):
             lambda: ap.train_epoch(model, loader(), F.cross_entropy, optimizer, cluster) and losses
         )
     assert losses[0] < 0.7  # An untrained copy would have 1.4.
+
+
+@pytest.mark.parametrize("is_measured", [False, True], ids=["a bad guess", "one stalled round"])
+def test_a_replica_that_seems_too_slow_for_any_share_is_tried_again(cluster, spread, is_measured):
+    optimizer, batches = sgd(model := cnn()), loader(training_fixtures.patterns(128))
+
+    def rounds_of_an_epoch():
+        spread.clear()
+        ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster)
+        return [batches for worker, batches in spread if worker == idler.worker.name]
+
+    ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster)
+    idler = max(replication_of(model).group, key=lambda replica: replica.batch_seconds)
+    idler.batch_seconds, idler.is_measured = 0.3, is_measured
+    wait_until(lambda: sum(rounds_of_an_epoch()) > 1)
+    assert idler.batch_seconds < 0.3
 
 
 @pytest.mark.skipif(os.name == "nt", reason="no SIGSTOP")

@@ -9,6 +9,7 @@ import torch
 
 from add_package.broker.submission import KeepAlive, Submission
 from add_package.planning.profiler import WorkerProfile
+from add_package.replication.dealing import Retrial
 from add_package.replication.messages import DatasetDescription
 from add_package.training.coordinator.batch_queue import Batch
 from add_package.training.messages import RoundReport
@@ -53,6 +54,7 @@ class ReplicaHandle:
         self.batch_seconds, self.is_measured = batch_seconds, False
         # The same, of each of its last few rounds.
         self._recent_seconds: deque[float] = deque(maxlen=3)
+        self.retrial = Retrial()
         # The share of its calculated budget that the link has turned out to carry.
         self.throttle = 1.0
         # `OuterOptimizer.batches` when its last delta was merged, and its own count in all epochs.
@@ -82,7 +84,8 @@ class ReplicaHandle:
         done, self._oldest_started = self.rounds.popleft(), time.monotonic()
         self.batches_trained += report.batches
         if report.batches:
-            weight = 0.5 if self.is_measured else 1
+            self.retrial.note_work()
+            weight = 0.5 if self.is_measured and not self.retrial.tries else 1
             self.batch_seconds += weight * (report.batch_seconds - self.batch_seconds)
             self.is_measured = True
             self._recent_seconds.append(report.batch_seconds)

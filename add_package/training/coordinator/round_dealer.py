@@ -52,6 +52,8 @@ def take_round(
     active = (r for r in group if r.has_batches or (r.is_stocked and not r.rounds))
     others = [(r.batch_seconds, busy_seconds(r)) for r in active if r is not replica]
     share = fair_share(len(batches), replica.batch_seconds, busy_seconds(replica), others)
+    if not replica.has_batches:
+        share = replica.retrial.revise(share, busy_seconds(replica) + replica.batch_seconds)
     count = min(max(round(seconds / replica.batch_seconds), 1), share)
     count = count if replica.is_measured else min(count, _TRIAL_BATCHES)
     if not any(other.has_batches for other in group):
