@@ -6,7 +6,9 @@ import subprocess
 import sys
 import textwrap
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import redis
@@ -108,6 +110,21 @@ def check(model, cluster, *args, remote=1.0, tolerance=EXACT, **options):
         assert fast.last_run.jobs > 0
         assert fast.last_run.remote_fraction >= remote, fast.last_run
     return fast.last_run
+
+
+@contextlib.contextmanager
+def traced_memory():
+    """Gives a function that returns the most bytes that Python has had allocated within this.
+
+    pathlib interns each name. Now and then that rebuilds the process's table of interned strings,
+    whose size (15 MB, say) depends on what other tests have imported. So nothing is interned here.
+    """
+    with mock.patch("sys.intern", str):
+        tracemalloc.start()
+        try:
+            yield lambda: tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
 
 def wait_until(condition, seconds=60):

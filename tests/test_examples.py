@@ -138,3 +138,16 @@ def test_a_detector_learns(example):
 def test_a_saved_keras_model_trains_on_the_cluster(example, tmp_path):
     assert percentages(example("from_tensorflow.py"))[-1] > 55
     assert (tmp_path / "trained.keras").exists()
+
+
+@needs_data
+def test_an_h5_file_trains_on_the_cluster(example, keras, tmp_path):
+    layers = keras.layers
+    front = [keras.Input((28, 28, 1)), layers.Conv2D(8, 3, strides=2, activation="relu")]
+    model = keras.Sequential([*front, layers.Flatten(), layers.Dense(10, activation="softmax")])
+    model.compile(optimizer="sgd", loss="mse")
+    model.save(tmp_path / "model.h5")
+    assert percentages(example("from_tensorflow.py", "model.h5"))[-1] > 55
+    assert (
+        keras.saving.load_model(tmp_path / "trained.keras").count_params() == model.count_params()
+    )

@@ -3,7 +3,6 @@
 import copy
 import errno
 import gc
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -17,7 +16,7 @@ from add_package.bench.models import UNet
 from add_package.execution.feedback import TileTooLarge
 from add_package.execution.passes import Passes
 from array_fixtures import Watched, assert_holds, blank, infer
-from support import EXACT, Net, conv, randn, randomize, small_cnn
+from support import EXACT, Net, conv, randn, randomize, small_cnn, traced_memory
 
 
 def open_array(kind, path, shape, dtype):
@@ -56,11 +55,9 @@ def test_the_master_holds_neither_array_even_with_a_barrier(cluster, tmp_path, m
     source[:] = np.random.default_rng(0).random(source.shape, np.float32)
     fast = ap.distribute(model, cluster, split="space", tile=256)
     ap.infer_into(fast, source[..., :9, :9], np.empty((9, 9)))
-    tracemalloc.start()
-    ap.infer_into(fast, source, out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < source.nbytes * 0.75
+    with traced_memory() as peak:
+        ap.infer_into(fast, source, out)
+        assert peak() < source.nbytes * 0.75
     torch.testing.assert_close(torch.tensor(out), model(torch.tensor(source)), rtol=1e-3, atol=1e-3)
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import tracemalloc
 from collections import Counter
 from itertools import product
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ from add_package.api.arrays import blocks, scratch
 from add_package.api.arrays.read_cache import cached_reads
 from add_package.api.arrays.write_buffer import buffered_writes
 from array_fixtures import assert_holds, blank, infer
-from support import conv
+from support import conv, traced_memory
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (40, 44, 3), "uint8")
 
@@ -188,13 +187,11 @@ def test_a_short_disk_costs_decodes_but_no_number(in_process, monkeypatch):
 def test_blocks_wait_outside_the_masters_memory():
     values = np.random.default_rng(0).integers(0, 256, (2048, 2048), "uint8")
     source, out = Chunked(values, (64, 2048)), Chunked(np.zeros_like(values), (64, 2048))
-    tracemalloc.start()
-    with cached_reads(source) as reader:
+    with traced_memory() as peak, cached_reads(source) as reader:
         writer = buffered_writes(out)
         for left in range(0, 2048, 64):  # Each of these crosses every chunk.
             place = np.s_[0:2048, left : left + 64]
             writer[place] = reader[place]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < values.nbytes / 4 and (out.array == values).all()
+        assert peak() < values.nbytes / 4
+    assert (out.array == values).all()
     assert {*source.touches.values(), *out.touches.values()} == {1}

@@ -1,8 +1,9 @@
 """A mirror and its server, with nothing but function calls between them."""
 
 import os
+import re
 import shutil
-import tracemalloc
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Dataset, Subset
+from tqdm import tqdm
 
 import add_package as ap
 from add_package.data.folders import download, guard, names, paths, shares
@@ -32,6 +34,7 @@ from add_package.storage import folder_cache
 from add_package.storage.folder_cache import FolderCache
 from add_package.wire import pickling
 from add_package.wire.packing import pack
+from support import traced_memory
 
 
 class Link:
@@ -88,6 +91,16 @@ def link(tmp_path, monkeypatch):
     hidden = lambda places, at: candidates(places._replace(original=tmp_path / "?"), at)  # noqa: E731
     monkeypatch.setattr(download, "_candidates", hidden)
     return Link(tmp_path / "host")
+
+
+def test_a_progress_bar_shows_the_first_transfer_alone(root, link, monkeypatch, capsys):
+    monkeypatch.setattr("add_package.reporting.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    link.before_answer = lambda: time.sleep(0.11)  # tqdm draws at most ten times a second.
+    total = tqdm.format_sizeof(link.run(root))
+    assert re.search(rf"Sending files: +\d+%.*/{total}", capsys.readouterr().err)
+    link.run(root)
+    assert not capsys.readouterr().err
 
 
 def test_only_what_has_changed_travels_again(root, link):
@@ -207,22 +220,14 @@ def test_a_full_cache_evicts_what_is_not_in_use_or_says_so(root, link, tmp_path,
         pass
 
 
-def test_many_files_are_listed_in_pages_and_memory_does_not_grow_with_their_bytes(
-    root, link, monkeypatch
-):
-    # pathlib interns each name. Now and then that rebuilds the process's table of interned strings,
-    # whose size (15 MB, say) depends on what other tests have imported.
-    monkeypatch.setattr("sys.intern", str)
+def test_many_files_are_listed_in_pages_and_memory_does_not_grow_with_their_bytes(root, link):
     for number in range(3000):
         (root / "empty" / f"{number}.txt").touch()
     with (root / "large").open("wb") as file:
         file.truncate(30 * PIECE_BYTES)
-    tracemalloc.start()
-    try:
+    with traced_memory() as peak:
         link.open(root).pull(None, link.ask)
-        assert tracemalloc.get_traced_memory()[1] < 10 * PIECE_BYTES
-    finally:
-        tracemalloc.stop()
+        assert peak() < 10 * PIECE_BYTES
     (root / "empty" / "new.txt").write_text("new")
     link.open(root).pull(None, link.ask)
     assert link.server.bytes_sent == 3 and link.traffic < sum(map(len, link.listing.pages))

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ import torch
 
 import add_package as ap
 from add_package.wire import pickling
-from support import client, conv, wait_until
+from support import client, conv, traced_memory, wait_until
 from task_fixtures import identity, meet, square
 
 Point = collections.namedtuple("Point", "x y")
@@ -93,13 +92,10 @@ def test_arrays_and_tensors_arrive_equal_and_writable_at_any_depth(either, side)
 
 def test_large_arrays_are_not_copied_and_a_view_leaves_its_base_behind():
     array, tensor = np.ones(4 << 20), torch.ones(8 << 20)
-    tracemalloc.start()
-    pickled = pickling.dumps({"a": [array], "t": (tensor,)})
-    sending = tracemalloc.get_traced_memory()[1]
-    data = pickled.snapshot().join()
-    tracemalloc.stop()
-    back = pickling.loads(data)
-    assert sending < 1 << 20
+    with traced_memory() as peak:
+        pickled = pickling.dumps({"a": [array], "t": (tensor,)})
+        assert peak() < 1 << 20
+    back = pickling.loads(data := pickled.snapshot().join())
     assert np.shares_memory(back["a"][0], np.asarray(data))
     assert np.shares_memory(back["t"][0].numpy(), np.asarray(data))
     assert pickling.dumps([array[:9], tensor[:9], array[::100_000], tensor[::100_000]]).size < 2000
