@@ -54,6 +54,8 @@ def test_forged_jobs_results_and_payloads_run_nothing(cluster, master, tmp_path)
     server, queue = client(master._address), master._queue
     held = [master.submit(unheard_of(hold), tmp_path, name) for name in "ab"]
     wait_until(lambda: runs(tmp_path, "a") and runs(tmp_path, "b"))
+    # An earlier test's master may still hold Redis's budget. Without a share, nothing is stored.
+    wait_until(lambda: queue._jobs.blobs.granted > 1 << 20)
     queued = master.submit(len, bytes(50_000))
     wait_until(lambda: len(queue._jobs.sent) == 3)
     running, _, waiting = queue._jobs.by_id.values()
