@@ -21,6 +21,8 @@ from add_package import system
 from add_package.broker.address import Address
 from add_package.broker.border_queue import BorderQueue
 from add_package.broker.connection import RedisConnection
+from add_package.broker.data_plane.client import DataClient
+from add_package.broker.data_plane.stream import is_available
 from add_package.broker.lanes import PYTHON, lanes_served
 from add_package.broker.worker_queue import WorkerQueue
 from add_package.errors import Error
@@ -44,6 +46,7 @@ def main() -> NoReturn:
     logging.basicConfig(format="%(message)s")
     supervisor_pipe = _redirect_standard_streams()
     system.raise_oom_score()
+    system.keep_freed_memory()
     try:
         _run(settings, status_page, supervisor_pipe)
     except BaseException as error:
@@ -121,16 +124,21 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     handlers = tiles, bands, tasks, RoundHandler(host), PredictHandler(host), ProbeHandler(device)
 
     lanes = lanes_served(PYTHON, str(device.torch), settings["is_relief"])
-    inward, outward = (
-        WorkerQueue(RedisConnection(address, timeout=30), name, worker_id, lanes) for _ in range(2)
-    )
-    loop = JobLoop(inward, outward, handlers, device, memory, host_cache, status_page)
+    # Through a tunnel, a worker reaches only Redis.
+    has_data_plane = (settings["is_at_center"] or not address.is_loopback) and is_available()
+    plane = DataClient(address, worker_id) if has_data_plane else None
+
+    def new_queue() -> WorkerQueue:
+        return WorkerQueue(RedisConnection(address, timeout=30), name, worker_id, lanes, plane)
+
+    loop = JobLoop(new_queue, handlers, device, memory, host_cache, status_page)
     status_page.report_start(
         pid=os.getpid(),
         device=str(device.torch),
         rejected={assignment.device: rejection} if rejection else {},
         threads=assignment.threads,
         memory_limit=limit,
+        has_data_plane=has_data_plane,
         count=len(assignments),
         torch=str(torch.__version__),
         built_for_cuda=torch.backends.cuda.is_built(),

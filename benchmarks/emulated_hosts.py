@@ -1,8 +1,9 @@
-"""Three hosts on one Linux machine: a network namespace, a shaped link, a CPU quota and sshd each.
+"""Hosts on one Linux machine: a network namespace, a shaped link, a CPU quota and sshd each.
 
     sudo python benchmarks/emulated_hosts.py --rate 100mbit -- python my_script.py
 
-starts a cluster on them with init_compute.py, runs the command on the center, and removes it all.
+starts a cluster on three of them, or on as many as `--hosts` says, with init_compute.py. It runs
+the command on the center, and removes it all.
 The links meet at a bridge in a fourth namespace, so nothing routes out. The hosts share this
 machine's name and its file system, except one folder that only the center sees.
 
@@ -26,7 +27,10 @@ from typing import Any, NamedTuple, Self
 
 from sshd import Sshd, make_key
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
+_ALL_ADDRESSES = tuple(f"10.77.0.{number}" for number in range(1, 255))
+ADDRESSES = _ALL_ADDRESSES[:3]
+# All hosts together get at most this share of the machine's cores. The rest is for the network.
+_MACHINE_SHARE = 0.9
 _PERIOD_US = 10_000
 # The kernel refuses a smaller quota, so a host with under a tenth of a core gets a longer period.
 _LEAST_QUOTA_US = 1_000
@@ -50,6 +54,11 @@ print(time.perf_counter() - started)
 
 def _run(command: str) -> None:
     subprocess.run(command.split(), check=True)
+
+
+def most_quota(count: int) -> float:
+    """Returns the cores that each of so many hosts may have, which is 0.6 at most."""
+    return min(0.6, _MACHINE_SHARE * len(os.sched_getaffinity(0)) / count)
 
 
 class Rate(NamedTuple):
@@ -76,14 +85,21 @@ class EmulatedHosts:
     """
 
     def __init__(
-        self, rate: str = "1gbit", quota: float | None = None, env: Mapping[str, str] | None = None
+        self,
+        rate: str = "1gbit",
+        quota: float | None = None,
+        env: Mapping[str, str] | None = None,
+        count: int = 3,
     ) -> None:
+        if not 2 <= count <= len(_ALL_ADDRESSES):
+            raise ValueError(f"There can be 2 to {len(_ALL_ADDRESSES)} hosts, not {count}.")
+        self.addresses = _ALL_ADDRESSES[:count]
         self._rate, self._quota = rate, quota
         # Nothing that is sent here leaves these hosts, so they may use mDNS whatever others may.
         self.env = {"OMP_NUM_THREADS": "1", "ADD_PACKAGE_DISCOVERY": "on"}
         self.env |= {"PYTHONPATH": str(_VISION_SITE), **(env or {})}
         self._name = f"ap{secrets.token_hex(3)}"
-        self.namespaces = [f"{self._name}-{index}" for index in range(3)]
+        self.namespaces = [f"{self._name}-{index}" for index in range(count)]
         self._switch = f"{self._name}-switch"
         self._cell: subprocess.Popen[str] | None = None
         self._cleanup = contextlib.ExitStack()
@@ -109,7 +125,7 @@ class EmulatedHosts:
                     prefix=self.prefix(i),
                     env=self.env,
                 )
-                for i, a in enumerate(ADDRESSES)
+                for i, a in enumerate(self.addresses)
             ]
             for sshd in self.sshds:
                 cleanup.callback(sshd.stop)
@@ -152,7 +168,7 @@ class EmulatedHosts:
     def up(self, *options: str) -> str:
         login = ["-i", self.key, "--known-hosts", self.known_hosts, "--python", sys.executable]
         return self.output(
-            0, sys.executable, "-m", "init_compute", *ADDRESSES[1:], *login, *options
+            0, sys.executable, "-m", "init_compute", *self.addresses[1:], *login, *options
         )
 
     def down(self) -> None:
@@ -200,17 +216,18 @@ class EmulatedHosts:
             (group / "cpu.cfs_quota_us").write_text(str(microseconds))
 
     def calibrate(self) -> tuple[float, float]:
-        """Finds the quota, at most 0.6, at which a plain ResNet-18 step takes 10 to 13 seconds.
+        """Finds the quota at which a plain ResNet-18 step takes 10 to 13 seconds.
 
-        Machines differ twofold in speed; after this, their hosts do not. Returns it and the time.
+        Machines differ twofold in speed; after this, their hosts do not, unless the machine is too
+        small for them all. Returns the quota and the time.
         """
         assert self._quota
         for _ in range(4):
             quota, seconds = self._quota, float(self.output(0, sys.executable, "-c", _CALIBRATION))
-            self._quota = min(0.6, max(0.1, quota * seconds / 11.5))
+            self._quota = min(most_quota(len(self.addresses)), max(0.1, quota * seconds / 11.5))
             if 10 <= seconds <= 13 or self._quota == quota:
                 break
-            for host in range(3):
+            for host in range(len(self.addresses)):
                 self.set_quota(host, self._quota)
         return quota, seconds
 
@@ -220,7 +237,7 @@ class EmulatedHosts:
             _run(f"ip netns add {name}")
             cleanup.callback(_run, f"ip netns delete {name}")
         _run(f"ip -n {switch} link add bridge0 up type bridge")
-        for index, (name, address) in enumerate(zip(self.namespaces, ADDRESSES, strict=True)):
+        for index, (name, address) in enumerate(zip(self.namespaces, self.addresses, strict=True)):
             _run(f"ip -n {switch} link add port{index} type veth peer name eth0 netns {name}")
             _run(f"ip -n {switch} link set port{index} up")
             _run(f"ip -n {name} address add {address}/24 dev eth0")
@@ -305,17 +322,20 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--rate", default="1gbit", help="such as 10mbit, 1gbit, wifi or wifi:4mbit")
+    parser.add_argument("--hosts", type=int, default=3, help="how many, the center included")
     parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
     parser.add_argument("--link", choices=["direct", "tunnel"], default="direct")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     try:
         Rate.parse(options.rate)
+        quota = options.quota or min(0.35, most_quota(max(options.hosts, 1)))
+        hosts = EmulatedHosts(options.rate, quota, count=options.hosts)
     except ValueError as error:
         parser.error(str(error))
     if sys.platform != "linux" or os.geteuid() != 0:
         sys.exit("The emulated hosts need Linux and root.")
-    with EmulatedHosts(options.rate, options.quota or 0.35) as hosts:
+    with hosts:
         if not options.quota:
             print(
                 "Quota {:.2f} core: a plain ResNet-18 step takes {:.1f} s".format(

@@ -111,7 +111,15 @@ class TorchIndex(ThreadingHTTPServer):
         # As on Windows, PyPI's torch is for the CPU.
         for release in ("2.13.0", "2.16.0"):
             self.add("pypi.org/simple", torch_wheel(release))
-        for name in ("redis", "msgspec", "numpy", "psutil", "platformdirs", "zeroconf"):
+        for name in (
+            "redis",
+            "msgspec",
+            "numpy",
+            "psutil",
+            "platformdirs",
+            "zeroconf",
+            "cryptography",
+        ):
             self.add("pypi.org/simple", wheel(name, "99.0"))
         dll = {"msvc_runtime-14.44.data/data/msvcp140.dll": ""}
         self.add("pypi.org/simple", wheel("msvc-runtime", "14.44", dll))

@@ -2,8 +2,10 @@
 
 Redis is only a cache of them. A worker that misses a chunk there asks the master for it. That one
 path serves evicted keys, a restarted server, and blobs that are larger than the whole budget.
+Nothing is uploaded for workers that can get it from a file, or through the data plane.
 """
 
+import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -12,14 +14,18 @@ from pathlib import Path
 
 from add_package import system
 from add_package.broker.connection import Command, RedisConnection
+from add_package.broker.data_plane import server
+from add_package.broker.data_plane.follow_ups import FollowUps
+from add_package.broker.data_plane.messages import Endpoint
 from add_package.broker.keys import EXPIRY_MS, chunk_field
-from add_package.broker.messages import INLINE_BYTES, REPLY_HEADER
+from add_package.broker.messages import INLINE_BYTES, REPLY_HEADER, WorkerMessage
 from add_package.broker.outbox import Outbox
 from add_package.broker.roster import Worker
 from add_package.broker.submission import KeepAlive, Submission
 from add_package.storage import files
 from add_package.storage.host_cache import HostCache
 from add_package.wire.blob import CHUNK_BYTES, Blob, Ref
+from add_package.wire.signing import sign_chunk
 
 # The budget on a server with room to spare. More would take memory from the center's own work, and
 # with less, more chunks would wait for a worker's request to the master.
@@ -47,7 +53,16 @@ class BlobStore:
     keeps the object and has the room.
     """
 
-    def __init__(self, connection: RedisConnection, outbox: Outbox, master: str) -> None:
+    def __init__(
+        self,
+        connection: RedisConnection,
+        outbox: Outbox,
+        master: str,
+        jobs: dict[str, Submission],
+        follow_ups: FollowUps,
+    ) -> None:
+        """`jobs` are the master's open jobs, by their ids."""
+        self._cluster_key, self._served = connection.address.key, (jobs, follow_ups)
         self._keys, self._outbox, self._master = connection.keys, outbox, master
         self._key = connection.keys("blobs", master=master)
         # The bytes that this master may use, and those that it does.
@@ -60,28 +75,43 @@ class BlobStore:
         # What the master still holds, and its digests as they were last published to workers.
         self._kept: weakref.WeakSet[Blob | KeepAlive] = weakref.WeakSet()
         self._live: set[bytes] = set()
-        # The cache of the workers on this computer, and whether any worker is on another.
+        # The cache of the workers on this computer, and the way to the others past Redis.
         self.host_cache: HostCache | None = None
-        self._has_remote_workers = True
+        self.data_server: server.DataServer | None = None
+        self._workers: Sequence[Worker] = []
 
     def note_workers(self, workers: Sequence[Worker], *, is_at_center: bool) -> None:
-        """Finds out whether this master can hand blobs to some or all workers through files."""
+        """Finds out whether this master can hand blobs to some or all workers past Redis."""
         folder = next((w.host_cache for w in workers if w.host_cache and is_at_center), "")
         is_usable = folder and system.is_private(Path(folder))
         self.host_cache = HostCache(Path(folder)) if is_usable else None
-        self._has_remote_workers = not is_usable or any(w.host_cache != folder for w in workers)
+        self._workers = workers
+        if self.data_server:
+            self.data_server.sweep()
+        elif is_at_center and any(w.has_data_plane and not w.is_at_center for w in workers):
+            is_wanted = os.environ.get("ADD_PACKAGE_DATA_PLANE") != "off"
+            if listener := is_wanted and server.listen():
+                self.data_server = server.DataServer(listener, self._cluster_key, *self._served)
 
     @property
-    def host_folder(self) -> str:
-        """The folder of the host cache that this master shares with some workers, or ""."""
-        return str(self.host_cache.folder) if self.host_cache else ""
+    def ways(self) -> tuple[str, Endpoint | None]:
+        """The folder that this master shares with some workers, or "", and its data plane."""
+        folder = str(self.host_cache.folder) if self.host_cache else ""
+        return folder, self.data_server.endpoint if self.data_server else None
+
+    def _off_the_plane(self, pin: str | None = None) -> list[Worker] | None:
+        """Returns the workers that the data plane does not serve, or None if it may be anyone."""
+        workers = [w for w in self._workers if w.id == pin] or self._workers
+        if not self.data_server:
+            return list(workers) or None
+        return [w for w in workers if not w.has_data_plane or w.id in self.data_server.unreached]
 
     def admit(self, submission: Submission, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
         self._upload_shared(submission)
         large = [blob for blob in submission.inputs if blob.ref.size > INLINE_BYTES]
         size = sum(blob.ref.size for blob in large)
-        if not size:
+        if not size or self._off_the_plane(submission.pin) == []:
             return True
         if size > self.granted - self.stored:
             # Where waiting would not help, its worker will ask for the chunks.
@@ -91,19 +121,27 @@ class BlobStore:
             self._add(blob, submission)
         return True
 
+    def keeps_all_of(self, submission: Submission) -> bool:
+        """Says, to any thread, whether workers have been told to keep all that the job names."""
+        return all(item in self._kept for item in (*submission.shared, *submission.keep_alive))
+
     def release(self, submission: Submission) -> None:
         """Deletes the inputs of a job that has ended, unless another job names them too."""
         for ref in self._inputs.pop(submission, ()):
             self._remove(ref)
 
-    def serve(self, submission: Submission, token: str, wanted: list[tuple[bytes, int]]) -> None:
+    def serve(
+        self, submission: Submission, message: WorkerMessage, wanted: list[tuple[bytes, int]]
+    ) -> None:
         """Sends chunks straight to the claim that asked for them."""
-        named = *submission.inputs, *submission.shared, *submission.spare
-        blobs = {blob.ref.digest: blob for blob in named}
-        key = self._keys("reply", master=self._master, token=token)
+        if self.data_server:
+            self.data_server.unreached.add(message.worker_id)
+        blobs = {blob.ref.digest: blob for blob in submission.blobs}
+        key = self._keys("reply", master=self._master, token=message.token)
 
         def reply(digest: bytes, index: int) -> Command:
-            chunk = blobs[digest].chunk(index, REPLY_HEADER.pack(digest, index))
+            header = REPLY_HEADER.pack(digest, index)
+            chunk = sign_chunk(self._cluster_key, blobs[digest], index, header)
             submission.bytes_sent += len(chunk)
             return "RPUSH", key, chunk
 
@@ -132,16 +170,18 @@ class BlobStore:
 
     def _upload_shared(self, submission: Submission) -> None:
         """Uploads the shared blobs that are new and fit. Workers ask for the others."""
-        kept: list[Blob | KeepAlive] = [*submission.shared, *submission.keep_alive]
-        if all(item in self._kept for item in kept):
+        if self.keeps_all_of(submission):
             return
         new = {blob.ref: blob for blob in submission.shared if blob.ref.digest not in self._live}
-        self._kept.update(kept)
+        self._kept.update([*submission.shared, *submission.keep_alive])
         self.evict()
+        if (others := self._off_the_plane()) == []:
+            return
+        are_here = [worker.host_cache == self.ways[0] for worker in others or ()]
         for ref, blob in new.items():
-            if self.host_cache and ref.size >= files.MIN_BYTES:
+            if self.host_cache and ref.size >= files.MIN_BYTES and any(are_here):
                 self._outbox.add(partial(self.host_cache.put, self._master, blob), ref.size)
-                if not self._has_remote_workers:
+                if all(are_here):
                     submission.bytes_sent += ref.size
                     continue
             room = min(self.granted * 3 // 4 - self._shared_bytes, self.granted - self.stored)
@@ -156,7 +196,8 @@ class BlobStore:
         def upload(index: int) -> Command | None:
             if blob.ref not in self._ref_counts:
                 return None
-            return "HSET", self._key, chunk_field(blob.ref.digest, index), blob.chunk(index)
+            chunk = sign_chunk(self._cluster_key, blob, index)
+            return "HSET", self._key, chunk_field(blob.ref.digest, index), chunk
 
         self._ref_counts[blob.ref] += 1
         if self._ref_counts[blob.ref] == 1:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from add_package.broker.address import Address
+from add_package.broker.blob_store import BlobStore
 from add_package.broker.connection import RedisConnection
 from add_package.broker.messages import (
     MARK,
@@ -16,6 +17,7 @@ from add_package.broker.messages import (
     Done,
     InFile,
     InParts,
+    InStream,
     WorkerMessage,
     to_master,
 )
@@ -31,6 +33,10 @@ log = logging.getLogger(__name__)
 _STALE_PARTS_SECONDS = 120
 # Enough for two of a worker's largest batches of results in one round trip.
 _MESSAGES_PER_READ = 256
+
+
+class _Unwanted(Exception):
+    """A payload is gone because its job has ended, as when a backup has overtaken it."""
 
 
 class Received(NamedTuple):
@@ -57,7 +63,10 @@ InboxItem = Received | ReceiveFailure | bytes
 class Inbox:
     """Puts what arrives on `events`, as lists of `InboxItem`, whatever the master is doing."""
 
-    def __init__(self, address: Address, master: str, events: queue.SimpleQueue[Any]) -> None:
+    def __init__(
+        self, address: Address, master: str, events: queue.SimpleQueue[Any], blobs: BlobStore
+    ) -> None:
+        self._blobs = blobs
         self._connection, self._events = RedisConnection(address, timeout=15), events
         self._context = to_master(master)
         self._key = self._connection.keys("inbox", master=master)
@@ -94,6 +103,8 @@ class Inbox:
             try:
                 if item := self._open(raw):
                     items.append(item)
+            except _Unwanted:
+                continue
             except Malformed as error:
                 log.warning("Dropped a message to the master: %s.", error)
         if items:
@@ -114,8 +125,8 @@ class Inbox:
         match message.event:
             case Done(payload=bytes(inline)):
                 return Received(job_id, message, memoryview(bytearray(inline)), len(raw))
-            case Done(payload=InParts() | InFile() as where):
-                payload = self._take_payload(message.token, where)
+            case Done(payload=InParts() | InFile() | InStream() as where):
+                payload = self._take_payload(job_id, message.token, where)
                 return Received(job_id, message, payload, len(raw) + len(payload))
             case InParts(ref):
                 try:
@@ -126,7 +137,14 @@ class Inbox:
                 return None
         return Received(job_id, message, None, len(raw))
 
-    def _take_payload(self, token: str, where: InParts | InFile) -> memoryview:
+    def _take_payload(
+        self, job_id: str, token: str, where: InParts | InFile | InStream
+    ) -> memoryview:
+        if isinstance(where, InStream):
+            server = self._blobs.data_server
+            if server and (payload := server.take(job_id, token)):
+                return payload
+            raise _Unwanted
         if isinstance(where, InFile):
             try:
                 return files.take(Path(where.path))

@@ -1,7 +1,7 @@
 """Names every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raise this whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 7
+PROTOCOL = 8
 # A worker or a master that was silent for this long is gone, and its leases or jobs do not count.
 # Less would take a busy computer or a Wi-Fi hiccup for dead. More would hold up a dead one's jobs.
 LEASE_MS = 10_000

@@ -16,22 +16,28 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 
+from msgspec import Raw
+
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.audit import Auditor
 from add_package.broker.availability import Availability
 from add_package.broker.blob_store import read_budget
 from add_package.broker.connection import CommandRefused, RedisConnection
+from add_package.broker.data_plane.follow_ups import FollowUps
+from add_package.broker.data_plane.messages import FollowUp
 from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
 from add_package.broker.messages import MARK
 from add_package.broker.open_jobs import OpenJobs
 from add_package.broker.outage import Outage, configured_wait
-from add_package.broker.submission import TILE_FAMILY, Completions, Submission
+from add_package.broker.submission import TILE_FAMILY, Completions, Reply, Submission
 from add_package.broker.transport import Transport
 from add_package.errors import Error, RedisUnavailable, ShutDown
 from add_package.storage.host_cache import HostCache
+from add_package.wire.buffer_pool import POOL
+from add_package.wire.packing import pack
 from add_package.wire.signing import new_id
 
 # A busy master notices a lost job within one heartbeat. An idle one only has to renew its lease,
@@ -55,7 +61,8 @@ class MasterQueue(Transport):
         # Both are as of the latest heartbeat.
         self.workers, self.is_connected = [], True
         self._connection = RedisConnection(address, timeout=8)
-        self._jobs = OpenJobs(self._connection, self.id)
+        self._follow_ups = FollowUps(self._redirect, self._note_answer)
+        self._jobs = OpenJobs(self._connection, self.id, self._follow_ups)
         self._auditor, self._availability = Auditor(self._jobs), Availability(address)
         self._no_redis, self._no_inbox = Outage(configured_wait()), Outage(configured_wait())
         # The thread's work: what the inbox has read, and what other threads want it to call.
@@ -69,7 +76,7 @@ class MasterQueue(Transport):
         self._connection.check_commands()
         self._budget = read_budget(self._connection)
         self._heartbeat()
-        self._inbox = Inbox(address, self.id, self._events)
+        self._inbox = Inbox(address, self.id, self._events, self._jobs.blobs)
         self._thread = threading.Thread(target=self._serve, name="add_package queue", daemon=True)
         self._thread.start()
 
@@ -81,14 +88,45 @@ class MasterQueue(Transport):
     def submit(self, submission: Submission, reply_to: Completions) -> None:
         if os.getpid() != self._pid:
             raise Error("A cluster does not survive a fork. Call ap.connect() in this process.")
-        submission.reply_to = reply_to
+        submission.reply_to, blobs = reply_to, self._jobs.blobs
+
+        def follow_up() -> FollowUp:
+            submission.ways = "", blobs.ways[1]
+            return FollowUp(submission.id, Raw(pack(submission.record())))
+
+        may_follow = submission.follow_up_seconds and blobs.keeps_all_of(submission)
+        if not (may_follow and self._follow_ups.send(submission, follow_up)):
+            self._enqueue(submission)
+
+    def _redirect(self, submission: Submission) -> None:
+        """Sends a follow-up through Redis after all."""
+        try:
+            self._enqueue(submission)
+        except Error as error:
+            submission.complete(error)
+
+    def _note_answer(self, submission: Submission, reply: Reply) -> None:
+        """Completes a follow-up. The queue's thread is woken only for a dashboard."""
+        if self._jobs.telemetry.is_watched:
+            self._events.put(partial(self._report_answer, submission, reply))
+        submission.complete(reply)
+
+    def _report_answer(self, submission: Submission, reply: Reply) -> None:
+        telemetry, self._last_busy = self._jobs.telemetry, time.monotonic()
+        telemetry.tile_map = submission.tile_map or telemetry.tile_map
+        telemetry.note(submission, reply)
+
+    def _enqueue(self, submission: Submission) -> None:
         with self._lock:
             if self._closed:
                 raise type(self._closed)(str(self._closed))
             self._events.put(partial(self._jobs.backlog.add, submission, threading.get_ident()))
 
     def cancel(self, submissions: Iterable[Submission]) -> None:
-        self._events.put(partial(self._jobs.withdraw, list(submissions)))
+        chosen = list(submissions)
+        for submission in chosen:
+            self._follow_ups.cancel(submission.id)
+        self._events.put(partial(self._jobs.withdraw, chosen))
 
     def retract(self, submissions: Iterable[Submission]) -> list[Submission]:
         """Cancels the jobs that no worker has taken, and returns them. They will never run."""
@@ -148,12 +186,15 @@ class MasterQueue(Transport):
             raise
         finally:
             self._inbox.close()
+            if jobs.blobs.data_server:
+                jobs.blobs.data_server.close()
             self._handle_events(0)
             self._fail(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
                 last_report = jobs.telemetry.report((), 0, is_last=True)
                 self._connection.run("master_leave", self.id, *self._lists(), last_report)
             self._connection.close()
+            POOL.trim(is_last=True)
 
     def _handle_events(self, wait: float) -> None:
         """Waits for the first event, and then handles those that are there."""
@@ -216,7 +257,9 @@ class MasterQueue(Transport):
         # The share of the budget outlasts the short pauses between the calls of a loop.
         is_busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
         room = self._budget, jobs.blobs.stored, self._budget if is_busy else jobs.blobs.stored
-        report = jobs.telemetry.report(jobs.by_id.values(), len(jobs.backlog))
+        report = jobs.telemetry.report(
+            jobs.by_id.values(), len(jobs.backlog) + len(self._follow_ups.by_id)
+        )
         must_wait = " ".join(s.id for s in jobs.by_id.values() if not s.job.policy.may_be_stolen)
         arguments = self.id, mark, int(jobs.needs_recall), *room, *self._lists(), report, must_wait
         reply = self._connection.run("master_heartbeat", *arguments)
@@ -240,6 +283,7 @@ class MasterQueue(Transport):
         self._auditor.begin(mark, leased, queued, recalled)
         self._note_workers(roster.parse(self.address.key, workers))
         self._ask_for_relief(leased)
+        POOL.trim()
 
     def _lists(self) -> tuple[str, str]:
         """Returns the lanes and the pins that may hold our jobs, as the scripts take them."""

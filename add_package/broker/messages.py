@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Raw
 
+from add_package.broker.data_plane.messages import Endpoint
 from add_package.wire.blob import Ref
 from add_package.wire.packing import Message
 
@@ -49,6 +50,9 @@ class Job(Message, frozen=True):
     kind: ClassVar[str]
     # The `Result` subclass that answers it, or a union of several.
     result_type: ClassVar[Any]
+    # Whether its blobs, or its result, travel in the background, so that later jobs can pass it.
+    fetches_aside: ClassVar[bool] = False
+    sends_aside: ClassVar[bool] = False
 
     @property
     def policy(self) -> Policy:
@@ -72,6 +76,9 @@ class JobRecord(Message, frozen=True):
     time_limit: float = 0.0
     # The folder of the master's host cache. A worker that has the same leaves large results there.
     host_cache: str = ""
+    data_plane: Endpoint | None = None
+    # Whether the worker should connect for the job's later phases.
+    has_follow_ups: bool = False
 
 
 class Times(NamedTuple):
@@ -104,12 +111,16 @@ class InFile(Message, frozen=True):
     path: str
 
 
+class InStream(Message, frozen=True):
+    """A payload that the master has already taken in, through its data plane."""
+
+
 class Done(Message, frozen=True):
     """The job has a result."""
 
     result: Raw
     times: Times
-    payload: bytes | InParts | InFile | None = None
+    payload: bytes | InParts | InFile | InStream | None = None
 
 
 class Failed(Message, frozen=True):

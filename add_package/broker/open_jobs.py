@@ -5,21 +5,18 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import count
 
-from msgspec import Raw
-
 from add_package.broker.backlog import Backlog
 from add_package.broker.blob_store import BlobStore
 from add_package.broker.connection import Command, RedisConnection
+from add_package.broker.data_plane.follow_ups import FollowUps
 from add_package.broker.inbox import Received
 from add_package.broker.lanes import TILES
 from add_package.broker.messages import (
-    INLINE_BYTES,
     Answer,
     Ask,
     Crashed,
     Done,
     Failed,
-    JobRecord,
     Returned,
     WantChunks,
     WorkerMessage,
@@ -32,7 +29,7 @@ from add_package.broker.telemetry import TelemetryCollector
 from add_package.errors import Error, Malformed, TimeLimit, WorkerError, WorkerLost
 from add_package.wire.blob import CHUNK_BYTES
 from add_package.wire.limits import RECORD_BYTES
-from add_package.wire.packing import pack, unpack
+from add_package.wire.packing import unpack
 from add_package.wire.signing import seal
 
 # A closed lid is not a job's fault, so this limit is apart from its `replays`, and higher. It only
@@ -46,12 +43,12 @@ class OpenJobs:
     Only the queue's thread may use it.
     """
 
-    def __init__(self, connection: RedisConnection, master: str) -> None:
+    def __init__(self, connection: RedisConnection, master: str, follow_ups: FollowUps) -> None:
         self._connection, self._master = connection, master
         self.outbox, self.backlog = Outbox(connection), Backlog()
-        self.blobs = BlobStore(connection, self.outbox, master)
-        self.telemetry = TelemetryCollector(connection.address.key, master)
         self.by_id: dict[str, Submission] = {}
+        self.blobs = BlobStore(connection, self.outbox, master, self.by_id, follow_ups)
+        self.telemetry = TelemetryCollector(connection.address.key, master)
         # The ids of those that have been written to Redis, each with the number of that sending.
         self.sent: dict[str, int] = {}
         self._sendings = count(1)
@@ -78,7 +75,7 @@ class OpenJobs:
     def _push(self, submission: Submission, first: bool) -> Command | None:
         if submission.id not in self.by_id or submission.id in self.sent:
             return None
-        submission.host_folder = self.blobs.host_folder
+        submission.ways = self.blobs.ways
         if len(record := self._record(submission)) > RECORD_BYTES:
             text = f"{submission.name} names too many stored values. Store fewer."
             self.fail([submission], Error(text))
@@ -92,9 +89,7 @@ class OpenJobs:
         return "LPUSH" if first else "RPUSH", self._list(submission), record
 
     def _record(self, submission: Submission) -> bytes:
-        job, small = submission.job, (b for b in submission.inputs if b.size <= INLINE_BYTES)
-        inline = {blob.ref.digest: blob.chunk(0) for blob in small}
-        record = JobRecord(Raw(pack(job)), inline, job.policy.time_limit, submission.host_folder)
+        record = submission.record()
         return seal(self._connection.address.key, to_worker(self._master), submission.id, record)
 
     def _list(self, submission: Submission) -> str:
@@ -119,7 +114,7 @@ class OpenJobs:
                     facts = payload, done.times, size, time.perf_counter()
                     self._finish(submission, Reply(worker, message.worker_id, result, *facts))
             case WantChunks(chunks):
-                self.blobs.serve(submission, message.token, chunks)
+                self.blobs.serve(submission, message, chunks)
             case Ask() as ask:
                 answer = partial(self._answer, submission, message, ask)
                 self.outbox.add(answer, 2 * CHUNK_BYTES, repeatable=False)

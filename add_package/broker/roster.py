@@ -34,6 +34,8 @@ class Worker:
     # The folder of its host's cache, if a master on the same computer may use that too.
     host_cache: str = field(default="", repr=False)
     is_at_center: bool = field(default=False, repr=False)
+    # Whether it can use the data plane of a master on the center.
+    has_data_plane: bool = field(default=False, repr=False)
     python: str = field(default=PYTHON, repr=False)
     # A relief worker runs tiles for a while, because long tasks hold its host's other workers.
     is_relief: bool = field(default=False, repr=False)

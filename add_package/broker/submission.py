@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+from msgspec import Raw
+
+from add_package.broker.data_plane.messages import Endpoint
 from add_package.broker.lanes import TILES
-from add_package.broker.messages import Job, Times
+from add_package.broker.messages import INLINE_BYTES, Job, JobRecord, Times
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.blob import Blob
+from add_package.wire.packing import pack
 
 # The family of all jobs that are not tasks.
 TILE_FAMILY = "0000"
@@ -52,6 +56,8 @@ class Submission:
     advice: str = "If memory ran out, use a smaller tile."
     # The tile map that a dashboard shows from this job on.
     tile_map: TileMap | None = None
+    # If it is not 0, a pinned job may go as a follow-up, and gets this long for its answer.
+    follow_up_seconds: float = 0.0
 
     # The rest belongs to the transport.
     id: str = field(init=False)
@@ -60,8 +66,8 @@ class Submission:
     bytes_sent: int = field(default=0, init=False)
     # No worker had it before this time, by `perf_counter`.
     sent_at: float = field(default_factory=time.perf_counter, init=False)
-    # The folder of the host cache that its record names. Only the very same record retracts it.
-    host_folder: str = field(default="", init=False)
+    # The host cache and the data plane in its record. Only the very same record retracts it.
+    ways: tuple[str, Endpoint | None] = field(default=("", None), init=False)
     # What became of each worker that went down while it ran this job, by the claim's token.
     crashes: dict[str, str] = field(default_factory=dict, init=False)
     # How often the host that held it fell silent.
@@ -72,6 +78,17 @@ class Submission:
 
     def __post_init__(self) -> None:
         self.id = f"{self.family}{next(_numbers):012x}"
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        """All blobs that its worker may ask for."""
+        return *self.inputs, *self.shared, *self.spare
+
+    def record(self) -> JobRecord:
+        """Returns the job as it travels, with its small inputs."""
+        inline = {b.ref.digest: b.chunk(0) for b in self.inputs if b.size <= INLINE_BYTES}
+        limit, has_follow_ups = self.job.policy.time_limit, self.follow_up_seconds > 0
+        return JobRecord(Raw(pack(self.job)), inline, limit, *self.ways, has_follow_ups)
 
     def complete(self, outcome: "Reply | Error") -> None:
         """Hands the job's outcome to whoever submitted it."""

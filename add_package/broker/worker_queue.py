@@ -3,13 +3,16 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
 from msgspec import Raw
 
 from add_package.broker.connection import Command, RedisConnection, expiring
+from add_package.broker.data_plane.client import DataClient
+from add_package.broker.data_plane.messages import FollowUp
+from add_package.broker.data_plane.stream import SecureStream
 from add_package.broker.keys import chunk_field
 from add_package.broker.messages import (
     INLINE_BYTES,
@@ -20,6 +23,7 @@ from add_package.broker.messages import (
     Ask,
     Crashed,
     InParts,
+    InStream,
     JobRecord,
     Outcome,
     WantChunks,
@@ -31,7 +35,8 @@ from add_package.broker.messages import (
 from add_package.broker.submission import TILE_FAMILY
 from add_package.errors import Error, Malformed
 from add_package.wire.blob import CHUNK_BYTES, Blob, Reassembly, Ref, batched_by_size
-from add_package.wire.signing import new_id, seal, unseal
+from add_package.wire.packing import unpack
+from add_package.wire.signing import check_chunk, new_id, seal, unseal
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +66,8 @@ class Claim(NamedTuple):
     job_id: str
     token: str
     record: JobRecord = JobRecord(Raw())
+    # A follow-up has no lease, and is answered on the connection that has brought it.
+    stream: SecureStream | None = None
 
     @property
     def family(self) -> str:
@@ -91,9 +98,15 @@ class WorkerQueue:
     """Serves one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
 
     def __init__(
-        self, connection: RedisConnection, name: str, worker_id: str, lanes: Sequence[str] = ()
+        self,
+        connection: RedisConnection,
+        name: str,
+        worker_id: str,
+        lanes: Sequence[str] = (),
+        data_plane: DataClient | None = None,
     ) -> None:
-        self.connection = connection
+        self.connection, self._data_plane = connection, data_plane
+        self.has_data_plane = data_plane is not None
         self._name, self._id, self._lanes = name, worker_id, " ".join(lanes)
         self._turns = count()
         # The token of a claim whose reply never came. It may hold leases that we know nothing of.
@@ -134,36 +147,56 @@ class WorkerQueue:
         """Ends the `wait_for_work` of this worker's other thread."""
         self.connection.run("wake", self._id)
 
+    def follow(self, claim: Claim, take: Callable[[Claim], None]) -> None:
+        """Has another thread pass any follow-ups of this claim's master to `take`."""
+        master, endpoint = claim.master, claim.record.data_plane
+
+        def as_claim(sent: FollowUp, stream: SecureStream) -> None:
+            take(Claim(master, sent.job_id, new_id(), unpack(sent.record, JobRecord), stream))
+
+        if self._data_plane and endpoint and claim.record.has_follow_ups:
+            self._data_plane.follow(endpoint, as_claim)
+
     def live_digests(self, master: str) -> set[bytes] | None:
         """Returns the digests that a master wants kept in caches, or None if it is gone."""
+        if self._data_plane:
+            self._data_plane.sweep()
         data = self.connection.call("GET", self.connection.keys("live", master=master))
         return None if data is None else {data[at : at + 32] for at in range(0, len(data), 32)}
 
     def fetch(self, claim: Claim, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
-        """Returns blobs that match their digests: from the record, Redis or the master."""
+        """Returns blobs that are the master's: from the record, the data plane or Redis."""
         blobs, outside = {}, []
         for ref in refs:
             if ref.digest in claim.record.inline:
                 blobs[ref] = memoryview(bytearray(claim.record.inline[ref.digest]))
             else:
                 outside.append(ref)
-        if outside:
-            blobs |= self._download(claim, {ref: Reassembly(ref) for ref in outside})
+        if outside and self._data_plane and claim.record.data_plane:
+            blobs |= self._data_plane.get(claim.record.data_plane, claim.job_id, outside)
+        if lacking := {ref: Reassembly(ref) for ref in outside if ref not in blobs}:
+            if claim.stream:
+                raise ClaimLost
+            blobs |= self._download(claim, lacking)
         return blobs
 
     def _download(self, claim: Claim, blobs: dict[Ref, Reassembly]) -> dict[Ref, memoryview]:
         key = self.connection.keys("blobs", master=claim.master)
+
+        def add(ref: Ref, index: int, chunk: bytes | memoryview) -> None:
+            blobs[ref].add(index, check_chunk(self.connection.address.key, ref, index, chunk))
+
         for window in _windows(blobs):
             fields = (chunk_field(ref.digest, index) for ref, index in window)
             chunks = self.connection.call("HMGET", key, *fields)
             for (ref, index), chunk in zip(window, chunks, strict=True):
-                blobs[ref].add(index, chunk or b"")
+                add(ref, index, chunk or b"")
         lacking = {ref: blob for ref, blob in blobs.items() if not blob.is_whole}
         for blob in lacking.values():
             blob.restart()
         for window in _windows(lacking):
             for (ref, index), chunk in zip(window, self._ask_master(claim, window), strict=True):
-                blobs[ref].add(index, chunk)
+                add(ref, index, chunk)
         if not all(blob.is_whole for blob in lacking.values()):
             raise Malformed("a blob from the master does not match its digest")
         return {ref: blob.data for ref, blob in blobs.items()}
@@ -206,11 +239,16 @@ class WorkerQueue:
                         return answer.data
         raise ClaimLost
 
-    def upload(self, claim: Claim, payload: Blob) -> bytes | InParts:
-        """Returns a small payload, to ride in its message. A large one is sent ahead through the
-        inbox, as fast as the master reads that."""
+    def upload(self, claim: Claim, payload: Blob) -> bytes | InParts | InStream:
+        """Returns a small payload, to ride in its message. A large one is sent ahead: through the
+        data plane, or else through the inbox, as fast as the master reads that."""
         if payload.size <= INLINE_BYTES:
             return payload.chunk(0)
+        plane, endpoint = self._data_plane, claim.record.data_plane
+        if plane and endpoint and plane.put(endpoint, claim.job_id, claim.token, payload):
+            return InStream()
+        if claim.stream:
+            raise ClaimLost
         check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
         items = [self._seal(claim, InParts(payload.ref))]
         for index in range(payload.ref.chunks):
@@ -230,7 +268,13 @@ class WorkerQueue:
     def commit(self, outcomes: Sequence[tuple[Claim, Outcome]]) -> None:
         """Ends claims, in one round trip. Each outcome reaches its master if its lease holds."""
         commands: list[Command] = []
-        for master, group in groupby(outcomes, lambda pair: pair[0].master):
+        for claim, event in outcomes:
+            if claim.stream:
+                message = WorkerMessage(claim.token, self._name, self._id, event)
+                with contextlib.suppress(OSError):  # The master then sends the job again.
+                    claim.stream.send((claim.job_id, message))
+        leased = (pair for pair in outcomes if not pair[0].stream)
+        for master, group in groupby(leased, lambda pair: pair[0].master):
             fields = (x for c, event in group for x in (c.job_id, c.token, self._seal(c, event)))
             commands.append(self.connection.script("commit", master, *fields))
         if commands:

@@ -59,6 +59,11 @@ class Dispatcher:
         self._rivals[submission] = [submission]
         self._transport.submit(submission, self._completions)
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether `receive` would not have to wait."""
+        return not self._completions.empty()
+
     def receive(self) -> Iterator[Answer]:
         """Yields the next answer, if one comes within a moment. A job's error is raised here."""
         deliver()  # A Ctrl-C that came during a finalizer must not wait until the pass is over.

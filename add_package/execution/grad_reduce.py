@@ -17,13 +17,14 @@ from add_package.execution.messages import CollectJob, NoMemory, Term
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.tiling.regions import slices
-from add_package.wire.tensors import decode
+from add_package.wire.tensors import decode, is_worth_pooling, memory_order, pooled_copy
 
 
 class GradientReducer:
     """The master's side of the sums of one backward pass."""
 
-    def __init__(self, context: Context, lineage: Lineage) -> None:
+    def __init__(self, context: Context, lineage: Lineage, follow_up_seconds: float) -> None:
+        self._follow_up_seconds = follow_up_seconds
         self._context, self._lineage, self._program = context, lineage, lineage.program
         self._has_gradients = any(self._program.graph[v].grad for v in self._program.weights)
         self._sum_name = KeepAlive()
@@ -60,6 +61,11 @@ class GradientReducer:
         if sum(node.nbytes for node in nodes if node.grad) >= WORTH_A_JOB_BYTES:
             self._collect()
 
+    def take_arrived(self) -> None:
+        """Adds the sums that have come, while the workers compute. In `gather` they would wait."""
+        while self._dispatcher.has_answer:
+            self._receive()
+
     def gather(self) -> Tensors:
         """Collects all sums, computes the lost terms again, and returns the gradients."""
         self._collect()
@@ -81,7 +87,9 @@ class GradientReducer:
         self._requested |= terms
         for worker, manifest in {(self._missing[t], weights[t[1]].manifest.ref) for t in terms}:
             job = CollectJob(self._sum_name.digest, manifest)
-            self._dispatcher.submit(Submission(job, pin=worker))
+            self._dispatcher.submit(
+                Submission(job, pin=worker, follow_up_seconds=self._follow_up_seconds)
+            )
 
     def _finish(self, more: Iterable[Submission]) -> None:
         """Sends more jobs, and takes the sums of all that are in flight."""
@@ -118,3 +126,19 @@ class GradientReducer:
             if value not in self._gradients:
                 self._gradients[value] = gradient.new_zeros(shape)
             self._gradients[value][slices(regions[value])].add_(gradient)
+        self._lay_out({phase for phase, _ in terms})
+
+    def _lay_out(self, phases: set[int]) -> None:
+        """Gives the finished gradients of these phases the layouts of their weights.
+
+        Autograd would do that after the last phase, with fresh pages, while all workers wait.
+        """
+        program = self._program
+        for phase in phases:
+            if all((phase, tile) in self._accepted for tile in program.tiles):
+                for value in (
+                    self._gradients.keys() & program.stage_weights[program.schedule[phase]]
+                ):
+                    total, order = self._gradients[value], self._lineage.weight_order(value)
+                    if is_worth_pooling(total) and memory_order(total) != order:
+                        self._gradients[value] = pooled_copy(total, order)

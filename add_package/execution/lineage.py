@@ -14,6 +14,7 @@ from add_package.planning.plan import Placement
 from add_package.recording.snapshots import Snapshot
 from add_package.tiling.program import Tile
 from add_package.wire.blob import Blob
+from add_package.wire.tensors import memory_order
 
 # Weights or gradients of this size travel in a job of their own, beside the tiles. On gigabit they
 # then take a few times as long as an empty job does.
@@ -29,7 +30,7 @@ class Lineage:
         segment, forecast = placement.segment, placement.forecast
         assert forecast
         program = self.program = segment.program
-        self._blobs = RunBlobs(context, program, weights)
+        self._blobs, self._snapshots = RunBlobs(context, program, weights), weights
         self._history: dict[Tile, list[Blob]] = {tile: [] for tile in program.tiles}
         # How many stages have had their weights sent ahead.
         self._preloaded = 0
@@ -46,6 +47,10 @@ class Lineage:
             self.weights = {
                 t: self._blobs.weight_set(program.layout(t).held) for t in program.tiles
             }
+
+    def weight_order(self, value: int) -> list[int]:
+        """Returns the dimensions of a weight as they lie in the master's memory."""
+        return memory_order(self._snapshots[value].tensor)
 
     def record(self, tile: Tile, phase: int, given: Blob) -> None:
         """Notes what a phase is given, and forgets the later phases of an earlier backward pass."""

@@ -62,6 +62,7 @@ class PreloadJob(Job, frozen=True):
     """Has a worker fetch the weights of later stages while it computes an earlier one."""
 
     kind, result_type = "preload", Result
+    fetches_aside = True
     policy = Policy(may_be_stolen=True, may_be_raced=False, replays=DEFAULT_REPLAYS)
 
     program: Ref
@@ -74,6 +75,7 @@ class CollectJob(Job, frozen=True):
     """Asks a worker for its sum of weight gradients. Any other worker answers with no terms."""
 
     kind, result_type = "collect", TileResult
+    sends_aside = True
     policy = Policy(may_be_stolen=True, may_be_raced=False, replays=DEFAULT_REPLAYS)
 
     sum_name: bytes

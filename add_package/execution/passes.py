@@ -91,7 +91,9 @@ class Passes:
         """Yields each tile's job for the first stage, with its part of the inputs and its halo."""
         for tile in self.program.tiles:
             cut = partial(_cut_inputs, self.program, self._wire, inputs, tile)
-            self._lineage.record(tile, 0, blob := cut())
+            # Only the tiles of a channel split are given the same, which Redis then holds once.
+            blob = cut().unhashed() if self._lineage.shares_weights else cut()
+            self._lineage.record(tile, 0, blob)
             submission = self._lineage.tile_job(tile, 0)
             # The master has the inputs already, and need not also keep them cut into tiles.
             self._lineage.record(tile, 0, LazyBlob(blob.ref, cut))
@@ -104,7 +106,8 @@ class Passes:
             yield self._lineage.tile_job(tile, stage)
 
     def _backward(self, output_gradients: Tensors) -> Tensors:
-        program, reducer = self.program, GradientReducer(self._context, self._lineage)
+        program = self.program
+        reducer = GradientReducer(self._context, self._lineage, self._runner.follow_up_seconds)
         # The gradients of the inputs and of the totals. Every tile adds its share to them.
         sums = {
             v: g.to("cpu", copy=True) for v, g in output_gradients.items() if v in program.barriers
@@ -118,7 +121,9 @@ class Passes:
             }
             reducer.collect_if_large()
             jobs = self._backward_jobs(phase, of_outputs, of_partials, reducer)
-            for tile, reply, shares, weight_gradients in self._runner.run(phase, jobs):
+            for tile, reply, shares, weight_gradients in self._runner.run(
+                phase, jobs, reducer.take_arrived
+            ):
                 reducer.note((phase, tile), reply, weight_gradients)
                 for value, share in shares.items():
                     if value not in sums:
@@ -141,7 +146,7 @@ class Passes:
             for value, gradient in of_outputs.items():
                 if value in owned and value not in self.program.barriers:
                     given[value] = narrowed(gradient[slices(owned[value])], self._wire)
-            self._lineage.record(tile, phase, encode(given))
+            self._lineage.record(tile, phase, encode(given).unhashed())
             yield reducer.tile_job(tile, phase)
 
 

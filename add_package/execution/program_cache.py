@@ -1,7 +1,9 @@
 """Keeps programs and their weights on a worker's device, so that each is fetched only once."""
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +15,7 @@ from add_package.tiling import precision
 from add_package.tiling.inference_kernels import SharedFilters, Shortcuts, shortcuts
 from add_package.tiling.program import Program
 from add_package.tiling.regions import Part
-from add_package.wire.blob import Ref
+from add_package.wire.blob import Ref, batched_by_size
 from add_package.wire.tensors import decode
 from add_package.worker.devices import Device
 from add_package.worker.handler import JobInputs, LiveDigests
@@ -21,6 +23,8 @@ from add_package.worker.handler import JobInputs, LiveDigests
 # The programs that are kept for one set of weights. A model has one for each size of input, and
 # loading one again fetches nothing.
 _MOST_PROGRAMS = 16
+# Weights are fetched in groups of this size. Each costs a round trip, and is kept once it is whole.
+_GROUP_BYTES = 8 << 20
 
 
 class LoadedProgram:
@@ -86,23 +90,42 @@ class ProgramCache:
             min(budget, system.available_memory() // 4), outlives_masters=True
         )
         self._filters: SharedFilters = weakref.WeakValueDictionary()
+        # Two threads load. The blobs that one of them is fetching, the other waits for.
+        self._fetching: set[Ref] = set()
+        self._changed = threading.Condition()
 
     def load(self, job: RunJob, stages: int, inputs: JobInputs) -> LoadedProgram:
         """Returns a program with the weights of its first `stages`. It fetches what is missing."""
-        table, programs = self._weight_set(job.manifest, inputs)
-        if not (loaded := programs.get(key := (job.program.digest, "loaded"), inputs.master)):
-            (decoded,) = self._cached([job.program], "program", inputs, Program.from_data).values()
-            device = self._device.for_dtypes({node.dtype for node in decoded.graph})
-            loaded = LoadedProgram(decoded, table, device, self._filters)
-            programs.put(key, inputs.master, loaded, 1)
-        wanted = loaded.manifest.keys() & loaded.program.weights_before(stages)
-        refs = {value: loaded.manifest[value][0] for value in wanted - loaded.arrived.keys()}
+        with self._alone_with({job.manifest}):
+            table, programs = self._weight_set(job.manifest, inputs)
+            if not (loaded := programs.get(key := (job.program.digest, "loaded"), inputs.master)):
+                found = self._cached([job.program], "program", inputs, Program.from_data)
+                decoded = found[job.program]
+                device = self._device.for_dtypes({node.dtype for node in decoded.graph})
+                loaded = LoadedProgram(decoded, table, device, self._filters)
+                programs.put(key, inputs.master, loaded, 1)
         upload = partial(loaded.device.upload_weight, has_tf32=precision.allows_tf32(job.precision))
-        tensors = (
-            self._cached(refs.values(), str(loaded.device.torch), inputs, upload) if refs else {}
-        )
-        loaded.arrived.update({value: tensors[ref] for value, ref in refs.items()})
+        wanted = loaded.program.weights_before(stages)
+        lacking = (v for v in wanted if v in loaded.manifest and v not in loaded.arrived)
+        for group in batched_by_size(lacking, lambda v: loaded.manifest[v][0].size, _GROUP_BYTES):
+            with self._alone_with({loaded.manifest[value][0] for value in group}):
+                refs = {v: loaded.manifest[v][0] for v in group if v not in loaded.arrived}
+                tensors = self._cached(refs.values(), str(loaded.device.torch), inputs, upload)
+                loaded.arrived.update({value: tensors[ref] for value, ref in refs.items()})
         return loaded
+
+    @contextlib.contextmanager
+    def _alone_with(self, refs: set[Ref]) -> Iterator[None]:
+        """Waits until no other thread is fetching one of these blobs, and keeps the others off."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._fetching.isdisjoint(refs))
+            self._fetching |= refs
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._fetching -= refs
+                self._changed.notify_all()
 
     def sweep(self, live_digests: LiveDigests) -> None:
         """Drops what its master has let go of."""

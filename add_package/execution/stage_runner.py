@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from add_package.broker.submission import Reply, Submission
@@ -18,6 +18,10 @@ from add_package.reporting.progress import Progress
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.wire.tensors import decode
+
+# Phases that take longer than the first on average gain nothing from being follow-ups. One of
+# those that takes longer than the second is sent again, as if its worker had not got it.
+_QUICK_PHASE_SECONDS, _LONGEST_PHASE_SECONDS = 0.3, 4.0
 
 
 class TileOutput(NamedTuple):
@@ -47,6 +51,13 @@ class StageRunner:
         self._profiler = context.planner.profiler
         self._program, self._forecast = placement.segment.program, placement.forecast
         self._footprint = self._forecast.footprint
+        self._patience = self._profiler.straggler_seconds(
+            self._forecast.tiles, self._footprint.weights
+        )
+        phases = len(self._program.schedule)
+        is_quick = self._program.barriers and self._forecast.compute / phases < _QUICK_PHASE_SECONDS
+        # How long a job that goes straight to its worker may take, or 0 if all go through Redis.
+        self.follow_up_seconds = self._patience + _LONGEST_PHASE_SECONDS if is_quick else 0.0
         # What a replay of each tile would cost: the seconds that it has computed so far.
         self._invested: dict[Tile, float] = defaultdict(float)
 
@@ -64,15 +75,17 @@ class StageRunner:
             self._preloads.cancel()
             self._progress.close()
 
-    def run(self, phase: int, jobs: Iterator[Submission]) -> Iterator[TileOutput]:
+    def run(
+        self, phase: int, jobs: Iterator[Submission], meanwhile: Callable[[], None] | None = None
+    ) -> Iterator[TileOutput]:
         """Sends `jobs`, one for each tile in order, and yields the outputs in any order.
 
         It takes a job from `jobs` only when it can send it, so tiles are cut as they are needed.
+        It calls `meanwhile` once all are sent.
         """
         footprint, self._tile_map = self._footprint, self._new_tile_map(phase)
         # A backup would have to replay its tile, and the original may still be getting weights.
-        patience = self._profiler.straggler_seconds(self._forecast.tiles, footprint.weights)
-        patience += max(self._invested.values(), default=0)
+        patience = self._patience + max(self._invested.values(), default=0)
         dispatcher = self._dispatcher = Dispatcher(
             self._transport, self._report, footprint.inputs + footprint.outputs, patience
         )
@@ -85,12 +98,15 @@ class StageRunner:
                     yield from self._receive()
                 submission = next(jobs)
                 submission.pin, submission.tile_map = pin or submission.pin, self._tile_map
+                submission.follow_up_seconds = self.follow_up_seconds
                 self._assigned[submission] = tile, submission.pin
                 dispatcher.submit(submission)
                 while dispatcher.is_full:
                     yield from self._receive()
             for submission in self._lineage.preload_jobs(phase):
                 self._preloads.submit(submission)
+            if meanwhile:
+                meanwhile()
             while dispatcher:
                 yield from self._receive()
                 dispatcher.race_stragglers()

@@ -14,19 +14,25 @@ import torch
 from add_package.tiling.program import Program
 from add_package.tiling.regions import Region, slices
 from add_package.wire.blob import Blob
-from add_package.wire.tensors import encode, flat_bytes, memory_order
+from add_package.wire.tensors import encode, flat_bytes, is_worth_pooling, memory_order, pooled_copy
 
 # A copy is dropped when this many calls have not used it. Fewer would send the weights of a rarely
 # taken branch again, and more would keep the memory of weights that are gone.
 _IDLE_CALLS = 16
+_GLANCE = 1024
 
 
 class Snapshot:
     """A tensor's value at one moment."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, *, is_changing: bool = False) -> None:
+        """A weight that `is_changing`, as in training, is not hashed: no worker can have it yet."""
+        self._is_changing = is_changing
         with torch.inference_mode(False):
-            self.tensor = tensor.detach().clone()
+            if is_changing and is_worth_pooling(tensor):
+                self.tensor = pooled_copy(tensor, memory_order(tensor))
+            else:
+                self.tensor = tensor.detach().clone()
         self._layout = _layout(tensor)
         self._blobs: dict[Region, Blob] = {}
 
@@ -34,9 +40,10 @@ class Snapshot:
         return self._layout == _layout(tensor) and same_bits(self.tensor, tensor)
 
     def blob(self, region: Region) -> Blob:
-        """Returns a region of the tensor as a blob, which is encoded and hashed only once."""
+        """Returns a region of the tensor as a blob, which is encoded and named only once."""
         if region not in self._blobs:
-            self._blobs[region] = encode(self.tensor[slices(region)])
+            blob = encode(self.tensor[slices(region)])
+            self._blobs[region] = blob.unhashed() if self._is_changing else blob
         return self._blobs[region]
 
 
@@ -54,7 +61,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     # NumPy, because PyTorch's threads would go on spinning on the cores that local workers need.
     # Through DLPack, because `Tensor.numpy` would forbid resizing the user's tensor for ever.
     word = "u8" if len(ours) % 8 == 0 else "u1"
-    return bool((numpy.from_dlpack(ours).view(word) == numpy.from_dlpack(theirs).view(word)).all())
+    left, right = (numpy.from_dlpack(data).view(word) for data in (ours, theirs))
+    # After an optimizer's step, the first few elements tell.
+    return bool((left[:_GLANCE] == right[:_GLANCE]).all() and (left == right).all())
 
 
 class WeightSnapshots:
@@ -84,7 +93,7 @@ class WeightSnapshots:
         """
         snapshot, _ = self._snapshots.get(key, (None, 0))
         if snapshot is None or not snapshot.matches(tensor):
-            snapshot = Snapshot(tensor)
+            snapshot = Snapshot(tensor, is_changing=snapshot is not None)
         with self._lock:
             self._snapshots[key] = snapshot, self._calls
         return snapshot

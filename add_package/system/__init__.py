@@ -4,6 +4,7 @@ files          the state folders, and private and temporary files
 firewall       the rules that keep other computers out, and advice on them
 network        this computer's name and addresses, connections, and its SSH settings
 resources      cores and memory
+allocator      how a computing process keeps and frees its memory
 gpu_memory     what happens when a GPU's memory runs out
 processes      starting, finding and ending processes
 job_object     tying processes to the life of this one, on Windows
@@ -13,6 +14,11 @@ sleep          keeping the computer awake
 redis_install  where a Redis server may be, and how to get one
 """
 
+from add_package.system.allocator import (
+    compute_environment,
+    keep_freed_memory,
+    release_freed_memory,
+)
 from add_package.system.files import (
     DELETES_OPEN_FILES,
     bytes_from_environment,
@@ -68,7 +74,6 @@ from add_package.system.redis_install import (
 )
 from add_package.system.resources import (
     available_memory,
-    compute_environment,
     may_have_gpu,
     usable_cores,
 )
@@ -105,6 +110,7 @@ __all__ = [
     "is_private",
     "is_running",
     "is_this_computer",
+    "keep_freed_memory",
     "kill_group",
     "kill_tree",
     "listen_to_network",
@@ -117,6 +123,7 @@ __all__ = [
     "redis_install_command",
     "redis_install_line",
     "redis_programs",
+    "release_freed_memory",
     "release_pages",
     "replace_file",
     "reserve",

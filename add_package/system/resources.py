@@ -58,16 +58,3 @@ def _cgroup_numbers(controller: str, v1: list[str], v2: list[str]) -> Iterable[l
             with contextlib.suppress(OSError, ValueError):
                 texts = [(folder / file).read_text() for file in (v1 if controllers else v2)]
                 yield [*map(int, " ".join(texts).split())]
-
-
-def compute_environment() -> dict[str, str]:
-    """Returns the variables for a process that computes tiles. The user's own settings win.
-
-    By default glibc returns each freed activation to the kernel, and the next layer pays for
-    the page faults again.
-    """
-    # 32 MiB is the largest mmap threshold that glibc accepts. The trim threshold is the freed
-    # memory that an idle worker may keep.
-    wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
-    wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
-    return {name: os.environ.get(name, value) for name, value in wanted.items()}

@@ -1,23 +1,28 @@
-"""Payloads, named by the hash of their content."""
+"""Payloads, named by the hash of their content, or at random where nobody will have them twice."""
 
 import bisect
 import hashlib
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from add_package.errors import Malformed
+from add_package.wire.buffer_pool import POOL
 from add_package.wire.limits import PAYLOAD_BYTES
 
 # Just under 1 MiB: with its own header, a full MiB would cost Redis's allocator 1.25.
 CHUNK_BYTES = (1 << 20) - 128
 
+# A random name begins like this, which no hash will.
+_RANDOM = bytes(12)
+
 _T = TypeVar("_T")
 
 
 class Ref(NamedTuple):
-    """The name of a blob in a record: its SHA-256 and its size."""
+    """The name of a blob in a record: its SHA-256 or 32 random bytes, and its size."""
 
     digest: bytes
     size: int
@@ -26,8 +31,14 @@ class Ref(NamedTuple):
     def chunks(self) -> int:
         return -(-self.size // CHUNK_BYTES)
 
+    @property
+    def is_hash(self) -> bool:
+        """Whether it vouches for the content. Otherwise the way by which that travels must."""
+        return not self.digest.startswith(_RANDOM)
+
     def matches(self, data: bytes | memoryview) -> bool:
-        return len(data) == self.size and hashlib.sha256(data).digest() == self.digest
+        is_intact = not self.is_hash or hashlib.sha256(data).digest() == self.digest
+        return len(data) == self.size and is_intact
 
 
 def batched_by_size(
@@ -50,10 +61,7 @@ def allocate(size: int) -> memoryview:
         raise Malformed(f"a payload of {size!r} bytes is beyond the limit of 64 GiB")
     if size < CHUNK_BYTES // 16:
         return memoryview(bytearray(size))
-    import numpy  # Supervisors never get here, and start sooner without it.
-
-    room = numpy.empty(size + 63, numpy.uint8)
-    return room[-room.ctypes.data % 64 :][:size].data
+    return POOL.take(size)
 
 
 class Blob:
@@ -73,6 +81,16 @@ class Blob:
                 hasher.update(buffer)
             self._ref = Ref(hasher.digest(), self.size)
         return self._ref
+
+    def ref_without_hashing(self) -> Ref:
+        """Returns its `ref` if it has one yet, and otherwise a random one."""
+        return self._ref or Ref(_RANDOM + secrets.token_bytes(32 - len(_RANDOM)), self.size)
+
+    def unhashed(self) -> "Blob":
+        """Gives it a random name, which saves a pass over its bytes at both ends. No cache can then
+        know it from an equal blob."""
+        self._ref = self.ref_without_hashing()
+        return self
 
     def pieces(self, index: int) -> list[memoryview]:
         """Returns the parts of the buffers that make up one chunk."""
@@ -122,10 +140,12 @@ class Reassembly:
         """Takes a chunk, if it is the next one and fits."""
         if index * CHUNK_BYTES == self._filled <= self.ref.size - len(chunk):
             self.data[self._filled : self._filled + len(chunk)] = chunk
-            self._hasher.update(chunk)
+            if self.ref.is_hash:
+                self._hasher.update(chunk)
             self._filled, self.touched = self._filled + len(chunk), time.monotonic()
 
     @property
     def is_whole(self) -> bool:
         """Whether all chunks have come, and match the digest."""
-        return (self._hasher.digest(), self._filled) == self.ref
+        is_intact = not self.ref.is_hash or self._hasher.digest() == self.ref.digest
+        return self._filled == self.ref.size and is_intact

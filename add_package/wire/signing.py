@@ -2,7 +2,8 @@
 
 A record is the MessagePack array `[1, subject, signature, body]`. The subject (a job's or a
 worker's id) has a fixed place and length, so that Redis scripts can read it without parsing.
-Bodies name their payloads by hash, so the signature covers those too.
+Bodies name their payloads by hash, so the signature covers those too. A payload with a random name
+is signed chunk by chunk instead.
 """
 
 import hmac
@@ -10,6 +11,7 @@ import secrets
 from typing import Any, Literal
 
 from add_package.errors import Malformed
+from add_package.wire.blob import Blob, Ref
 from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import pack, unpack
 
@@ -36,6 +38,30 @@ def unseal(key: bytes, context: str, record: bytes, kind: Any = Any) -> tuple[st
     if not hmac.compare_digest(signature, _signature(key, context, subject, data)):
         raise Malformed("the signature was not made with this cluster's key")
     return subject, unpack(data, kind)
+
+
+def sign_chunk(key: bytes, blob: Blob, index: int, prefix: bytes = b"") -> bytes:
+    """Returns a chunk in the form that it has in Redis."""
+    pieces = blob.pieces(index)
+    tag = b"" if blob.ref.is_hash else _chunk_signature(key, blob.ref, index, pieces)
+    return b"".join([prefix, *pieces, tag])
+
+
+def check_chunk(key: bytes, ref: Ref, index: int, data: bytes | memoryview) -> memoryview:
+    """Undoes `sign_chunk`. A forged chunk comes back empty, and so leaves its blob incomplete."""
+    if ref.is_hash:
+        return memoryview(data)
+    chunk, tag = memoryview(data)[:-32], data[-32:]
+    return (
+        chunk if hmac.compare_digest(tag, _chunk_signature(key, ref, index, [chunk])) else chunk[:0]
+    )
+
+
+def _chunk_signature(key: bytes, ref: Ref, index: int, pieces: list[memoryview]) -> bytes:
+    signer = hmac.new(key, pack(["chunk", ref, index]), "sha256")
+    for piece in pieces:
+        signer.update(piece)
+    return signer.digest()
 
 
 def _signature(key: bytes, context: str, subject: str, data: bytes) -> bytes:

@@ -17,7 +17,7 @@ import torch
 from msgspec.msgpack import Ext
 
 from add_package.errors import Error, Malformed
-from add_package.wire.blob import Blob
+from add_package.wire.blob import Blob, allocate
 from add_package.wire.packing import pack, unpack
 
 # These are the codes of our MessagePack extension types.
@@ -30,6 +30,8 @@ _DTYPE_NAMES = (
     "float16 bfloat16 float32 float64 complex64 complex128"
 )
 _DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_POOLED_BYTES = 256 << 10
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -57,6 +59,27 @@ def in_memory_order(flat: torch.Tensor, shape: Sequence[int], order: Sequence[in
     """Undoes `flat_bytes`, given elements of the right dtype."""
     stored = flat.view([shape[dim] for dim in order])
     return stored.permute([order.index(dim) for dim in range(len(shape))]).detach()
+
+
+def pooled_copy(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Copies a tensor on the CPU into a buffer of the pool, with its dimensions in this order."""
+    room = allocate(tensor.nbytes)
+    source = tensor.detach().resolve_conj().resolve_neg().permute(*order)
+    # NumPy transposes twice as fast, and starts no threads that would spin on the workers' cores.
+    elements = numpy.from_dlpack(source.view(_INTEGERS[tensor.itemsize]))
+    numpy.copyto(numpy.frombuffer(room, elements.dtype).reshape(elements.shape), elements)
+    return in_memory_order(torch.frombuffer(room, dtype=tensor.dtype), tensor.shape, order)
+
+
+def is_worth_pooling(tensor: torch.Tensor) -> bool:
+    """Says whether `pooled_copy` takes the tensor, and is quicker for it than PyTorch."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+    return (
+        is_plain
+        and can_travel(tensor)
+        and tensor.nbytes >= _POOLED_BYTES
+        and tensor.itemsize in _INTEGERS
+    )
 
 
 def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

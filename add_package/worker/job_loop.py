@@ -3,47 +3,41 @@
 fetching thread   claim -> Handler.prepare
 main thread                                -> Handler.compute
 sending thread                                                -> Handler.encode -> commit
+
+A fourth thread prepares or sends those jobs whose large transfers must not hold up the others.
 """
 
 import contextlib
 import logging
-import math
 import operator
 import os
+import queue
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-from msgspec import Raw
+from typing import Any, NamedTuple, NoReturn
 
 from add_package.broker.connection import CommandRefused
-from add_package.broker.messages import Done, Failed, InFile, InParts, Job, Outcome, Returned, Times
-from add_package.broker.worker_queue import Claim, ClaimLost, Refused, WorkerQueue
-from add_package.data.folders.messages import FilesUnavailable
+from add_package.broker.messages import Failed, Job, Outcome, Returned
+from add_package.broker.worker_queue import Claim, ClaimLost, WorkerQueue
 from add_package.errors import RedisUnavailable
 from add_package.storage.host_cache import HostCache
-from add_package.wire.blob import Blob, Ref
-from add_package.wire.packing import pack, unpack
-from add_package.wire.pickling import Pickled
+from add_package.wire.packing import unpack
+from add_package.worker.claim_inputs import ClaimInputs
 from add_package.worker.devices import Device
-from add_package.worker.handler import Handler, JobInputs, Output
+from add_package.worker.handler import Handler
 from add_package.worker.memory_share import CHECK_SECONDS, MemoryShare
 from add_package.worker.prefetch import PrefetchPolicy
+from add_package.worker.result_sender import Computed, ResultSender, failure, until_redis_answers
 from add_package.worker.status_page import StatusPage
 
 log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 # A sweep costs a round trip for each master. This is often enough to free memory between calls.
 _SWEEP_SECONDS = 0.5
-# A Redis that restarts is back sooner than this, and is not worth a line in the log.
-_QUIET_SECONDS = 10.0
-# A task's result up to this size is copied, which then takes a few milliseconds at most.
-_COPIED_BYTES = 4 << 20
 
 
 class _Fetched(NamedTuple):
@@ -58,59 +52,29 @@ class _Fetched(NamedTuple):
     trip: float
 
 
-class _Computed(NamedTuple):
-    handler: Handler[Any, Any]
-    output: Output
-    # The first four of its `Times`, and its `claiming`.
-    times: tuple[float, float, float, float]
-    claiming: float | None
-
-
-class _ClaimInputs(JobInputs):
-    """Fetches the blobs of a claimed job, through Redis and the host's cache."""
-
-    def __init__(self, claim: Claim, queue: WorkerQueue, host_cache: HostCache) -> None:
-        self.master, self._claim = claim.master, claim
-        self._queue, self._host_cache = queue, host_cache
-        self.is_beside_master = claim.record.host_cache == str(host_cache.folder)
-
-    def fetch(self, refs: Iterable[Ref]) -> dict[Ref, memoryview]:
-        return self._queue.fetch(self._claim, refs)
-
-    def fetch_shared(self, refs: Iterable[Ref], *, mapped: bool = False) -> dict[Ref, memoryview]:
-        return self._host_cache.fetch(self.master, self.fetch, refs, mapped=mapped)
-
-    def ask(self, question: bytes) -> bytes:
-        try:
-            return self._queue.ask(self._claim, question)
-        except Refused as error:
-            raise FilesUnavailable(str(error)) from None
-
-
 class JobLoop:
     """Runs the jobs of one worker, each by the handler for its kind."""
 
     def __init__(
         self,
-        inward: WorkerQueue,
-        outward: WorkerQueue,
+        new_queue: Callable[[], WorkerQueue],
         handlers: Sequence[Handler[Any, Any]],
         device: Device,
         memory: MemoryShare,
         host_cache: HostCache,
         status_page: StatusPage,
     ) -> None:
-        """`inward` is the fetching thread's queue, and `outward` the sending thread's."""
-        self._inward, self._outward, self._handlers = inward, outward, handlers
+        """`new_queue` makes the queue of one thread."""
+        self._inward, self._handlers = new_queue(), handlers
+        self._sender, self._aside_sender = (ResultSender(new_queue(), host_cache) for _ in range(2))
+        self._aside: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._device, self._host_cache, self._status_page = device, host_cache, status_page
         self._memory = memory
         self._handler_of = {kind: handler for handler in handlers for kind in handler.job_types}
         self._any_job = reduce(operator.or_, self._handler_of)
         self._prefetch = PrefetchPolicy()
-        self._next_sweep = self._send_seconds = 0.0
+        self._next_sweep = 0.0
         self._waits_for_work = False
-        # The start and end of the latest commit, until a result has reported them.
-        self._last_commit: tuple[float, float] | None = None
 
         lock = threading.Lock()
         self._may_fetch, self._may_compute, self._may_send = (
@@ -122,17 +86,17 @@ class JobLoop:
         self._running: Claim | None = None
         self._started = 0.0
         # Outcomes stay here until they are committed.
-        self._outgoing: list[tuple[Claim, _Computed | Outcome]] = []
+        self._outgoing: list[tuple[Claim, Computed | Outcome]] = []
         try:
-            inward.connection.check_commands()
+            self._inward.connection.check_commands()
         except CommandRefused:
             raise  # The worker does not start, and its supervisor tells the masters why.
         except RedisUnavailable as error:
             log.debug("%s", error)  # The loop waits for it.
 
     def run(self) -> NoReturn:
-        """Runs jobs until the process ends, which it does if one of the three threads fails."""
-        for work in (self._fetch_some, self._send_some):
+        """Runs jobs until the process ends, which it does if one of its threads fails."""
+        for work in (self._fetch_some, self._send_some, self._transfer_aside):
             threading.Thread(target=_repeat_or_exit, args=[work], daemon=True).start()
         _repeat_or_exit(self._compute_one)
 
@@ -143,15 +107,15 @@ class JobLoop:
     def _fetch_some(self) -> None:
         """Claims a batch of jobs once there is room for it, and prepares each."""
         self._wait_for_room()
-        _until_redis_answers(self._sweep)
+        until_redis_answers(self._sweep)
         # This is set before looking, so that a job that ends in between wakes this thread.
         self._waits_for_work = not (idle := self._is_idle)
         started, request = time.perf_counter(), self._prefetch.request(idle=idle)
-        claims, more = _until_redis_answers(partial(self._inward.claim, request))
+        claims, more = until_redis_answers(partial(self._inward.claim, request))
         if not claims:
             self._low_water = 0
             if not self._ready:
-                _until_redis_answers(self._inward.wait_for_work)
+                until_redis_answers(self._inward.wait_for_work)
             return
         self._waits_for_work = False
         # After the last of some quick tasks, asking again would only delay their results.
@@ -159,28 +123,40 @@ class JobLoop:
         trip = (time.perf_counter() - started) / len(claims)
         claiming: float | None = started
         for claim in claims:
-            if self._prepare(claim, claiming, trip):
+            self._inward.follow(claim, self._take_follow_up)
+            self._status_page.set_claim("fetching", claim)
+            if self._prepare(claim, self._inward, claiming, trip):
                 claiming = None
+        self._status_page.set_claim("fetching", None)
 
-    def _prepare(self, claim: Claim, claiming: float | None, trip: float) -> bool:
-        """Makes a job ready, or else ends its claim and returns False."""
+    def _take_follow_up(self, claim: Claim) -> None:
+        """Prepares a follow-up. Behind a task it goes back, so that an idle worker may steal it."""
+        with self._may_send:
+            held = [self._running, *(fetched.claim for fetched in self._ready)]
+            if any(other and other.is_task for other in held):
+                self._send(claim, Returned())
+                return
+        self._prepare(claim, self._inward, None, 0)  # It never uses that queue's connection.
+
+    def _prepare(
+        self, claim: Claim, source: WorkerQueue, claiming: float | None, trip: float
+    ) -> bool:
+        """Makes a job ready and returns True, unless it sets it aside or ends its claim."""
         started = time.perf_counter()
-        self._status_page.set_claim("fetching", claim)
         try:
             job = unpack(claim.record.job, self._any_job)
-            inputs = _ClaimInputs(claim, self._inward, self._host_cache)
+            if job.fetches_aside and source is self._inward:
+                self._aside.put(partial(self._prepare, claim, self._aside_sender.queue, None, trip))
+                return False
+            inputs = ClaimInputs(claim, source, self._host_cache)
             self._device.limit_memory()  # A master makes room just before it sends a job.
             prepared = self._handler_of[type(job)].prepare(job, inputs)
         except Exception as error:
             is_lost = isinstance(error, ClaimLost | RedisUnavailable)
-            outcome = (
-                Returned() if is_lost and not isinstance(error, CommandRefused) else _failure()
-            )
+            outcome = Returned() if is_lost and not isinstance(error, CommandRefused) else failure()
             with self._may_send:
                 self._send(claim, outcome)
             return False
-        finally:
-            self._status_page.set_claim("fetching", None)
         fetched = _Fetched(claim, job, prepared, started, time.perf_counter(), claiming, trip)
         with self._may_compute:
             self._ready.append(fetched)
@@ -225,8 +201,8 @@ class JobLoop:
         return len(self._outgoing) <= 2 * self._prefetch.batch_size(self._ready[0].claim)
 
     def _wait_for_job(self) -> None:
-        """On a GPU, waits until a job may start, and meanwhile looks after the memory."""
-        while self._device.is_gpu:
+        """Waits until a job may start, and meanwhile looks after the memory."""
+        while True:
             with self._may_compute:
                 has_job = self._may_compute.wait_for(self._may_start, CHECK_SECONDS)
             if has_job:
@@ -245,13 +221,13 @@ class JobLoop:
                 self._may_fetch.notify()
         self._status_page.set_claim("running", claim)
         handler = self._handler_of[type(job)]
-        outcome: _Computed | Outcome
+        outcome: Computed | Outcome
         try:
-            output = self._frozen(claim, handler.compute(job, prepared))
+            output = self._sender.frozen(claim, handler.compute(job, prepared))
             times = fetching, fetched, self._started, time.perf_counter()
-            outcome = _Computed(handler, output, times, claiming)
+            outcome = Computed(handler, output, times, claiming)
         except Exception:
-            outcome = _failure()
+            outcome = failure()
         del prepared  # The job's inputs go with it.
         if not (self._ready or isinstance(outcome, Failed)):
             with contextlib.suppress(RuntimeError):  # `_check_device` deals with a spoilt GPU.
@@ -260,28 +236,19 @@ class JobLoop:
         self._status_page.count_job()
         seconds = time.perf_counter() - self._started
         was_late = seconds > (self._prefetch.late_after(claim) or seconds)
-        self._prefetch.note(claim, seconds, trip + fetched - fetching + self._send_seconds)
+        self._prefetch.note(claim, seconds, trip + fetched - fetching + self._sender.seconds_each)
         with self._may_send:
             self._running = None
-            self._send(claim, outcome)
+            if job.sends_aside:
+                self._aside.put(partial(self._aside_sender.send, [(claim, outcome)]))
+            else:
+                self._send(claim, outcome)
             if was_late:
                 self._give_back()  # If it held the GIL, the supervisor has taken them away.
             if not self._ready:
                 self._may_fetch.notify()
         if claim.is_task or isinstance(outcome, Failed):
             self._check_device()
-
-    def _frozen(self, claim: Claim, output: Output) -> Output:
-        """Keeps the next task from changing a pickled result while that is being sent."""
-        if not isinstance(pickled := output.payload, Pickled):
-            return output
-        if file := self._save(claim, pickled):
-            return Output(output.result, file)
-        if pickled.size < _COPIED_BYTES:
-            return Output(output.result, pickled.snapshot())
-        blob = Blob(pickled.buffers)
-        assert blob.ref  # It is hashed now. If it does change, the task runs again.
-        return Output(output.result, blob)
 
     def _check_device(self) -> None:
         """Raises, once all outcomes are sent, if a failed CUDA assertion has spoilt the process."""
@@ -292,7 +259,7 @@ class JobLoop:
                 self._may_compute.wait_for(lambda: not self._outgoing)
             raise
 
-    def _send(self, claim: Claim, outcome: _Computed | Outcome) -> None:
+    def _send(self, claim: Claim, outcome: Computed | Outcome) -> None:
         self._outgoing.append((claim, outcome))
         self._may_send.notify()
 
@@ -301,51 +268,19 @@ class JobLoop:
         with self._may_send:
             self._may_send.wait_for(lambda: self._outgoing)
             batch = list(self._outgoing)
-        started = time.perf_counter()
         if self._waits_for_work and self._is_idle:
             self._waits_for_work = False
-            _until_redis_answers(self._outward.wake)  # Now idle, it may take what it left before.
-        outcomes: list[tuple[Claim, Outcome]] = []
-        for claim, waiting in batch:
-            outcome = self._upload(claim, waiting) if isinstance(waiting, _Computed) else waiting
-            outcomes.append((claim, outcome))
-            if isinstance(outcome, Done) and isinstance(outcome.payload, InParts):
-                break  # A batch has one token, and the master files parts by that.
-        committing = time.perf_counter()
-        _until_redis_answers(partial(self._outward.commit, outcomes))
-        self._last_commit = committing, time.perf_counter()
-        self._send_seconds = (self._last_commit[1] - started) / len(outcomes)
+            until_redis_answers(
+                self._sender.queue.wake
+            )  # Now idle, it may take what it left before.
+        count = self._sender.send(batch)
         with self._may_compute:
-            del self._outgoing[: len(outcomes)]
+            del self._outgoing[:count]
             self._may_compute.notify()
 
-    def _upload(self, claim: Claim, computed: _Computed) -> Outcome:
-        started, (result, payload) = time.perf_counter(), computed.output
-        try:
-            if payload is not None and not isinstance(payload, InFile):
-                blob = computed.handler.encode(payload)
-                upload = partial(self._outward.upload, claim, blob)
-                payload = self._save(claim, blob) or _until_redis_answers(upload)
-            packed = Raw(pack(result))
-        except ClaimLost:
-            return Returned()
-        except Exception:
-            return _failure()
-        last_commit, self._last_commit = self._last_commit, None
-        times = Times(*computed.times, started, time.perf_counter(), computed.claiming, last_commit)
-        return Done(packed, times, payload)
-
-    def _save(self, claim: Claim, payload: Blob | Pickled) -> InFile | None:
-        """Leaves a large result in the host's cache, if its master reads that too."""
-        if claim.record.host_cache != str(self._host_cache.folder):
-            return None
-        path = self._host_cache.save(f"{claim.job_id}{claim.token}.result", payload)
-        return InFile(str(path)) if path else None
-
-
-def _failure() -> Failed:
-    """Returns the exception in hand as text, so that its frames and their tensors are freed."""
-    return Failed(traceback.format_exc()[-20_000:])
+    def _transfer_aside(self) -> None:
+        """Does the next transfer that other jobs need not wait for."""
+        self._aside.get()()
 
 
 def _repeat_or_exit(work: Callable[[], None]) -> NoReturn:
@@ -356,19 +291,3 @@ def _repeat_or_exit(work: Callable[[], None]) -> NoReturn:
         with contextlib.suppress(Exception):
             traceback.print_exc()
     os._exit(1)
-
-
-def _until_redis_answers(action: Callable[[], _T]) -> _T:
-    """Retries with backoff, unless Redis refuses for good. The supervisor decides when to stop."""
-    pause, warn_at = 0.05, time.monotonic() + _QUIET_SECONDS
-    while True:
-        try:
-            return action()
-        except CommandRefused:
-            raise
-        except RedisUnavailable as error:
-            if time.monotonic() > warn_at:
-                log.warning("%s Trying again.", error)
-                warn_at = math.inf
-            time.sleep(pause)
-            pause = min(2 * pause, 1.0)

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable
 
+from add_package import system
 from add_package.worker.devices import Device, memory
 
 # A GPU's memory is measured this often, and a worker that has idled this long gives its cache back.
 CHECK_SECONDS = 1.0
+# The host's freed memory is given back after this many such rests, which outlast a training step's.
+_RESTS_BEFORE_RELEASE = 3
 # A smaller change is ignored, because each new figure makes the masters plan again.
 _CHANGE_RATIO = 1.25
 
@@ -20,8 +23,14 @@ class MemoryShare:
         """The share is at most `limit` bytes. `publish` tells the masters of a new one."""
         self._device, self.limit, self._publish = device, limit, publish
         self.bytes, self._next_check, self._is_measured = limit, 0.0, False
+        self._rests = 0
 
     def check(self) -> None:
+        """Precedes each job."""
+        self._rests = 0
+        self._measure()
+
+    def _measure(self) -> None:
         """Measures what other processes leave of a GPU, unless it has just done so."""
         if not self._device.is_gpu:
             return
@@ -36,5 +45,9 @@ class MemoryShare:
 
     def rest(self) -> None:
         """Lets other programs have what an idle worker has cached."""
-        memory.empty_cache(self._device.torch)
-        self.check()
+        self._rests += 1
+        if self._rests == _RESTS_BEFORE_RELEASE:
+            system.release_freed_memory()
+        if self._device.is_gpu:
+            memory.empty_cache(self._device.torch)
+        self._measure()

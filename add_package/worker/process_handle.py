@@ -109,6 +109,7 @@ class ProcessHandle:
             threads=facts.get("threads", 1),
             is_relief=self._settings["is_relief"],
             is_at_center=self._settings["is_at_center"],
+            has_data_plane=facts.get("has_data_plane", False),
             host_cache=self._settings["host_cache"] * self._settings["shares_host_cache"],
             memory=self._status_page.memory,
             memory_limit=facts.get("memory_limit", 0),

@@ -42,6 +42,7 @@ def limit(name: str, is_small: bool, prefixes: list[list[str]]) -> Iterator[Call
 
 
 def serve(name: str, is_small: bool, index: int, of: int) -> None:
+    system.keep_freed_memory()
     work = work_named(name, is_small)
     model, rows = work.model(), work.shape[2]
     call = work.call(

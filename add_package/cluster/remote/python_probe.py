@@ -17,9 +17,9 @@ NEEDS = {
     "psutil": "psutil>=6",
     "platformdirs": "platformdirs>=4",
 }
-# A host can start without these. zeroconf finds a center whose address has changed, and pynvml
-# tells on Windows how much of a GPU's memory other programs use.
-OPTIONAL = {"zeroconf": "zeroconf>=0.140"}
+# A host can start without these. zeroconf finds a center whose address has changed, cryptography
+# serves the data plane, and pynvml tells on Windows how much of a GPU's memory others use.
+OPTIONAL = {"zeroconf": "zeroconf>=0.140", "cryptography": "cryptography>=47"}
 if sys.platform == "win32":
     OPTIONAL["pynvml"] = "nvidia-ml-py"
 # This runs in each candidate, Python 2 included.

@@ -1,0 +1,150 @@
+"""A worker's end of the data plane. It gives up quietly, since Redis can carry everything."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from add_package import system
+from add_package.broker.address import Address
+from add_package.broker.data_plane.messages import (
+    Accepted,
+    Endpoint,
+    Follow,
+    FollowUp,
+    Get,
+    Hello,
+    Put,
+)
+from add_package.broker.data_plane.stream import SecureStream, hang_up
+from add_package.broker.route import Route, read_route
+from add_package.wire.blob import Blob, Ref, allocate
+
+log = logging.getLogger(__name__)
+
+# A firewall drops the attempt silently, so a job waits this long for nothing. It allows for one
+# lost packet, which TCP sends again after a second.
+_CONNECT_SECONDS = 1.5
+# A port that did not answer is left alone for a while, which doubles from the first to the second.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 15.0, 900.0
+# A transfer that makes no progress for this long is given up. By then a host's leases have ended.
+_STALL_SECONDS = 10.0
+# An unused connection is closed after this long, well before its server would hang up.
+_IDLE_SECONDS = 30.0
+# So many refs fit into one request.
+_REFS_PER_REQUEST = 4096
+
+
+class _Idle(NamedTuple):
+    stream: SecureStream
+    endpoint: Endpoint
+    route: Route | None
+    since: float
+
+
+class DataClient:
+    """Keeps a worker's connections to its masters. All of its threads may use it at once."""
+
+    def __init__(self, address: Address, worker_id: str) -> None:
+        self._address, self._id = address, worker_id
+        self._idle: list[_Idle] = []
+        # By host and port: when to try again, and how long that pause was.
+        self._silent: dict[tuple[str, int], tuple[float, float]] = {}
+        self._followed: set[Endpoint] = set()
+        self._lock = threading.Lock()
+
+    def get(self, endpoint: Endpoint, job_id: str, refs: Sequence[Ref]) -> dict[Ref, memoryview]:
+        """Returns those of a job's blobs that arrive whole."""
+        found = {}
+        with contextlib.suppress(OSError), self._connection(endpoint) as stream:
+            for start in range(0, len(refs), _REFS_PER_REQUEST):
+                stream.send(request := Get(job_id, list(refs[start : start + _REFS_PER_REQUEST])))
+                stream.read(Accepted)
+                for ref in request.refs:
+                    stream.read_into(data := allocate(ref.size))
+                    if ref.matches(data):
+                        found[ref] = data
+        return found
+
+    def put(self, endpoint: Endpoint, job_id: str, token: str, payload: Blob) -> bool:
+        """Sends a result's payload, and says whether the master has it."""
+        with contextlib.suppress(OSError), self._connection(endpoint) as stream:
+            stream.send(Put(job_id, token, payload.ref_without_hashing()), payload.buffers)
+            stream.read(Accepted)
+            return True
+        return False
+
+    def follow(self, endpoint: Endpoint, take: Callable[[FollowUp, SecureStream], None]) -> None:
+        """Has a thread pass a master's follow-ups to `take`, until none has come for a while."""
+
+        def read() -> None:
+            try:
+                with contextlib.suppress(OSError), self._connection(endpoint) as stream:
+                    stream.send(Follow())
+                    stream.socket.settimeout(_IDLE_SECONDS)
+                    while True:
+                        take(stream.read(FollowUp), stream)
+            finally:
+                self._followed.discard(endpoint)
+
+        if endpoint not in self._followed:
+            self._followed.add(endpoint)
+            threading.Thread(target=read, daemon=True).start()
+
+    def sweep(self) -> None:
+        """Closes the connections that have not been used for a while."""
+        with self._lock:
+            for idle in [i for i in self._idle if time.monotonic() - i.since > _IDLE_SECONDS]:
+                self._idle.remove(idle)
+                idle.stream.close()
+
+    @contextlib.contextmanager
+    def _connection(self, endpoint: Endpoint) -> Iterator[SecureStream]:
+        """Lends a connection. One that has failed is not used again."""
+        route = read_route(self._address.route_file)
+        self.sweep()
+        with self._lock:
+            alike = [i for i in self._idle if (i.endpoint, i.route) == (endpoint, route)]
+            if alike:
+                self._idle.remove(alike[-1])
+        host = route.host if route else self._address.host
+        stream = alike[-1].stream if alike else self._connect(host, endpoint)
+        try:
+            yield stream
+        except BaseException:
+            stream.close()
+            raise
+        with self._lock:
+            self._idle.append(_Idle(stream, endpoint, route, time.monotonic()))
+
+    def _connect(self, host: str, endpoint: Endpoint) -> SecureStream:
+        retry_at, pause = self._silent.get(place := (host, endpoint.port), (0.0, 0.0))
+        if time.monotonic() < retry_at:
+            raise TimeoutError
+        try:
+            connection = system.connect(*place, _CONNECT_SECONDS)
+        except ConnectionRefusedError:
+            raise  # That costs no wait, and the next master on this port may listen.
+        except OSError as error:
+            if not pause:
+                log.warning(
+                    "Port %d of the center does not answer (%s), so large values go through Redis, "
+                    "which is slower. %s.",
+                    endpoint.port,
+                    error,
+                    f"Allow Python in the center's firewall, or open TCP port {endpoint.port}",
+                )
+            pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            self._silent[place] = time.monotonic() + pause, pause
+            raise
+        self._silent.pop(place, None)
+        try:
+            connection.settimeout(_STALL_SECONDS)
+            stream = SecureStream(connection, self._address.key + endpoint.secret, is_server=False)
+            stream.send(Hello(self._id))
+        except BaseException:
+            hang_up(connection)
+            raise
+        return stream
