@@ -1,19 +1,24 @@
 """The center's part of three_hosts.py: it times one row's contestants, when told to."""
 
+import contextlib
 import importlib.util
 import os
 import sys
+import time
 from functools import cache, partial
 
 import torch
 
 import add_package as ap
+from add_package.api.wrapper import Distributed
 from add_package.bench.scaling import shares
 from add_package.bench.timing import median_seconds
-from add_package.bench.workloads import PIXELS, WORKS, check, difference, tuned
+from add_package.bench.workloads import PIXELS, check, difference, tuned
 from emulated_hosts import ADDRESSES
 from harness import answer_orders
 from peers import torch_peers
+from peers.limit import limit
+from works import WORKS
 
 # The samples that BatchNorm sees together.
 GROUPS = {"add_package, norm=tile": 16, "DistributedDataParallel": 32}
@@ -54,36 +59,66 @@ def contestant(who: str, name: str, cluster: ap.Cluster):
     return work.call(model, forward), None
 
 
-def contest(name: str, names: list[str], rounds: int, warm_ups: int) -> list[dict]:
+def wait_for_weights(fast: Distributed) -> float:
+    """Waits until no weights travel in the background any more, and returns how long that took."""
+    started, queue = time.perf_counter(), fast._add_package._transport
+    while queue._jobs.by_id:
+        time.sleep(0.1)
+    return time.perf_counter() - started
+
+
+def contest(
+    name: str,
+    names: list[str],
+    rounds: int,
+    warm_ups: int,
+    explains: bool,
+    prefixes: list[list[str]],
+) -> list[dict]:
     work = WORKS[name]
-    rows = {who: {"who": who, "difference": 0.0} for who in names}
-    with ap.connect() as cluster:
+    rows = {who: {"who": who, "difference": 0.0, "calls": []} for who in names}
+    with ap.connect() as cluster, contextlib.ExitStack() as cleanup:
         entered = {
             who: contestant(who, name, cluster)
             for who in names
-            if importlib.util.find_spec(NEEDS.get(who, "torch"))
+            if who != "limit" and importlib.util.find_spec(NEEDS.get(who, "torch"))
         }
+        if "limit" in names:
+            entered["limit"] = (
+                cleanup.enter_context(limit("works:share", prefixes, name=name)),
+                None,
+            )
         ours = {who: fast for who, (_, fast) in entered.items() if fast}
-        for who, fast in ours.items():
+        for who, fast in ours.items() if explains else ():
             with torch.set_grad_enabled(work.is_training):
                 explanation = ap.explain(fast, work.input())
             print(explanation, file=sys.stderr)
             rows[who]["predicted_seconds"] = explanation.seconds
 
         def inspect(who: str, result: list[torch.Tensor]) -> None:
+            if who == "limit":
+                return
             gap = difference(result, reference(name, GROUPS.get(who)))
             rows[who]["difference"] = max(rows[who]["difference"], gap)
             if who != "MONAI sliding window":  # It blends, and its error is reported.
                 check(who, work, gap)
 
-        calls = {who: call for who, (call, _) in entered.items()}
-        # Plain PyTorch is warm from making the reference.
+        def timed(who: str) -> list[torch.Tensor]:
+            started, result = time.perf_counter(), entered[who][0]()
+            rows[who]["calls"].append(time.perf_counter() - started)
+            return result
+
+        calls = {who: partial(timed, who) for who in entered}
+        reference(name, None)  # That also warms up plain PyTorch.
         median_seconds({who: calls[who] for who in calls.keys() - {"plain"}}, warm_ups, inspect, 0)
+        for who, fast in ours.items():
+            rows[who]["weights_seconds"] = wait_for_weights(fast)
         seconds, _ = median_seconds(calls, rounds, inspect, 0)
     if "Ray" in entered:
         sys.modules["ray"].shutdown()
     for who, fast in ours.items():
         rows[who] |= {**shares(fast.last_run), "workers_used": len(fast.last_run.jobs_by_worker)}
+        rows[who]["sent_per_input"] = fast.last_run.bytes_sent / work.input().nbytes
     return [
         row | ({"seconds": seconds[who]} if who in seconds else {"skipped": True})
         for who, row in rows.items()

@@ -83,7 +83,8 @@ def contest(
                 fast = ap.distribute(work.model(), cleanup.enter_context(ap.connect()))
                 calls[who], facts = work.call(fast), forecast(fast, work)
             elif who == LIMIT:
-                calls[who], facts = cleanup.enter_context(limit(name, is_small, prefixes)), {}
+                hosts = limit("deep_workloads:share", prefixes, name=name, is_small=is_small)
+                calls[who], facts = cleanup.enter_context(hosts), {}
             else:
                 calls[who], facts = on_one_host(who, work)
             rows[who] |= facts

@@ -112,3 +112,11 @@ NEEDS = {"resnet": "torchvision", "deeplab": "torchvision", "vae": "diffusers"}
 
 def work_named(name: str, is_small: bool) -> ImageWork:
     return (SMALL_WORKS if is_small else WORKS)[name]
+
+
+def share(name: str, is_small: bool, index: int, of: int) -> Callable[[], object]:
+    """Returns one host's part of the limit: its rows, channels-last."""
+    work = work_named(name, is_small)
+    model, rows = work.model(), work.shape[2]
+    part = slice(rows * index // of, rows * (index + 1) // of)
+    return work.call(model, channels_last(model), part)

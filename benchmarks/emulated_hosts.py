@@ -249,7 +249,7 @@ class EmulatedHosts:
         """Changes the links' speed, or between cable and Wi-Fi. Open connections stay open."""
         bits_per_second, is_wifi = Rate.parse(rate)
         if is_wifi:
-            self._set_airtime(bits_per_second)
+            self.set_air(bits_per_second=bits_per_second)
         burst = int(min(max(bits_per_second / 8 / 50, 4 << 10), 256 << 10))
         cable = f"tbf rate {bits_per_second:.0f}bit burst {burst} latency 50ms"
         for index, name in enumerate(self.namespaces):
@@ -270,9 +270,10 @@ class EmulatedHosts:
         for name in self.namespaces:
             subprocess.run(["nsenter", f"--net=/run/netns/{name}", "sh", "-c", script], check=True)
 
-    def _set_airtime(self, bits_per_second: float) -> None:
+    def set_air(self, **settings: float) -> None:
+        """Changes the Wi-Fi cell's `delay` and `jitter`, in seconds each way, or its `loss`."""
         self._cell = self._cell or self._start_cell()
-        print(bits_per_second, file=self._cell.stdin, flush=True)
+        print(json.dumps(settings), file=self._cell.stdin, flush=True)
         if not self._cell.stdout.readline():
             raise RuntimeError("The Wi-Fi cell has ended. Its error is printed above.")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from add_package.cluster import json_lines
-from emulated_hosts import EmulatedHosts
+from emulated_hosts import EmulatedHosts, most_quota
 
 HERE = Path(__file__).resolve().parent
 # Seconds and accuracy, after each epoch.
@@ -40,12 +40,12 @@ def is_chosen(title: str, words: list[str]) -> bool:
 
 
 @contextlib.contextmanager
-def calibrated_hosts(quota: float | None) -> Iterator[tuple[EmulatedHosts, float]]:
+def calibrated_hosts(quota: float | None, count: int = 3) -> Iterator[tuple[EmulatedHosts, float]]:
     """Makes the hosts, and yields them with their quota, which it calibrates unless it is given."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the hosts are removed.
     if sys.platform != "linux" or os.geteuid() != 0:
         sys.exit("The emulated hosts need Linux and root.")
-    with EmulatedHosts(quota=quota or 0.35) as hosts:
+    with EmulatedHosts(quota=quota or min(0.35, most_quota(count)), count=count) as hosts:
         quota = quota or hosts.calibrate()[0]
         print(f"Each host has {quota:.2f} core.", flush=True)
         paths = str(HERE), hosts.env["PYTHONPATH"], os.environ.get("PYTHONPATH")

@@ -1,9 +1,9 @@
-"""add_package and its peers on three emulated hosts, over three links. Needs Linux and root.
+"""add_package and its peers on three emulated hosts, over four links. Needs Linux and root.
 
     pip install ray monai
     sudo python benchmarks/three_hosts.py [--only WORD ...]
 
-It takes about 20 minutes. Each row is saved as soon as it is done. Ray runs only during its own
+It takes about 30 minutes. Each row is saved as soon as it is done. Ray runs only during its own
 rows, because it uses some of each host's CPU quota even when idle.
 """
 
@@ -17,11 +17,12 @@ from typing import NamedTuple
 
 from add_package import system
 from add_package.bench.results import BenchResults
-from add_package.bench.workloads import WORKS
 from emulated_hosts import ADDRESSES, EmulatedHosts
 from harness import Center, calibrated_hosts, is_chosen, option_parser
+from works import WORKS
 
 OURS, TILE, DDP = "add_package", "add_package, norm=tile", "DistributedDataParallel"
+LIMIT = "limit"
 
 
 class Heat(NamedTuple):
@@ -31,6 +32,8 @@ class Heat(NamedTuple):
     rounds: int = 3
     warm_ups: int = 2
     has_slow_host: bool = False
+    # Whether `explain` comes first. Without it, the first call also measures the cluster.
+    explains: bool = True
 
     @property
     def title(self) -> str:
@@ -39,19 +42,27 @@ class Heat(NamedTuple):
 
 
 HEATS = [
-    Heat("1gbit", "denoiser", ["plain", "tuned", OURS, "MONAI sliding window"], warm_ups=1),
-    Heat("1gbit", "resnet-inference", ["plain", "tuned", OURS, "torch RPC per layer"], warm_ups=1),
-    Heat("1gbit", "resnet-training", ["plain", OURS, TILE, DDP]),
+    Heat("1gbit", "denoiser", ["plain", "tuned", OURS, "MONAI sliding window", LIMIT], warm_ups=1),
+    Heat(
+        "1gbit",
+        "resnet-inference",
+        ["plain", "tuned", OURS, "torch RPC per layer", LIMIT],
+        warm_ups=1,
+    ),
+    Heat("1gbit", "resnet-training", ["plain", OURS, TILE, DDP, LIMIT], rounds=5),
     Heat("1gbit", "resnet-training", [TILE, DDP], warm_ups=1, has_slow_host=True),
     Heat("1gbit", "wide-layers", ["plain", OURS], rounds=2, warm_ups=1),
+    Heat("wifi", "resnet-training", ["plain", OURS, LIMIT], explains=False),
+    Heat("wifi", "photographs", ["tuned", OURS, LIMIT], rounds=5),
+    Heat("10mbit", "photographs", ["tuned", OURS, LIMIT], rounds=5),
     Heat("100mbit", "denoiser", ["plain", "tuned", OURS], warm_ups=1),
     Heat("10mbit", "denoiser", ["plain", OURS], warm_ups=1),
     Heat("10mbit", "resnet-inference", ["plain", OURS], warm_ups=1),
     Heat("10mbit", "resnet-training", ["plain", OURS, TILE], rounds=2, warm_ups=1),
     Heat("10mbit", "wide-layers", ["plain", OURS], rounds=1, warm_ups=1),
     Heat("10mbit", "lenet", ["plain", OURS], rounds=201),
-    Heat("1gbit", "denoiser", [OURS, "Ray"]),
-    Heat("1gbit", "resnet-inference", [OURS, "Ray"]),
+    Heat("1gbit", "denoiser", [OURS, "Ray", LIMIT], rounds=5),
+    Heat("1gbit", "resnet-inference", [OURS, "Ray", LIMIT], rounds=5),
     Heat("100mbit", "denoiser", [OURS, "Ray"]),
 ]
 
@@ -96,7 +107,13 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
             start_ray(hosts)
             needs_ray = False
         rows = center.ask(
-            heat.title, name=heat.work, names=heat.names, rounds=heat.rounds, warm_ups=heat.warm_ups
+            heat.title,
+            name=heat.work,
+            names=heat.names,
+            rounds=heat.rounds,
+            warm_ups=heat.warm_ups,
+            explains=heat.explains,
+            prefixes=[hosts.prefix(host) for host in range(len(hosts.addresses))],
         )
         plain = next((row["seconds"] for row in rows if row["who"] == "plain"), None)
         yield [
@@ -111,8 +128,15 @@ def describe(row: dict) -> str:
         return f"  {row['who']:<26}skipped: it is not installed"
     speedup = f"{row['speedup']:6.2f}x" if "speedup" in row else " " * 7
     text = f"  {row['who']:<26}{row['seconds']:8.3f} s{speedup}  differs by {row['difference']:.0e}"
-    details = "; predicted {predicted_seconds:.3f} s; {workers_used} workers compute {compute:.0%}"
-    return text if row["is_peer"] else text + details.format(**row)
+    text += f"; calls {', '.join(f'{seconds:.2f}' for seconds in row['calls'][:8])}"
+    if row["is_peer"]:
+        return text
+    text += (
+        "\n    {workers_used} workers compute {compute:.0%}; sent {sent_per_input:.2f}x the input"
+    )
+    text += "; predicted {predicted_seconds:.3f} s" * ("predicted_seconds" in row)
+    text += "; weights took {weights_seconds:.0f} s more" * (row["weights_seconds"] > 1)
+    return text.format(**row)
 
 
 def main() -> None:
@@ -129,9 +153,12 @@ def main() -> None:
             for row in rows:
                 results.add(row)
         errors = [
-            abs(r["predicted_seconds"] / r["seconds"] - 1) for r in results.rows if not r["is_peer"]
+            abs(r["predicted_seconds"] / r["seconds"] - 1)
+            for r in results.rows
+            if "predicted_seconds" in r
         ]
-        print(f"Before the first call, explain's median error was {statistics.median(errors):.0%}.")
+        if errors:
+            print(f"Before any call, explain's median error was {statistics.median(errors):.0%}.")
 
 
 if __name__ == "__main__":

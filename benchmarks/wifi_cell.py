@@ -2,12 +2,13 @@
 
     python wifi_cell.py TAP [TAP ...]
 
-opens a tap device for each station, and carries frames between them. Each line of its input sets
-the airtime in bits per second, and is answered by an empty line. It ends when its input does.
-The kernel's `tbf` can neither share a budget between links nor delay a frame.
+opens a tap device for each station, and carries frames between them. Each line of its input is a
+JSON object with new `Medium` settings, and is answered by an empty line. It ends when its input
+does. The kernel's `tbf` can neither share a budget between links nor delay a frame.
 """
 
 import fcntl
+import json
 import os
 import random
 import select
@@ -39,6 +40,9 @@ class Medium:
 
     def __init__(self, bits_per_second: float, seed: int = 0) -> None:
         self.bits_per_second = bits_per_second
+        self.delay, self.jitter = _DELAY_SECONDS, _JITTER_SECONDS
+        # The share of frames that are lost, as behind a wall.
+        self.loss = 0.0
         self._random = random.Random(seed)
         self._free_at = self._last_arrival = 0.0
 
@@ -50,7 +54,9 @@ class Medium:
         if self._free_at - now > _QUEUE_SECONDS:
             return None
         self._free_at = max(self._free_at, now) + _CROSSINGS * 8 * size / self.bits_per_second
-        arrival = self._free_at + _DELAY_SECONDS + _JITTER_SECONDS * self._random.random()
+        if self.loss and self._random.random() < self.loss:
+            return None
+        arrival = self._free_at + self.delay + self.jitter * self._random.random()
         self._last_arrival = max(self._last_arrival, arrival)
         return self._last_arrival
 
@@ -100,14 +106,14 @@ def open_tap(name: str) -> int:
 
 
 def main(names: list[str]) -> None:
-    medium = Medium(float(sys.stdin.readline()))
+    medium = Medium(**json.loads(sys.stdin.readline()))
     cell = Cell([open_tap(name) for name in names], medium)
     while True:
         print(flush=True)
         cell.run_until_readable(sys.stdin.fileno())
         if not (line := sys.stdin.readline()):
             return
-        medium.bits_per_second = float(line)
+        vars(medium).update(json.loads(line))
 
 
 if __name__ == "__main__":

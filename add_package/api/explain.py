@@ -10,7 +10,7 @@ from add_package.api.model_state import state_restored, with_fresh_tensors
 from add_package.api.wrapper import Distributed, takes_in_place_models
 from add_package.errors import BadType
 from add_package.execution.context import Context
-from add_package.execution.evaluation import device_of, note_where, request_for
+from add_package.execution.evaluation import device_of, inputs_of, note_where, request_for
 from add_package.planning.forecast import TRY_TRAIN_EPOCH, limit_of, seconds_in
 from add_package.planning.plan import Placement, Plan, forecasts_of, total_seconds
 from add_package.recording.pending_graph import PendingGraph
@@ -63,7 +63,8 @@ class _DryRun(Context):
 
     def evaluate(self, pending: PendingGraph, held: set[int]) -> Tensors:
         request = request_for(self, pending, held)
-        self.plans.append(self.planner.choose(request, device_of(pending), measure=True))
+        device, inputs = device_of(pending), inputs_of(pending)
+        self.plans.append(self.planner.choose(request, device, inputs, measure=True))
         note_where(self, pending, self.plans[-1].placements)
         self.has_live_batch_norm |= bool(pending.updates)
 

@@ -17,6 +17,8 @@ _MAX_OPEN_JOBS = 1024
 # A family of tasks has two per worker in Redis, and as many more as were done in this time. That
 # hides the round trips of quick tasks. It is also how long they delay a task that comes later.
 _LOOKAHEAD_SECONDS = 0.25
+# On a link that answers slowly, it is this many round trips: a worker's two batches, and their way.
+_LOOKAHEAD_TRIPS = 8
 
 
 class Backlog:
@@ -30,6 +32,9 @@ class Backlog:
         # The time and the family of each task that was done within the lookahead.
         self._done: deque[tuple[float, str]] = deque()
         self._done_by_family: Counter[str] = Counter()
+        # By worker: the times of its latest claims, and when the last was reported.
+        self._trips: dict[str, tuple[deque[float], float]] = {}
+        self._lookahead = _LOOKAHEAD_SECONDS
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -73,11 +78,21 @@ class Backlog:
             self._done.append((time.monotonic(), submission.family))
             self._done_by_family[submission.family] += 1
 
+    def note_claim(self, worker: str, seconds: float) -> None:
+        """Learns from the time of a worker's claim how far away the farthest worker is."""
+        now = time.monotonic()
+        trips, _ = self._trips.get(worker, (deque[float](maxlen=4), now))
+        trips.append(seconds)
+        self._trips = {w: known for w, known in self._trips.items() if now - known[1] < 10}
+        self._trips[worker] = trips, now
+        longest = max(min(own) for own, _ in self._trips.values())
+        self._lookahead = min(max(_LOOKAHEAD_SECONDS, _LOOKAHEAD_TRIPS * longest), 2.0)
+
     def _has_room(self, submission: Submission, workers: int) -> bool:
         is_full = self.open_by_lane[submission.lane] >= _MAX_OPEN_JOBS
         if is_full or submission.lane == TILES:
             return not is_full
-        while self._done and self._done[0][0] < time.monotonic() - _LOOKAHEAD_SECONDS:
+        while self._done and self._done[0][0] < time.monotonic() - self._lookahead:
             self._done_by_family[self._done.popleft()[1]] -= 1
         limit = 2 * workers + 2 + self._done_by_family[submission.family]
         return self._open_by_family[submission.family] < limit

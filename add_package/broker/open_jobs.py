@@ -105,6 +105,8 @@ class OpenJobs:
         name, worker = submission.name, message.worker_name
         match message.event:
             case Done() as done:
+                if claiming := done.times.claiming:
+                    self.backlog.note_claim(message.worker_id, done.times.fetching - claiming)
                 try:
                     result = unpack(done.result, submission.job.result_type)
                 except Malformed as error:

@@ -10,6 +10,7 @@ from add_package import torch_compat
 from add_package.errors import Error
 from add_package.execution.exchange.band_passes import BandPasses
 from add_package.execution.feedback import TileTooLarge
+from add_package.execution.master_timer import MasterTimer
 from add_package.execution.passes import Passes
 from add_package.interrupts import guarded, interruptible
 from add_package.recording.checkpointing import hidden_from_hooks
@@ -19,11 +20,17 @@ from add_package.tiling.graph import Shape, ancestors
 from add_package.tiling.program import Program
 
 
-def run_on_master(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+def run_on_master(
+    program: Program, leaves: dict[int, Leaf], timer: MasterTimer | None = None
+) -> Tensors:
     """Computes a program whole, with PyTorch's own ops and autograd."""
     tensors = {value: _as_recorded(program, value, leaf) for value, leaf in leaves.items()}
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # Puts it back after an interrupt.
-        return interruptible(run_whole, program, tensors)
+        outputs = interruptible(run_whole, program, tensors)
+    if timer:
+        weights = (tensors[value] for value, leaf in leaves.items() if leaf.snapshot)
+        timer.note_forward(outputs.values(), weights)
+    return outputs
 
 
 def _as_recorded(program: Program, value: int, leaf: Leaf) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Evaluates a pending graph: has it planned and computed, and reports where each op ran."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -9,7 +8,7 @@ import torch
 
 from add_package.execution.context import Context
 from add_package.execution.graph_runner import GraphRunner
-from add_package.planning.plan import Placement, Plan
+from add_package.planning.plan import Placement
 from add_package.recording.checkpointing import hidden_from_hooks
 from add_package.recording.pending_graph import PendingGraph
 from add_package.tiling import cost
@@ -28,27 +27,17 @@ class Evaluation(Context):
         request, device = request_for(self, pending, held), device_of(pending)
         self.report._trace.span_since_last("record")
         with self.report._trace.span("plan"):
-            plan = self.planner.choose(request, device)
+            plan = self.planner.choose(request, device, inputs_of(pending))
         self.plans.append(plan)
         plan.calibration.calls += 1
-        started = time.perf_counter()
         with _own_autograd(any(node.grad for node in pending.graph)):
             runner = GraphRunner(self, pending, request, plan)
             known = runner.run(plan.placements, dict(pending.leaves), request.wanted, pending)
-        if plan.refused and device.type == "cpu":
-            self._calibrate_master(plan, time.perf_counter() - started)
         note_where(self, pending, plan.placements)
         with torch.no_grad():
             for value, update in pending.updates.items():
                 update_running_stats(update.stats, known[value], update.mean, update.var)
         return {value: known[value] for value in held}
-
-    def _calibrate_master(self, plan: Plan, seconds: float) -> None:
-        """Notes what a plan took on the master's CPU, over what the cost model expected."""
-        programs = (placement.segment.program for placement in plan.placements)
-        effort = sum(cost.effort(program, cost.CPU_PLAIN).forward for program in programs)
-        flops = self.planner.profiler.master_flops(torch.device("cpu"), torch.get_num_threads())
-        plan.calibration.local.append(seconds / (effort / flops))
 
 
 def request_for(context: Context, pending: PendingGraph, held: set[int]) -> Request:
@@ -63,6 +52,11 @@ def request_for(context: Context, pending: PendingGraph, held: set[int]) -> Requ
         tile=options.tile,
         norm_group=options.norm_group,
     )
+
+
+def inputs_of(pending: PendingGraph) -> list[torch.Tensor]:
+    """Returns the tensors of a graph's leaves that are no weights."""
+    return [leaf.tensor for leaf in pending.leaves.values() if not leaf.snapshot]
 
 
 def device_of(pending: PendingGraph) -> torch.device:

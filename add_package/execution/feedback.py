@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from add_package.broker.submission import Reply
 from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context
-from add_package.planning.plan import Calibration, Placement
+from add_package.planning.plan import Placement, Plan, total_seconds
 
 # A worker that dies of a tile which needs more than this share of its memory was most likely killed
 # for that memory.
 _SUSPICIOUS_SHARE = 1 / 8
+# The links are timed again once a run takes this many times what its forecast allows for the
+# computing that it did, and this much longer.
+_LATE_RATIO, _LATE_SECONDS = 1.5, 0.3
 
 
 class TileTooLarge(Error):
@@ -22,20 +25,20 @@ class TileTooLarge(Error):
 class Feedback:
     """Collects the timings of one run, over its passes."""
 
-    def __init__(
-        self, context: Context, placement: Placement, calibration: Calibration | None
-    ) -> None:
-        """`calibration` is the plan's, if this run is the one that should correct it."""
+    def __init__(self, context: Context, placement: Placement, plan: Plan | None) -> None:
+        """`plan` is given if this run is the one whose timings should correct it."""
         assert placement.forecast
         self._placement, self._forecast = placement, placement.forecast
         self._report, self._profiler = context.report, context.planner.profiler
-        self._calibration = calibration
+        self._plan = plan
         # What each worker has spent on computing, and how many typical tiles' worth it has done.
         self._took: dict[str, float] = defaultdict(float)
         self._load: dict[str, float] = defaultdict(float)
         self._seconds = 0.0
         # Whether a replay or a race has made the timings useless.
         self.is_disturbed = False
+        # Whether the timings say nothing of later calls, or have been learnt from.
+        self.is_irrelevant = False
 
     @contextlib.contextmanager
     def one_pass(self, is_last: bool) -> Iterator[None]:
@@ -82,8 +85,21 @@ class Feedback:
             for profile, seconds in self._forecast.compute_seconds.items()
             if profile.id in self._took
         }
-        if not self.is_disturbed:
+        if self.is_irrelevant:
+            return
+        self.is_irrelevant = True  # A second backward pass shows nothing new.
+        plan, placement = self._plan, self._placement
+        is_warm = not plan or plan.calibration.is_warm(placement)
+        # New shapes of tiles cost each worker another time, which would unsettle their shares.
+        if not self.is_disturbed and (is_warm or (plan and not plan.calibration.record.spread)):
             self._profiler.note(timings)
-            if self._calibration:
-                self._calibration.note(self._placement, self._seconds, timings)
-        self.is_disturbed = True  # A second backward pass shows nothing new.
+        if not plan:
+            return
+        whole = plan.overhead + total_seconds(plan.placements) * self._seconds / placement.seconds
+        plan.calibration.record.note_spread(whole, self._profiler.profiles())
+        computed = max(self._took.values(), default=0)
+        allowed = _LATE_RATIO * (placement.seconds - self._forecast.compute + computed)
+        if is_warm and self._seconds > allowed + _LATE_SECONDS:
+            self._profiler.doubt_links()
+        if not self.is_disturbed:
+            plan.calibration.note(placement, self._seconds, timings)

@@ -13,6 +13,7 @@ from add_package.execution.autograd import RemoteSegment, run_checkpointed, run_
 from add_package.execution.context import Context
 from add_package.execution.exchange.band_passes import passes_for
 from add_package.execution.feedback import TileTooLarge
+from add_package.execution.master_timer import MasterTimer
 from add_package.planning.plan import Placement, Plan
 from add_package.recording.pending_graph import Leaf, PendingGraph
 from add_package.tiling.execute import Tensors
@@ -75,18 +76,21 @@ class GraphRunner:
             # The user may change these in place before the backward pass.
             exposed = (value for value in leaves if origins[value] in self._exposed)
             leaves |= {value: Leaf(leaves[value].tensor.clone()) for value in exposed}
+        is_longest = placement is max(self._plan.placements, key=lambda other: other.seconds)
         if not placement.forecast:
+            timer = None
+            if is_longest and self._plan.refused:
+                timer = MasterTimer(self._plan, placement, self._devices[origins[-1]])
             recomputes = context.is_checkpointed and needs_inputs_later
             with context.report._trace.span("on the master"):
-                outputs = (run_checkpointed if recomputes else run_on_master)(program, leaves)
+                run = run_checkpointed if recomputes else partial(run_on_master, timer=timer)
+                outputs = run(program, leaves)
             return outputs if are_views else _in_own_memory(outputs, strides, leaves)
 
         guards = {v: self._guards.get(origin, []) for v, origin in enumerate(origins)}
         devices = {value: self._devices[origins[value]] for value in program.outputs}
-        is_longest = placement is max(self._plan.placements, key=lambda other: other.seconds)
         snapshots = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
-        calibration = self._plan.calibration if is_longest else None
-        passes = passes_for(context, placement, snapshots, calibration)
+        passes = passes_for(context, placement, snapshots, self._plan if is_longest else None)
         in_smaller_tiles = partial(self._in_smaller_tiles, placement.segment)
         with contextlib.suppress(TileTooLarge):
             return RemoteSegment(passes, leaves, guards, in_smaller_tiles).run(strides, devices)

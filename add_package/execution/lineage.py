@@ -34,6 +34,7 @@ class Lineage:
         self._history: dict[Tile, list[Blob]] = {tile: [] for tile in program.tiles}
         # How many stages have had their weights sent ahead.
         self._preloaded = 0
+        self.compression = forecast.compression
         self.shares_weights = segment.split != "channel"
         self.has_one_tile_per_worker = all(len(own) == 1 for own in forecast.tiles.values())
         # The id of the worker that holds each tile's state. A tile that keeps state, or has its
@@ -72,6 +73,7 @@ class Lineage:
             manifest=weights.manifest.ref,
             precision=blobs.precision,
             wire=blobs.wire,
+            compression=self.compression,
             run=blobs.run.digest,
             tile=tile,
             phase=phase,
@@ -103,13 +105,12 @@ class Lineage:
             stages += 1
         if sum(sizes[first:stages]) < WORTH_A_JOB_BYTES or not program.has_backward:
             return []
-        self._preloaded, blobs = stages, self._blobs
-        by_worker = {worker: self.weights[tile] for tile, worker in self.holders.items()}
-        return [
-            Submission(
-                PreloadJob(blobs.program.ref, weights.manifest.ref, blobs.precision, stages),
-                shared=blobs.shared(weights, stages),
-                pin=worker,
-            )
-            for worker, weights in by_worker.items()
-        ]
+        self._preloaded = stages
+        by_worker = {worker: tile for tile, worker in self.holders.items()}
+        return [self.preload_job(worker, tile, stages) for worker, tile in by_worker.items()]
+
+    def preload_job(self, worker: str, tile: Tile, stages: int) -> Submission:
+        """Returns a job that brings a worker the weights that a tile needs for so many stages."""
+        blobs, weights = self._blobs, self.weights[tile]
+        job = PreloadJob(blobs.program.ref, weights.manifest.ref, blobs.precision, stages)
+        return Submission(job, shared=blobs.shared(weights, stages), pin=worker)

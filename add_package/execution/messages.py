@@ -5,6 +5,7 @@ from typing import Any
 from add_package.broker.messages import DEFAULT_REPLAYS, Job, Policy, Result
 from add_package.tiling.program import Tile
 from add_package.wire.blob import Blob, Ref
+from add_package.wire.compression import Compression
 from add_package.wire.packing import pack
 
 # One phase of one tile, as a term of a sum of weight gradients.
@@ -43,6 +44,8 @@ class TileJob(Job, frozen=True):
     # PyTorch's switches on the master, and the dtype in which activations travel.
     precision: tuple[Any, ...]
     wire: str | None
+    # How far the result's values are compressed.
+    compression: Compression
     # A worker keeps the tile's state under these two.
     run: bytes
     tile: Tile

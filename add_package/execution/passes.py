@@ -21,7 +21,7 @@ from add_package.execution.lineage import Lineage
 from add_package.execution.outputs import Devices, Outputs, allocate
 from add_package.execution.stage_runner import StageRunner
 from add_package.interrupts import interruptible
-from add_package.planning.plan import Calibration, Placement
+from add_package.planning.plan import Placement, Plan
 from add_package.recording.snapshots import Snapshot
 from add_package.reporting.last_run import TileDone
 from add_package.tiling.execute import Tensors, combine, uncombine
@@ -29,6 +29,7 @@ from add_package.tiling.graph import Shape
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import slices, whole
 from add_package.wire.blob import Blob, LazyBlob
+from add_package.wire.compression import Compression
 from add_package.wire.tensors import encode, narrowed
 
 
@@ -40,12 +41,12 @@ class Passes:
         context: Context,
         placement: Placement,
         weights: dict[int, Snapshot],
-        calibration: Calibration | None = None,
+        plan: Plan | None = None,
     ) -> None:
         self.report, self.program = context.report, placement.segment.program
         self._wire, self._context = context.options.wire, context
         self._lineage = Lineage(context, placement, weights)
-        self._runner = StageRunner(context, placement, self._lineage, calibration)
+        self._runner = StageRunner(context, placement, self._lineage, plan)
         # Each tile's partial of each barrier, which backward needs again.
         self._partials: dict[int, dict[Tile, torch.Tensor]] = defaultdict(dict)
 
@@ -90,7 +91,9 @@ class Passes:
     def _first_jobs(self, inputs: Tensors) -> Iterator[Submission]:
         """Yields each tile's job for the first stage, with its part of the inputs and its halo."""
         for tile in self.program.tiles:
-            cut = partial(_cut_inputs, self.program, self._wire, inputs, tile)
+            cut = partial(
+                _cut_inputs, self.program, self._wire, self._lineage.compression, inputs, tile
+            )
             # Only the tiles of a channel split are given the same, which Redis then holds once.
             blob = cut().unhashed() if self._lineage.shares_weights else cut()
             self._lineage.record(tile, 0, blob)
@@ -146,10 +149,13 @@ class Passes:
             for value, gradient in of_outputs.items():
                 if value in owned and value not in self.program.barriers:
                     given[value] = narrowed(gradient[slices(owned[value])], self._wire)
-            self._lineage.record(tile, phase, encode(given).unhashed())
+            self._lineage.record(tile, phase, encode(given, self._lineage.compression).unhashed())
             yield reducer.tile_job(tile, phase)
 
 
-def _cut_inputs(program: Program, wire: torch.dtype | None, inputs: Tensors, tile: Tile) -> Blob:
+def _cut_inputs(
+    program: Program, wire: torch.dtype | None, level: Compression, inputs: Tensors, tile: Tile
+) -> Blob:
     held = program.layout(tile).held
-    return encode({v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held})
+    parts = {v: narrowed(x[slices(held[v])], wire) for v, x in inputs.items() if v in held}
+    return encode(parts, level)

@@ -13,7 +13,8 @@ from add_package.execution.feedback import Feedback
 from add_package.execution.lineage import Lineage
 from add_package.execution.messages import NoMemory
 from add_package.execution.scheduler import ANY_WORKER, Scheduler
-from add_package.planning.plan import Calibration, Placement
+from add_package.execution.warm_up import warm_up_of
+from add_package.planning.plan import Placement, Plan
 from add_package.reporting.progress import Progress
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
@@ -41,12 +42,12 @@ class StageRunner:
         context: Context,
         placement: Placement,
         lineage: Lineage,
-        calibration: Calibration | None,
+        plan: Plan | None,
     ) -> None:
-        """`calibration` is the plan's, if this run is the one that should correct it."""
+        """`plan` is given if this run is the one whose timings should correct it."""
         assert placement.forecast
         self._placement, self._lineage = placement, lineage
-        self._feedback = Feedback(context, placement, calibration)
+        self._feedback = Feedback(context, placement, plan)
         self._transport, self._report = context.transport, context.report
         self._profiler = context.planner.profiler
         self._program, self._forecast = placement.segment.program, placement.forecast
@@ -58,6 +59,9 @@ class StageRunner:
         is_quick = self._program.barriers and self._forecast.compute / phases < _QUICK_PHASE_SECONDS
         # How long a job that goes straight to its worker may take, or 0 if all go through Redis.
         self.follow_up_seconds = self._patience + _LONGEST_PHASE_SECONDS if is_quick else 0.0
+        self._warm_up = warm_up_of(context) if self._forecast.warms_up else None
+        self._manifest = lineage.weights[self._program.tiles[0]].manifest.ref.digest
+        self._remote = {profile.id for profile in self._forecast.tiles if profile.is_remote}
         # What a replay of each tile would cost: the seconds that it has computed so far.
         self._invested: dict[Tile, float] = defaultdict(float)
 
@@ -94,7 +98,7 @@ class StageRunner:
         self._assigned: dict[Submission, tuple[Tile, str | None]] = {}
         with self._report._trace.span(self._tile_map.title):
             for tile in self._program.tiles:
-                while (pin := scheduler.assign(self._live()) if scheduler else ANY_WORKER) is None:
+                while (pin := scheduler.assign(self._able()) if scheduler else ANY_WORKER) is None:
                     yield from self._receive()
                 submission = next(jobs)
                 submission.pin, submission.tile_map = pin or submission.pin, self._tile_map
@@ -133,7 +137,17 @@ class StageRunner:
         if not (is_free and self._transport.keeps_state):
             return None
         are_alike = self._profiler.are_alike(self._forecast.tile_seconds.values())
+        if self._warm_up:
+            for worker in self._remote - self._warm_up.warm(self._manifest):
+                preload = self._lineage.preload_job(worker, self._program.tiles[0], 1)
+                self._warm_up.send(self._manifest, preload)
+                are_alike, self._feedback.is_irrelevant = False, True
         return Scheduler(self._forecast, self._live(), are_alike)
+
+    def _able(self) -> set[str]:
+        """Returns the live workers, without those that still wait for their weights."""
+        cold = self._remote - self._warm_up.warm(self._manifest) if self._warm_up else ()
+        return self._live().difference(cold)
 
     def _live(self) -> set[str]:
         return {w.id for w in self._transport.workers if w.ready and not w.is_relief}

@@ -30,6 +30,7 @@ from add_package.tiling.program import Tile
 from add_package.tiling.regions import volume
 from add_package.tiling.sizing import CPU_STATE_BYTES
 from add_package.wire.blob import Blob, Ref
+from add_package.wire.compression import Compression
 from add_package.wire.packing import unpack
 from add_package.wire.tensors import decode, encode, narrowed
 from add_package.worker.devices import Device, is_out_of_memory
@@ -126,9 +127,11 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
                 raise
         return self._out_of_memory()  # Only here are the tensors of the traceback free.
 
-    def encode(self, payload: tuple[Device, list[Tensors]]) -> Blob:
-        device, tables = payload
-        return encode([{value: device.download(x) for value, x in t.items()} for t in tables])
+    def encode(self, payload: tuple[Device, list[Tensors], Compression]) -> Blob:
+        device, tables, level = payload
+        return encode(
+            [{value: device.download(x) for value, x in t.items()} for t in tables], level
+        )
 
     def sweep(self, live_digests: LiveDigests) -> None:
         for cache in (self.programs, self._states, self._sums):
@@ -175,7 +178,10 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
         wire = getattr(torch, job.wire) if job.wire else None
         values = {v: x if v in program.barriers else narrowed(x, wire) for v, x in values.items()}
         total = self._sums.pop((job.sum_name, job.manifest)) if job.send_sum else None
-        return _output(device, values, total, replayed=len(phases) > 1)
+        # What a network computes has no palette, and a sum is not worth the wait for zlib.
+        deflates = job.compression == Compression.DEFLATE and not total
+        level = Compression.DEFLATE if deflates else Compression.NONE
+        return _output(device, values, total, len(phases) > 1, level)
 
     def _start(self, loaded: LoadedProgram, tile: Tile, is_backward: bool) -> _TileState:
         """Begins a tile. It keeps what backward needs if that fits, and else recomputes it then."""
@@ -216,7 +222,11 @@ class TileHandler(Handler[AnyJob, _Prepared | None]):
 
 
 def _output(
-    device: Device, values: Tensors, total: _GradientSum | None, replayed: bool = False
+    device: Device,
+    values: Tensors,
+    total: _GradientSum | None,
+    replayed: bool = False,
+    level: Compression = Compression.NONE,
 ) -> Output:
     """Waits for the device, and returns what the sending thread will download from it."""
     total = total or _GradientSum()
@@ -224,4 +234,4 @@ def _output(
         {v: device.prepare_download(x) for v, x in t.items()} for t in (values, total.gradients)
     ]
     device.synchronize()
-    return Output(TileResult(list(total.terms), replayed), (device, tables))
+    return Output(TileResult(list(total.terms), replayed), (device, tables, level))

@@ -111,6 +111,7 @@ def forecast(
         footprint=size,
         loads={(band,): 1 for band in range(len(workers))},
         traffic=traffic._replace(borders=border_bytes * passes),
+        compression=conditions.compression,
     )
 
 

@@ -15,13 +15,16 @@ from add_package.planning.profiler import WorkerProfile
 from add_package.tiling import cost
 from add_package.tiling.graph import Node
 from add_package.tiling.program import Program, Tile
+from add_package.wire.compression import Compression
 
 # A job costs the master this share of the latency of one that does nothing. Only the first few jobs
 # of each worker count, because the master prepares the later ones while the workers compute.
 _JOB_SHARE, _EXPOSED_JOBS = 0.4, 4
 # A trained weight crosses the link twice in a call: itself, and then its gradient. In a run with
-# several stages, computing hides up to this share of that time.
-TRAINED_TRANSFERS, HIDDEN_SHARE = 2, 0.4
+# several stages, computing hides up to this share of that time, and that share of its own.
+TRAINED_TRANSFERS, HIDDEN_SHARE, _HIDING_SHARE = 2, 0.6, 0.4
+# Weights that take longer than this go in the background, where they can.
+_WARM_UP_SECONDS = 1.0
 # The share of a worker's memory that is taken to be free for the tiles that it keeps.
 _KEPT_SHARE = 0.5
 # A tile that was not kept replays its forward pass, which is about a third of its work, at each
@@ -50,6 +53,11 @@ class Conditions(NamedTuple):
     wire: torch.dtype | None
     # Weights that do not change travel once. This call is charged this share of that.
     weights_share: float
+    # Whether the center's workers are fast enough to carry the calls while the others get those.
+    may_warm_up: bool = False
+    # How the run's tensors are compressed, and the share of its inputs' bytes that this leaves.
+    compression: Compression = Compression.NONE
+    input_share: float = 1.0
 
 
 class Traffic(NamedTuple):
@@ -113,6 +121,9 @@ class Forecast(NamedTuple):
     traffic: Traffic
     # The seconds that earlier calls took beyond their forecast.
     excess: float = 0.0
+    compression: Compression = Compression.NONE
+    # Whether remote workers get the weights in the background, and no tiles until then.
+    warms_up: bool = False
 
     @property
     def seconds(self) -> float:
@@ -145,9 +156,13 @@ def forecast(
     # The typical tile on each worker, which computes one tile while it transfers others.
     compute = {p: efforts[p.machine] * factor / p.flops for p in profiles}
     one = Traffic.of(program, size.inputs, size.outputs, conditions.wire)
-    # Links are duplex.
-    moved = one.through_master if program.has_backward else max(one.inputs, one.outputs)
-    transfer = {p: moved / p.bytes_per_second for p in profiles}
+    saved = one.inputs * (1 - conditions.input_share)
+    # On a cable, one tile's input and another's output travel at once.
+    in_turn, at_once = one.through_master - saved, max(one.inputs - saved, one.outputs)
+    transfer = {
+        p: (in_turn if program.has_backward or p.is_half_duplex else at_once) / p.bytes_per_second
+        for p in profiles
+    }
     # The remote workers share the center's link, and so slow each other once it is full.
     usage = sum(transfer[p] / max(compute[p], transfer[p], 1e-9) for p in profiles if p.is_remote)
     slowdown = {p: max(usage, 1) if p.is_remote else 1 for p in profiles}
@@ -160,13 +175,16 @@ def forecast(
     busy = {p: sum(map(loads.__getitem__, own)) for p, own in tiles.items()}
     computing = max(load * compute[p] for p, load in busy.items())
     # The first tiles' inputs and the last ones' outputs overlap nothing.
-    exposed = sum(transfer[p] for p in tiles)
+    exposed = sum(transfer[p] for p in tiles) / (1 if program.has_backward else 2)
     activations = max(load * each[p] for p, load in busy.items()) - computing + exposed
 
-    frozen = (size.weights - size.trained) * conditions.weights_share
+    remote = [profile for profile in tiles if profile.is_remote]
+    is_slow = weight_seconds(size.weights, remote) > _WARM_UP_SECONDS
+    warms_up = conditions.may_warm_up and is_slow and len(program.schedule) == 1
+    frozen = (size.weights - size.trained) * conditions.weights_share * (not warms_up)
     weights = weight_seconds(size.trained * TRAINED_TRANSFERS + frozen, tiles)
     if len(program.stages) > 1 and program.has_backward:
-        weights -= min(weights, computing) * HIDDEN_SHARE
+        weights -= min(weights * HIDDEN_SHARE, computing * _HIDING_SHARE)
     phases, jobs = len(program.schedule), min(len(loads), _EXPOSED_JOBS * len(tiles))
     round_trips = phases * max(p.latency for p in tiles) * (1 + _JOB_SHARE * jobs)
     # Without a backward pass, a tile's state between stages is about half of its peak.
@@ -176,7 +194,10 @@ def forecast(
     seconds = computing, activations, weights, round_trips, replays
     count, used = sum(loads.values()), {p: each[p] for p in tiles}
     traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire)
-    return Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
+    level = conditions.compression if remote else Compression.NONE
+    return Forecast(
+        *seconds, tiles, used, compute, factor, size, loads, traffic, 0, level, warms_up
+    )
 
 
 def _assign(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from add_package.planning.forecast import Forecast
 from add_package.planning.profiler import WorkerProfile
+from add_package.planning.track_record import Objection, TrackRecord
 from add_package.tiling.partition import Segment
 from add_package.tiling.program import Program
 
@@ -28,8 +29,8 @@ _EXPECTED_CALLS = 8
 # doubled: 2 to this power is 1.15, the drift that the planner allows.
 _CALLS_EXPONENT = 0.2
 # A local plan is final at once if the workers would take this many times as long. A closer one is
-# final after more than this many calls, which time the master.
-_CLEAR_LOSS, _SETTLING_CALLS = 2, 2
+# final once the master has been timed this often.
+_CLEAR_LOSS, _SETTLING_CALLS = 1.5, 2
 
 
 class Placement(NamedTuple):
@@ -60,6 +61,7 @@ class Calibration:
         # Segments that are cut in the same way, for as many workers, are taken to miss alike.
         self._excess = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_TIMINGS))
         self._warm: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.record = TrackRecord()
 
     @property
     def compute_factor(self) -> float:
@@ -67,7 +69,9 @@ class Calibration:
 
     @property
     def local_factor(self) -> float:
-        return median_low(self.local or [self.compute_factor**_COMMON_ERROR])
+        # The master's first timing is of a first call, and so can only lower the guess.
+        guess = [self.compute_factor**_COMMON_ERROR] if len(self.local) < _SETTLING_CALLS else []
+        return median_low([*self.local, *guess])
 
     @property
     def expected_calls(self) -> int:
@@ -86,6 +90,14 @@ class Calibration:
         least = max(min(map(median_low, self._excess.values()), default=0), 0)
         excess = median_low(self._excess.get(_kind(segment, forecast), [least]))
         return forecast._replace(excess=excess * forecast.seconds)
+
+    def is_warm(self, placement: Placement) -> bool:
+        """Says whether the workers have computed this segment before, cut in just this way."""
+        return placement.segment.program in self._warm
+
+    def forget_links(self) -> None:
+        """Forgets what the segments took beyond their forecasts, on links that have changed."""
+        self._excess.clear()
 
     def note(
         self,
@@ -130,6 +142,9 @@ class Plan:
     # The same graph on the master alone; and the best way with workers, if that was turned down.
     local_seconds: float
     refused: Sequence[Placement] = ()
+    # Whether it could have stayed local, and why it does so against the forecast.
+    may_stay: bool = False
+    objection: Objection | None = None
     made_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -141,11 +156,17 @@ class Plan:
         spread = self.overhead + total_seconds(self.placements)
         return self.local_seconds if self.is_local else spread
 
+    def current_objection(self, profiles: Sequence[WorkerProfile]) -> Objection | None:
+        """Returns what the timings so far have against spreading this graph."""
+        unproven, record = self.local_seconds / self.basis[1], self.calibration.record
+        return record.objection(unproven * self.calibration.local_factor, unproven, profiles)
+
     @property
     def is_settled(self) -> bool:
         """Says whether the call stays local, and timing it again would not change that."""
         is_close = self.refused and total_seconds(self.refused) <= _CLEAR_LOSS * self.local_seconds
-        return self.is_local and (not is_close or self.calibration.calls > _SETTLING_CALLS)
+        is_timed = len(self.calibration.local) >= _SETTLING_CALLS
+        return self.is_local and (is_timed or not is_close) and self.objection != Objection.UNSURE
 
 
 def total_seconds(placements: Sequence[Placement]) -> float:

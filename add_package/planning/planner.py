@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -20,6 +20,7 @@ from add_package.planning.similar import (
     plan_without_search,
     structure,
 )
+from add_package.planning.track_record import have_other_links
 from add_package.tiling.partition import Request, partition
 
 # A plan is made again at this age, so that changes below `_DRIFT` count in the end. A search each
@@ -42,15 +43,23 @@ class Planner:
         self._choices = deque[tuple[Hashable, Choice]](maxlen=_MOST_PLANS)
         self._lock = threading.Lock()
 
-    def choose(self, request: Request, device: torch.device, *, measure: bool = False) -> Plan:
+    def choose(
+        self,
+        request: Request,
+        device: torch.device,
+        inputs: Sequence[torch.Tensor] = (),
+        *,
+        measure: bool = False,
+    ) -> Plan:
         """Returns the cached plan for a request, or searches for one.
 
         `measure` asks for a forecast in true seconds, even where the choice does not depend on it.
+        `inputs` are the graph's.
         """
         with self._lock:
             plan = self._plans.get(request)
             if measure or not plan or self._is_stale(plan):
-                plan = interruptible(self._search, request, device, plan, measure)
+                plan = interruptible(self._search, request, device, plan, measure, inputs)
             self._plans[request] = plan
             self._plans.move_to_end(request)
             if len(self._plans) > _MOST_PLANS:
@@ -60,7 +69,12 @@ class Planner:
             return plan
 
     def _search(
-        self, request: Request, device: torch.device, last: Plan | None, measure: bool
+        self,
+        request: Request,
+        device: torch.device,
+        last: Plan | None,
+        measure: bool,
+        inputs: Sequence[torch.Tensor],
     ) -> Plan:
         """Searches for a plan. A graph that is new or deep follows the choice for a similar one."""
         key, choice = structure(request), None
@@ -71,7 +85,9 @@ class Planner:
             is_new = not (choice or last)
             if is_new and (unsearched := plan_without_search(request, self.profiler, device)):
                 return unsearched
-        search = ShortSearch(request, self.profiler, device, self._wire, last, measure, choice)
+        search = ShortSearch(
+            request, self.profiler, device, self._wire, last, measure, inputs, choice
+        )
         plan = search.run()
         if contenders := search.contenders:
             conditions = replace(plan, placements=[], refused=())
@@ -81,6 +97,11 @@ class Planner:
     def _is_stale(self, plan: Plan) -> bool:
         before, now = plan.profiles, self.profiler.profiles()
         if isinstance(plan, UnsearchedPlan) or identities(before) != identities(now):
+            return True
+        if have_other_links(before, now) or (self.profiler.doubts_links and plan.may_stay):
+            return True
+        is_contested = plan.may_stay and (plan.objection or not plan.is_local)
+        if is_contested and plan.current_objection(now) != plan.objection:
             return True
         pairs = [(a.flops, b.flops) for a, b in zip(before, now, strict=True)]
         pairs += zip(plan.basis, plan.calibration.basis, strict=True)

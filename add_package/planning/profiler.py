@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from add_package.interrupts import shielded
 from add_package.tiling import cost
 from add_package.worker.devices import Device
 from add_package.worker.devices.memory import empty_cache, free_memory, usage
-from add_package.worker.probe import measure_link, probe
+from add_package.worker.probe import LinkSpeed, is_shared_medium, measure_link, probe
 from add_package.worker.probe_handler import measure_speed
 
 # A worker's speed is forgotten after this long without work, in which a laptop may have cooled
@@ -34,13 +35,16 @@ _LOW_MEMORY_SECONDS = 300.0
 _STRAGGLER_SLOWDOWN, _STRAGGLER_SECONDS = 4, 10.0
 # A probe takes a fraction of this, so a worker that has not answered by then is busy.
 _PROBE_WAIT_SECONDS = 3.0
-# What hashing, encrypting and copying add to each byte of a probe, which does them in turn.
-_PROCESSING_SECONDS_PER_BYTE = 1e-8
+# A faster link is taken to be a cable, whose two directions do not slow each other.
+_FASTEST_WIFI = 7e7
+# The links are timed again after a call that they seem to have slowed, but no more often than this.
+_RECHECK_SECONDS = 15.0
 # Shorter timings are mostly noise.
 _MIN_TIMING_SECONDS = 0.25
-# A timing moves a speed by this share of their difference, to damp noise. Beyond that ratio's
-# logarithm (1.65 times), the difference is taken as a real change, and counts in full.
-_TIMING_WEIGHT, _REAL_CHANGE = 0.6, 0.5
+# A timing moves a speed by a share of their difference, which falls from the first of these to the
+# second, to damp noise. Beyond that ratio's logarithm (1.65 times), the difference is taken as a
+# real change, and counts in full.
+_FIRST_WEIGHT, _LEAST_WEIGHT, _REAL_CHANGE = 0.6, 0.25, 0.5
 # A core of `_CPU_FLOPS` does this much in 12 ms, of which a round trip would leave little to gain.
 _TRIVIAL_EFFORT = 5e8
 # The master's own effort for each node that it records, and each byte of weights that it compares.
@@ -70,15 +74,13 @@ class WorkerProfile(NamedTuple):
     bytes_per_second: float
     # The seconds that a job takes which does nothing.
     latency: float
+    # Whether its link carries one direction at a time, as Wi-Fi does.
+    is_half_duplex: bool = False
 
     @property
     def seconds_per_weight_byte(self) -> float:
-        """The time for a byte of weights. It is less than for a probe, because weights are
-        hashed, encrypted and sent in a pipeline, or go through a file on the master's own host."""
-        probed = 1 / self.bytes_per_second
-        return (
-            max(probed - _PROCESSING_SECONDS_PER_BYTE, probed / 2) if self.is_remote else probed / 3
-        )
+        """The time for a byte of weights, which reach the master's own host more quickly."""
+        return 1 / self.bytes_per_second / (1 if self.is_remote else 3)
 
     @property
     def machine(self) -> cost.Machine:
@@ -98,7 +100,7 @@ class Profiler:
     def __init__(self, transport: Transport) -> None:
         self._transport = weakref.ref(transport)
         self.workers_keep_state = transport.keeps_state
-        # These five are keyed by, or hold, the ids of workers.
+        # These six are keyed by, or hold, the ids of workers.
         self._flops: dict[str, float] = {}
         self._measured_at: dict[str, float] = {}
         self._slow_until: dict[str, float] = {}
@@ -106,8 +108,11 @@ class Profiler:
         self._probed: set[str] = set()
         # By worker name: the memory that it has turned out to have, and until when that counts.
         self._memory: dict[str, tuple[int, float]] = {}
-        # By host: bytes per second, and latency.
-        self._links: dict[str, tuple[float, float]] = {}
+        self._timings: Counter[str] = Counter()
+        # By host.
+        self._links: dict[str, LinkSpeed] = {}
+        self._is_medium_shared = self.doubts_links = False
+        self._links_measured_at = 0.0
         self._probing = threading.Lock()
 
     def profiles(self) -> list[WorkerProfile]:
@@ -121,6 +126,7 @@ class Profiler:
             if known not in listed or time.monotonic() - measured_at > _FRESH_SECONDS:
                 self._measured_at.pop(known, None)
                 self._flops.pop(known, None)
+                self._timings.pop(known, None)
                 self._probed.discard(known)
         allowed = self._allowed or listed
         return [
@@ -147,7 +153,8 @@ class Profiler:
         nominal = statistics.median(known or [nominal])
         memory = self._lowered_memory(worker.name) or worker.memory or NOMINAL_WORKER.memory
         is_remote = not (is_at_center and worker.is_at_center)
-        link = self._links.get(worker.host, (_BYTES_PER_SECOND, _LATENCY))
+        rate, latency, _ = self._links.get(worker.host, (_BYTES_PER_SECOND, _LATENCY, 0))
+        link = rate, latency, is_remote and self._is_medium_shared and rate < _FASTEST_WIFI
         flops = self._flops.get(worker.id, nominal)
         flops /= _STRAGGLER_SLOWDOWN if time.monotonic() < self._slow_until.get(worker.id, 0) else 1
         return WorkerProfile(
@@ -169,12 +176,19 @@ class Profiler:
             return
         usual = statistics.median(errors.values()) if errors else 0
         for profile, error in errors.items():
-            weight = 1 if abs(error - usual) > _REAL_CHANGE else _TIMING_WEIGHT
+            self._timings[profile.id] += 1
+            weight = max(_FIRST_WEIGHT / self._timings[profile.id], _LEAST_WEIGHT)
+            weight = 1 if abs(error - usual) > _REAL_CHANGE else weight
             self._set(profile.id, profile.flops * math.exp(weight * (usual - error)))
 
     def note_straggler(self, worker_id: str) -> None:
         """Counts a worker as slow for a while, because a backup has overtaken its job."""
         self._slow_until[worker_id] = time.monotonic() + _STRAGGLER_SECONDS
+
+    def doubt_links(self) -> None:
+        """Has the next `probe` time the links again, because a call has waited long for them."""
+        is_due = time.monotonic() - self._links_measured_at > _RECHECK_SECONDS
+        self.doubts_links |= is_due and bool(self._links)
 
     def limit_memory(self, name: str, size: int) -> None:
         """Lowers a worker's memory for a while, or every worker's if none has that name."""
@@ -240,9 +254,12 @@ class Profiler:
 
     def recording_seconds(self, nodes: int, weight_bytes: int) -> float:
         """Estimates the master's time for recording a graph and comparing its weights."""
+        return (nodes * _RECORDING_EFFORT + weight_bytes * _COMPARING_EFFORT) / self.core_flops()
+
+    def core_flops(self) -> float:
+        """Returns the FLOP per second of one of the master's cores."""
         threads = torch.get_num_threads()
-        one_thread = self.master_flops(torch.device("cpu"), threads) / threads
-        return (nodes * _RECORDING_EFFORT + weight_bytes * _COMPARING_EFFORT) / one_thread
+        return self.master_flops(torch.device("cpu"), threads) / threads
 
     def are_alike(self, seconds: Collection[float]) -> bool:
         """Whether workers that take these times for a tile may share one list of jobs."""
@@ -266,7 +283,11 @@ class Profiler:
         transport = self._transport()
         with self._probing:
             new = [p for p in self.profiles() if again or p.id not in self._probed]
-            if not (new and transport and transport.keeps_state):
+            if not (transport and transport.keeps_state):
+                return
+            if self.doubts_links:
+                self._measure_links({p.host: p for p in self.profiles() if p.is_remote})
+            if not new:
                 return
             # They are probed at once, as they will compute, because they may share cores.
             outcomes = probe(transport, [p.id for p in new], _PROBE_WAIT_SECONDS, computes=True)
@@ -274,12 +295,23 @@ class Profiler:
             for profile in new:
                 flops = profile.flops
                 if isinstance(reply := outcomes.get(profile.id), Reply):
-                    flops, by_host[profile.host] = reply.result.gflops * 1e9, profile.id
+                    flops, by_host[profile.host] = reply.result.gflops * 1e9, profile
                 self._set(profile.id, flops)
                 self._probed.add(profile.id)
-            for host, worker in by_host.items():
-                if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
-                    self._links[host] = link.bytes_per_second, link.latency
+            self._measure_links(by_host)
+
+    def _measure_links(self, by_host: dict[str, WorkerProfile]) -> None:
+        """Times the link to each of these workers, and tells whether slow ones share a medium."""
+        transport, slow = self._transport(), []
+        assert transport
+        for host, profile in by_host.items():
+            if link := measure_link(transport, profile.id, _PROBE_WAIT_SECONDS):
+                self._links[host] = link
+                if profile.is_remote and link.bytes_per_second < _FASTEST_WIFI:
+                    slow.append((profile.id, link))
+        if slow:
+            self._is_medium_shared = is_shared_medium(transport, *slow[0], _PROBE_WAIT_SECONDS)
+        self._links_measured_at, self.doubts_links = time.monotonic(), False
 
     def recheck_links(self) -> None:
         """Times the links again, and keeps the better figures, because noise only ever slows."""
@@ -287,8 +319,9 @@ class Profiler:
         assert transport
         for host, worker in {p.host: p.id for p in self.profiles() if self.knows_link(p)}.items():
             if link := measure_link(transport, worker, _PROBE_WAIT_SECONDS):
-                rate, latency = self._links[host]
-                self._links[host] = max(rate, link.bytes_per_second), min(latency, link.latency)
+                rate, latency, trip = self._links[host]
+                rate, latency = max(rate, link.bytes_per_second), min(latency, link.latency)
+                self._links[host] = LinkSpeed(rate, latency, min(trip, link.round_trip))
 
 
 def _name_of(device: torch.device) -> str:

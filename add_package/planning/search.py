@@ -9,14 +9,16 @@ the uncut graph, and only the forecasts decide between them.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
 
 from add_package.errors import OutOfMemory
-from add_package.planning import exchange_forecast, forecast
+from add_package.planning import exchange_forecast, forecast, link_compression
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
+from add_package.planning.track_record import have_other_links
 from add_package.reporting.last_run import readable_size
 from add_package.tiling import cost
 from add_package.tiling.axes import Split
@@ -24,11 +26,18 @@ from add_package.tiling.graph import WEIGHT
 from add_package.tiling.partition import Request, Segment, partition
 from add_package.tiling.rule import RULES
 from add_package.tiling.sizing import CPU_STATE_BYTES, CPU_TILE_BYTES, TileSizing
+from add_package.wire.compression import Compression
 
 _TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
 # Spreading must promise to take less than this share of the time, and so must a new plan. Forecasts
 # are rough, and without a margin the plan would change back and forth.
 _WORTH_SPREADING, _WORTH_CHANGING = 0.9, 0.95
+# Training on the center's own workers alone gains only by their kernels, which the forecast knows
+# too roughly, and the first call takes twice as long.
+_WORTH_TRAINING_BESIDE = 0.65
+# Other hosts get their weights in the background if the center's workers have this share of the
+# master's speed.
+_WARM_UP_SPEED = 0.5
 # Leaving the last layers on the master must promise to save this share of the local time. Less is
 # not worth forecasting every split twice.
 _WORTH_A_LOCAL_TAIL = 0.03
@@ -67,6 +76,7 @@ class Search:
     """One search for a plan. `last` is the same graph's previous plan, whose calibration it keeps.
 
     Workers and the master are timed only if the choice depends on it, or if `measure` is set.
+    `inputs` are the graph's, which show how well they compress.
     """
 
     def __init__(
@@ -77,6 +87,7 @@ class Search:
         wire: torch.dtype | None,
         last: Plan | None,
         measure: bool,
+        inputs: Sequence[torch.Tensor] = (),
     ) -> None:
         self._request, self._last, self._keeps_tiles = request, last, profiler.workers_keep_state
         self._calibration = calibration = last.calibration if last else Calibration()
@@ -102,8 +113,16 @@ class Search:
         needs = sum(graph[value].nbytes * (1 + graph[value].grad) for value in request.wanted)
         needs += sum(node.nbytes for node in graph if node.is_trained)
         self._profiles = profiler.beside_master(self._listed, device, needs)
+        if last and have_other_links(last.profiles, self._listed):
+            calibration.forget_links()
+        # An explicit split times nothing, and assumes a link on which only palettes pay.
+        is_timed = any(p.is_remote and profiler.knows_link(p) for p in self._listed)
+        level = Compression(any(p.is_remote for p in self._listed))
+        if is_timed:
+            level = link_compression.level_for(self._listed, profiler.core_flops())
+        share = link_compression.share_left(inputs, level) if not self._is_trivial else 1
         self._conditions = forecast.Conditions(
-            calibration.compute_factor, wire, 1 / calibration.expected_calls
+            calibration.compute_factor, wire, 1 / calibration.expected_calls, False, level, share
         )
 
     def run(self) -> Plan:
@@ -121,8 +140,17 @@ class Search:
             raise
         forecasts, seconds = forecasts_of(best), self._overhead + total_seconds(best)
         margin = 1 if self._last and not self._last.is_local else _WORTH_SPREADING
-        if not self._weighs_staying or (forecasts and seconds < margin * local):
+        if self._trains_only_beside_master(best):
+            margin *= _WORTH_TRAINING_BESIDE
+        if not self._weighs_staying:
             return self._plan(best)
+        if forecasts and seconds < margin * local:
+            plan = self._plan(best)
+            if not (objection := plan.current_objection(self._listed)):
+                return plan
+            spread = min(self._calibration.record.spread)
+            reason = objection.value.format(spread=spread, local=local)
+            return replace(self._local_plan(reason, refused=best), objection=objection)
         if not forecasts:
             return self._local_plan(_TOO_LIGHT)
         limit = forecast.limit_of(forecasts)
@@ -137,9 +165,16 @@ class Search:
         """What the master cannot hold goes to the workers, however slow, if there are any."""
         return self._may_stay and (self._fits_here or not self._profiles)
 
+    def _trains_only_beside_master(self, placements: Sequence[Placement]) -> bool:
+        """Says whether a training step would go to one of several workers, at the center."""
+        used = {profile for expected in forecasts_of(placements) for profile in expected.tiles}
+        is_alone = len(used) == 1 < len(self._profiles) and not any(p.is_remote for p in used)
+        return is_alone and any(p.segment.program.has_backward for p in placements)
+
     def _plan(self, placements: list[Placement], refused: Sequence[Placement] = ()) -> Plan:
         conditions = self._calibration, self._calibration.basis, self._listed
-        return Plan(placements, *conditions, self._overhead, self._local_seconds, refused)
+        seconds = self._overhead, self._local_seconds
+        return Plan(placements, *conditions, *seconds, refused, self._weighs_staying)
 
     def _local_plan(self, reason: str, refused: Sequence[Placement] = ()) -> Plan:
         segments = partition(self._request._replace(local_from=0))
@@ -307,7 +342,12 @@ class Search:
     def _place(self, segment: Segment, profiles: Workers) -> Placement:
         if not segment.split:
             return self._on_master(segment, segment.reason)
-        program, conditions = segment.program, self._conditions
+        program, graph = segment.program, self._request.graph
+        beside = sum(profile.flops for profile in profiles if not profile.is_remote)
+        may_warm_up = segment.split != "channel" and beside > _WARM_UP_SPEED * self._local_flops
+        conditions = self._conditions._replace(may_warm_up=self._may_stay and may_warm_up)
+        if not all(graph[segment.origins[value]].is_leaf for value in program.inputs):
+            conditions = conditions._replace(input_share=1.0)
         if segment.exchange:
             expected = exchange_forecast.forecast(program, segment.exchange, profiles, conditions)
         else:

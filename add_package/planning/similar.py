@@ -5,10 +5,11 @@ graph, a graph that could not gain even on perfect workers is not searched until
 search that is repeated tries only the candidates that came close.
 """
 
+import copy
 import math
 import time
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from add_package.errors import OutOfMemory
 from add_package.planning.plan import Calibration, Placement, Plan, total_seconds
 from add_package.planning.profiler import Profiler
 from add_package.planning.search import Search, Workers
+from add_package.planning.track_record import TrackRecord
 from add_package.tiling import cost
 from add_package.tiling.graph import INPUT, WEIGHT, Graph, Node
 from add_package.tiling.partition import Request, partition
@@ -113,11 +115,15 @@ class ShortSearch(Search):
         wire: torch.dtype | None,
         last: Plan | None,
         measure: bool,
+        inputs: Sequence[torch.Tensor],
         choice: Choice | None,
     ) -> None:
         if choice and not last:
-            last, choice = choice.plan, choice._replace(candidates=choice.candidates[:1])
-        super().__init__(request, profiler, device, wire, last, measure)
+            calibration = copy.copy(choice.plan.calibration)
+            calibration.record = TrackRecord()  # Its seconds are those of one size.
+            last = replace(choice.plan, calibration=calibration)
+            choice = choice._replace(candidates=choice.candidates[:1])
+        super().__init__(request, profiler, device, wire, last, measure, inputs)
         self._choice = choice
         self._tried: list[tuple[list[Placement], Candidate]] = []
 

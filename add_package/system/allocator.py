@@ -18,7 +18,12 @@ def compute_environment() -> dict[str, str]:
     # freed memory that the process, and any that it starts, may keep.
     wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
     wanted["MALLOC_ARENA_MAX"] = "1"  # A thread's own heap is unmapped whenever it empties.
-    wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks Linux for huge pages.
+    # Both ask Linux for huge pages. torch's way aligns each tensor to one, which splits the heap.
+    library, version = platform.libc_ver()
+    if library == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35):
+        wanted["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    else:
+        wanted["THP_MEM_ALLOC_ENABLE"] = "1"
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 

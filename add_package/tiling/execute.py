@@ -8,7 +8,7 @@ import torch
 from add_package.errors import Error
 from add_package.tiling.crops import crops
 from add_package.tiling.graph import Node
-from add_package.tiling.in_place import in_place_kernels
+from add_package.tiling.in_place import in_place_kernels, in_place_training_kernels
 from add_package.tiling.inference_kernels import Kernel, Shortcuts
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Part, Region, sizes, volume, whole
@@ -103,7 +103,9 @@ class TileRun:
     ) -> None:
         """Without `grad`, nothing is kept for a backward pass, and `shortcuts` may be taken."""
         self._shortcuts = (
-            training_kernels(program) if grad else in_place_kernels(program) | (shortcuts or {})
+            training_kernels(program) | in_place_training_kernels(program)
+            if grad
+            else in_place_kernels(program) | (shortcuts or {})
         )
         self._program, self._layout, self._grad = program, program.layout(tile), grad
         self._uses = Counter(arg for v in self._layout.reads for arg in program.graph[v].args)

@@ -1,4 +1,4 @@
-"""Lets the commonest pointwise ops overwrite an operand, when no gradient is wanted.
+"""Lets the commonest pointwise ops overwrite an operand that nothing else needs.
 
 That spares each of them a new tensor, and keeps a tile in the cache.
 """
@@ -20,6 +20,7 @@ _NAMES = ("relu", "leaky_relu", "silu", "hardswish", "add", "mul")
 _ALWAYS_NEW = ("conv", "linear", "normalize")
 
 _found: weakref.WeakKeyDictionary[Program, Shortcuts] = weakref.WeakKeyDictionary()
+_found_for_training: weakref.WeakKeyDictionary[Program, Shortcuts] = weakref.WeakKeyDictionary()
 
 
 def in_place_kernels(program: Program) -> Shortcuts:
@@ -43,6 +44,23 @@ def in_place_kernels(program: Program) -> Shortcuts:
                 new.add(value)
         _found[program] = kernels
     return _found[program]
+
+
+def in_place_training_kernels(program: Program) -> Shortcuts:
+    """Returns those of the kernels that autograd allows: it saves neither operand nor result of a
+    sum, nor a normalisation's result. A value from an earlier stage is a leaf, and stays."""
+    if program not in _found_for_training:
+        graph, stage_of = program.graph, {v: i for i, own in enumerate(program.stages) for v in own}
+
+        def is_allowed(value: int, is_swapped: bool) -> bool:
+            arg = graph[value].args[is_swapped]
+            is_unsaved = graph[arg].op == "normalize" or _name(graph[arg]) == "add"
+            is_here = stage_of[arg] == stage_of[value] and graph[arg].grad == graph[value].grad
+            return _name(graph[value]) in ("relu", "add") and is_unsaved and is_here
+
+        kernels = in_place_kernels(program).items()
+        _found_for_training[program] = {v: k for v, k in kernels if is_allowed(v, k.args[1])}  # type: ignore[attr-defined]
+    return _found_for_training[program]
 
 
 def _name(node: Node) -> str | None:

@@ -4,12 +4,14 @@
 
 In the header a tensor is `[dtype, shape, order, offset]`. Its elements travel in the order they
 have in memory, so a channels-last tensor is neither copied nor converted. Booleans, such as
-dropout's masks, take one bit each.
+dropout's masks, take one bit each. A tensor that is compressed also lists its rows, and the
+sizes of its palettes and planes (see `compression.py`).
 """
 
 import math
 import struct
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
@@ -18,10 +20,11 @@ from msgspec.msgpack import Ext
 
 from add_package.errors import Error, Malformed
 from add_package.wire.blob import Blob, allocate
+from add_package.wire.compression import LEAST_ROW, Compression, compress, expand
 from add_package.wire.packing import pack, unpack
 
 # These are the codes of our MessagePack extension types.
-_TENSOR, _DTYPE = 1, 2
+_TENSOR, _DTYPE, _COMPRESSED = 1, 2, 3
 _HEADER_SIZE = struct.Struct("<I")
 # Each tensor starts on a cache line, as PyTorch's own do.
 _ALIGNMENT = 64
@@ -31,6 +34,7 @@ _DTYPE_NAMES = (
 )
 _DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_IMAGE_CHANNELS = 16
 _POOLED_BYTES = 256 << 10
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -95,7 +99,7 @@ def narrowed(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return narrow
 
 
-def encode(value: object) -> Blob:
+def encode(value: object, level: Compression = Compression.NONE) -> Blob:
     """Encodes a value. The blob shares the memory of dense CPU tensors, which must not change."""
     buffers: list[bytes | memoryview] = []
     offset = 0
@@ -109,20 +113,49 @@ def encode(value: object) -> Blob:
         if not isinstance(item, torch.Tensor):
             raise TypeError(f"a {type(item).__name__} cannot be part of a tile job")
         fields = [_NAMES[item.dtype], list(item.shape), memory_order(item), offset]
-        elements = flat_bytes(item).cpu().numpy()
-        data = (numpy.packbits(elements) if item.dtype == torch.bool else elements).data
-        gap = bytes(-len(data) % _ALIGNMENT)
-        buffers.extend([data, gap])
-        offset += len(data) + len(gap)
-        return Ext(_TENSOR, pack(fields))
+        if level and (compressed := _compressed(item, level)):
+            fields[2], rows, parts = compressed
+            code, fields = _COMPRESSED, [*fields, rows, list(map(len, parts))]
+        else:
+            code, elements = _TENSOR, flat_bytes(item).cpu().numpy()
+            parts = [(numpy.packbits(elements) if item.dtype == torch.bool else elements).data]
+        size = sum(map(len, parts))
+        buffers.extend([*parts, gap := bytes(-size % _ALIGNMENT)])
+        offset += size + len(gap)
+        return Ext(code, pack(fields))
 
     header = pack(value, to_extension)
     head = _HEADER_SIZE.pack(len(header)) + header
     return Blob([head + bytes(-len(head) % _ALIGNMENT), *buffers])
 
 
+def _compressed(
+    tensor: torch.Tensor, level: Compression
+) -> tuple[list[int], int, list[bytes | memoryview]] | None:
+    """Returns the order of a tensor's dimensions, its rows, and their palettes and planes.
+
+    A row is one channel: of one image if that is large, and otherwise of all.
+    """
+    if tensor.dim() < 3 or tensor.dtype == torch.bool or tensor.itemsize not in _INTEGERS:
+        return None
+    order, rows = list(range(tensor.dim())), tensor.shape[0] * tensor.shape[1]
+    if math.prod(tensor.shape[2:]) < LEAST_ROW:
+        order[:2], rows = (1, 0), tensor.shape[1]
+    if not tensor.numel() or (level < Compression.DEFLATE and not _may_have_palette(tensor)):
+        return None
+    elements = flat_bytes(tensor.permute(order).contiguous()).cpu().numpy()
+    is_float = tensor.dtype in (torch.float16, torch.float32, torch.float64)
+    found = compress(elements.view(f"{'uf'[is_float]}{tensor.itemsize}").reshape(rows, -1), level)
+    return (order, rows, [found[0], *found[1]]) if found else None
+
+
+def _may_have_palette(tensor: torch.Tensor) -> bool:
+    """Says whether a tensor looks like images, and not like the many channels of activations."""
+    return tensor.is_floating_point() and tensor.shape[1] <= _MOST_IMAGE_CHANNELS
+
+
 def decode(data: memoryview) -> Any:
-    """Undoes `encode`, or raises `Malformed`. All but bool tensors are writable views of `data`."""
+    """Undoes `encode`, or raises `Malformed`. Most tensors are writable views of `data`."""
     if len(data) < _HEADER_SIZE.size:
         raise Malformed("a payload is too short to have a header")
     header_end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
@@ -134,6 +167,11 @@ def decode(data: memoryview) -> Any:
                 return _DTYPES[name]
             case 1, (str(name), list(shape), list(order), int(offset)) if name in _DTYPES:
                 return _view(data, start, _DTYPES[name], tuple(shape), tuple(order), offset)
+            case 3, (str(name), list(shape), list(order), int(offset), int(rows), list(sizes)):
+                if name in _DTYPES and _are_counts(offset, rows, *sizes) and rows and sizes:
+                    parts = pairwise(accumulate(sizes, initial=start + offset))
+                    found = [data[first:last] for first, last in parts]
+                    return _expanded(found, _DTYPES[name], tuple(shape), tuple(order), rows)
         raise Malformed("a payload holds something that is not a tensor")
 
     try:
@@ -149,6 +187,34 @@ def _with_tuples(value: Any) -> Any:
     return {k: _with_tuples(v) for k, v in value.items()} if type(value) is dict else value
 
 
+def _are_counts(*numbers: object) -> bool:
+    return all(type(number) is int and number >= 0 for number in numbers)
+
+
+def _checked_count(shape: tuple[int, ...], order: tuple[int, ...]) -> int:
+    """Returns the elements of a tensor that a header describes."""
+    is_valid = _are_counts(*shape, *order) and len(shape) <= 64
+    if not is_valid or sorted(order) != list(range(len(shape))):
+        raise Malformed("a tensor's shape or layout makes no sense")
+    return math.prod(shape)
+
+
+def _expanded(
+    parts: list[memoryview],
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    order: tuple[int, ...],
+    rows: int,
+) -> torch.Tensor:
+    """Undoes `_compressed`. The tensor comes back contiguous."""
+    count = _checked_count(shape, order)
+    if not count or count % rows or dtype == torch.bool or dtype.itemsize not in _INTEGERS:
+        raise Malformed("a compressed tensor's shape or dtype makes no sense")
+    room = allocate(count * dtype.itemsize)
+    expand(parts[0], parts[1:], numpy.frombuffer(room, f"u{dtype.itemsize}").reshape(rows, -1))
+    return in_memory_order(torch.frombuffer(room, dtype=dtype), shape, order).contiguous()
+
+
 def _view(
     data: memoryview,
     start: int,
@@ -158,12 +224,9 @@ def _view(
     offset: int,
 ) -> torch.Tensor:
     """Returns the tensor that a header describes, after checking that the payload holds it."""
-    are_valid = all(type(number) is int and number >= 0 for number in (*shape, *order, offset))
-    if not are_valid or len(shape) > 64 or sorted(order) != list(range(len(shape))):
-        raise Malformed("a tensor's shape or layout makes no sense")
-    count = math.prod(shape)
+    count = _checked_count(shape, order)
     size = -(-count // 8) if dtype == torch.bool else count * dtype.itemsize
-    if offset % _ALIGNMENT or start + offset + size > len(data):
+    if offset < 0 or offset % _ALIGNMENT or start + offset + size > len(data):
         raise Malformed("a tensor reaches beyond its payload")
     try:
         if count == 0:

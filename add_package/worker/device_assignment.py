@@ -1,5 +1,6 @@
 """Decides how many workers a host runs, and which device and how many threads each gets."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -42,6 +43,12 @@ def configured_memory() -> int:
     return system.bytes_from_environment("ADD_PACKAGE_MEMORY", "1000000 GB")
 
 
+def configured_threads() -> int | None:
+    """Returns the threads that OMP_NUM_THREADS gives each worker. Of a list, the first counts."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) or None if first.isascii() and first.isdigit() else None
+
+
 def check_devices(names: Sequence[str]) -> None:
     """Raises `BadOption` for a name that no host could have as a device."""
     for name in names:
@@ -64,7 +71,10 @@ def assign(hardware: Hardware, count: int | None, devices: Sequence[str]) -> lis
     chosen = chosen or list(hardware.gpus) or ["cpu"]
     if count is None and chosen == ["cpu"]:
         fitting = hardware.memory // _MEMORY_PER_CPU_WORKER
-        count = max(min(hardware.cores, fitting, _MAX_CPU_WORKERS), 1)
+        count = max(
+            min(hardware.cores // (configured_threads() or 1), fitting, _MAX_CPU_WORKERS), 1
+        )
     count = count or len(chosen)
     share, spare = divmod(hardware.cores, count)
-    return [Assignment(chosen[i % len(chosen)], max(share + (i < spare), 1)) for i in range(count)]
+    threads = [configured_threads() or max(share + (i < spare), 1) for i in range(count)]
+    return [Assignment(chosen[i % len(chosen)], threads[i]) for i in range(count)]

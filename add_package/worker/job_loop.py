@@ -48,8 +48,6 @@ class _Fetched(NamedTuple):
     fetching: float
     fetched: float
     claiming: float | None
-    # Its share of the claim's round trip, in seconds.
-    trip: float
 
 
 class JobLoop:
@@ -112,6 +110,7 @@ class JobLoop:
         self._waits_for_work = not (idle := self._is_idle)
         started, request = time.perf_counter(), self._prefetch.request(idle=idle)
         claims, more = until_redis_answers(partial(self._inward.claim, request))
+        self._prefetch.note_claim(time.perf_counter() - started)
         if not claims:
             self._low_water = 0
             if not self._ready:
@@ -119,13 +118,14 @@ class JobLoop:
             return
         self._waits_for_work = False
         # After the last of some quick tasks, asking again would only delay their results.
-        self._low_water = -1 if claims[0].is_task and not more else len(claims) // 2
-        trip = (time.perf_counter() - started) / len(claims)
+        is_last = claims[0].is_task and not (more or self._prefetch.is_far)
+        wanted = self._prefetch.batch_size(claims[0]) if self._prefetch.is_far else len(claims)
+        self._low_water = -1 if is_last else wanted // 2
         claiming: float | None = started
         for claim in claims:
             self._inward.follow(claim, self._take_follow_up)
             self._status_page.set_claim("fetching", claim)
-            if self._prepare(claim, self._inward, claiming, trip):
+            if self._prepare(claim, self._inward, claiming):
                 claiming = None
         self._status_page.set_claim("fetching", None)
 
@@ -136,17 +136,15 @@ class JobLoop:
             if any(other and other.is_task for other in held):
                 self._send(claim, Returned())
                 return
-        self._prepare(claim, self._inward, None, 0)  # It never uses that queue's connection.
+        self._prepare(claim, self._inward, None)  # It never uses that queue's connection.
 
-    def _prepare(
-        self, claim: Claim, source: WorkerQueue, claiming: float | None, trip: float
-    ) -> bool:
+    def _prepare(self, claim: Claim, source: WorkerQueue, claiming: float | None) -> bool:
         """Makes a job ready and returns True, unless it sets it aside or ends its claim."""
         started = time.perf_counter()
         try:
             job = unpack(claim.record.job, self._any_job)
             if job.fetches_aside and source is self._inward:
-                self._aside.put(partial(self._prepare, claim, self._aside_sender.queue, None, trip))
+                self._aside.put(partial(self._prepare, claim, self._aside_sender.queue, None))
                 return False
             inputs = ClaimInputs(claim, source, self._host_cache)
             self._device.limit_memory()  # A master makes room just before it sends a job.
@@ -157,7 +155,7 @@ class JobLoop:
             with self._may_send:
                 self._send(claim, outcome)
             return False
-        fetched = _Fetched(claim, job, prepared, started, time.perf_counter(), claiming, trip)
+        fetched = _Fetched(claim, job, prepared, started, time.perf_counter(), claiming)
         with self._may_compute:
             self._ready.append(fetched)
             self._may_compute.notify()
@@ -215,7 +213,7 @@ class JobLoop:
         self._wait_for_job()
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
-            claim, job, prepared, fetching, fetched, claiming, trip = self._ready.popleft()
+            claim, job, prepared, fetching, fetched, claiming = self._ready.popleft()
             self._running, self._started = claim, time.perf_counter()
             if len(self._ready) == self._low_water:
                 self._may_fetch.notify()
@@ -236,7 +234,7 @@ class JobLoop:
         self._status_page.count_job()
         seconds = time.perf_counter() - self._started
         was_late = seconds > (self._prefetch.late_after(claim) or seconds)
-        self._prefetch.note(claim, seconds, trip + fetched - fetching + self._sender.seconds_each)
+        self._prefetch.note(claim, seconds, fetched - fetching + self._sender.upload_seconds)
         with self._may_send:
             self._running = None
             if job.sends_aside:

@@ -6,6 +6,7 @@ their family has shown that it pays, and are given back when one of them takes u
 """
 
 import threading
+from collections import deque
 from typing import NamedTuple
 
 from add_package.broker.submission import TILE_FAMILY
@@ -13,7 +14,12 @@ from add_package.broker.worker_queue import Claim, ClaimRequest
 
 # A batch holds this much work, and this many tasks at most. Larger ones would save more round
 # trips, but would spread less evenly over the workers, and keep Redis longer in one script.
-_BATCH_SECONDS, _MAX_BATCH = 0.02, 128
+_BATCH_SECONDS, _MAX_BATCH = 0.02, 384
+# On a link that answers slowly, it holds work for this many round trips. The next batch is claimed
+# when half is left.
+_BATCH_TRIPS = 3
+# The round trip is the shortest of this many claims, so that a busy moment does not lengthen it.
+_TIMED_CLAIMS = 8
 # A task that is quicker than this is always prefetched: nobody notices a wait behind it.
 _QUICK_SECONDS = 0.05
 # A slower one is prefetched if its transfers take this share of its time. Less is not worth having.
@@ -37,6 +43,8 @@ class PrefetchPolicy:
         self._families: dict[str, _FamilyStats] = {}
         # The seconds of this worker's time by which each master is ahead of the others.
         self._leads: dict[str, float] = {}
+        self._trips = deque[float](maxlen=_TIMED_CLAIMS)
+        self.round_trip = 0.0
         self._lock = threading.Lock()
 
     def request(self, *, idle: bool) -> ClaimRequest:
@@ -45,6 +53,16 @@ class PrefetchPolicy:
             sizes = {name: s.batch_size for name, s in self._families.items() if s.batch_size}
             overserved = sorted(self._leads, key=self._leads.__getitem__)
         return ClaimRequest(idle, overserved, {TILE_FAMILY: 1, **sizes})
+
+    def note_claim(self, seconds: float) -> None:
+        """Learns from the time of a claim, whether or not it brought anything."""
+        self._trips.append(seconds)
+        self.round_trip = min(self._trips)
+
+    @property
+    def is_far(self) -> bool:
+        """Whether waiting for a claim would cost much of a batch's time."""
+        return self.round_trip > _BATCH_SECONDS / 10
 
     def batch_size(self, claim: Claim) -> int:
         """Returns how many such jobs are claimed at once, or 0 if nothing may overlap this one."""
@@ -59,7 +77,10 @@ class PrefetchPolicy:
         return _QUICK_SECONDS + (3 * stats.seconds if stats else 0)
 
     def note(self, claim: Claim, seconds: float, transfer_seconds: float) -> None:
-        """Learns from a job that has run. A batch grows by one task at a time."""
+        """Learns from a job that has run, whose own values took `transfer_seconds`.
+
+        A batch grows with each of its tasks, so that one quick task proves little.
+        """
         with self._lock:
             self._charge(claim.master, seconds)
             if not claim.is_task:
@@ -67,9 +88,12 @@ class PrefetchPolicy:
             before = self._families.pop(claim.family, _FamilyStats(seconds, 0))
             # The average jumps up at once after a slow task, and comes down gradually.
             mean = max(seconds, 0.8 * before.seconds + 0.2 * seconds)
-            fitting = int(_BATCH_SECONDS / max(mean, transfer_seconds, 1e-6))
-            pays = mean < max(_QUICK_SECONDS, transfer_seconds / _TRANSFER_SHARE)
-            size = max(min(fitting, before.batch_size + 1, _MAX_BATCH), 1) if pays else 0
+            room = max(_BATCH_SECONDS, _BATCH_TRIPS * self.round_trip)
+            fitting = int(room / max(mean, transfer_seconds, 1e-6))
+            waiting = transfer_seconds + 2 * self.round_trip
+            pays = mean < max(_QUICK_SECONDS, waiting / _TRANSFER_SHARE)
+            grown = before.batch_size + (3 if self.is_far else 1)
+            size = max(min(fitting, grown, _MAX_BATCH), 1) if pays else 0
             self._families[claim.family] = _FamilyStats(mean, size)
             if len(self._families) > _MAX_FAMILIES:
                 del self._families[next(iter(self._families))]

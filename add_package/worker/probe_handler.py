@@ -9,7 +9,7 @@ from add_package.errors import Error
 from add_package.tiling import precision
 from add_package.worker.devices import Device, parity
 from add_package.worker.handler import Handler, JobInputs, Output
-from add_package.worker.probe import ParityJob, ParityResult, ProbeJob, ProbeResult
+from add_package.worker.probe import ParityJob, ParityResult, ProbeJob, ProbeResult, padding
 
 # Long enough for a CPU quota, or a second worker on the same core, to show.
 _SECONDS = 0.2
@@ -74,4 +74,5 @@ class ProbeHandler(Handler[ProbeJob | ParityJob, None]):
             return Output(_check_parity(self._device, job))
         if job.computes:
             check_convolution(self._device)
-        return Output(ProbeResult(measure_speed(self._device) if job.computes else 0.0))
+        result = ProbeResult(measure_speed(self._device) if job.computes else 0.0)
+        return Output(result, padding(job.answer_bytes) if job.answer_bytes else None)

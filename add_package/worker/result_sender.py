@@ -44,8 +44,8 @@ class ResultSender:
 
     def __init__(self, queue: WorkerQueue, host_cache: HostCache) -> None:
         self.queue, self._host_cache = queue, host_cache
-        # What the latest results took to leave, all together and each.
-        self.seconds = self.seconds_each = 0.0
+        # What each of the latest results took before its commit.
+        self.upload_seconds = 0.0
         # The start and end of the latest commit, until a result has reported them.
         self._last_commit: tuple[float, float] | None = None
 
@@ -60,8 +60,7 @@ class ResultSender:
         committing = time.perf_counter()
         until_redis_answers(partial(self.queue.commit, outcomes))
         self._last_commit = committing, time.perf_counter()
-        self.seconds = self._last_commit[1] - started
-        self.seconds_each = self.seconds / len(outcomes)
+        self.upload_seconds = (committing - started) / len(outcomes)
         return len(outcomes)
 
     def frozen(self, claim: Claim, output: Output) -> Output:

@@ -1,4 +1,4 @@
-"""The limit of any way to share the work: each host computes its rows, and nothing is sent.
+"""The limit of any way to share the work: each host computes its share, and nothing is sent.
 
 The parts know nothing of each other, so only their time means anything. As a program, this is one
 host's process. It computes its part once for each line of its input.
@@ -6,18 +6,22 @@ host's process. It computes its part once for each line of its input.
 
 import contextlib
 import os
+import pkgutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
 from add_package import system
 from add_package.cluster import json_lines
-from deep_workloads import channels_last, work_named
 
 
 @contextlib.contextmanager
-def limit(name: str, is_small: bool, prefixes: list[list[str]]) -> Iterator[Callable[[], None]]:
-    """Yields the function to time. Each of `prefixes`, put before a command, runs it on a host."""
+def limit(share: str, prefixes: list[list[str]], **order: object) -> Iterator[Callable[[], None]]:
+    """Yields the function to time. Each of `prefixes`, put before a command, runs it on a host.
+
+    `share` names a function as "module:name". Given `order`, `index` and `of`, that returns the
+    call for one host.
+    """
     # These processes get the allocator settings that our workers have.
     env, pipe = {**os.environ, **system.compute_environment()}, subprocess.PIPE
     with contextlib.ExitStack() as cleanup:
@@ -26,7 +30,7 @@ def limit(name: str, is_small: bool, prefixes: list[list[str]]) -> Iterator[Call
             command = [*prefix, sys.executable, "-m", __name__]
             host = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe)
             hosts.append(cleanup.enter_context(host))
-            json_lines.send(host.stdin, name=name, is_small=is_small, index=index, of=len(prefixes))
+            json_lines.send(host.stdin, share=share, index=index, of=len(prefixes), **order)
 
         def wait() -> None:
             if not all(json_lines.receive(host.stdout) for host in hosts):
@@ -41,13 +45,9 @@ def limit(name: str, is_small: bool, prefixes: list[list[str]]) -> Iterator[Call
         yield compute
 
 
-def serve(name: str, is_small: bool, index: int, of: int) -> None:
+def serve(share: str, **order: object) -> None:
     system.keep_freed_memory()
-    work = work_named(name, is_small)
-    model, rows = work.model(), work.shape[2]
-    call = work.call(
-        model, channels_last(model), slice(rows * index // of, rows * (index + 1) // of)
-    )
+    call = pkgutil.resolve_name(share)(**order)
     json_lines.send(sys.stdout.buffer, is_idle=True)
     for _ in sys.stdin.buffer:
         call()

@@ -19,7 +19,7 @@ from add_package.execution.evaluation import device_of, note_where, request_for
 from add_package.execution.exchange.band_passes import passes_for
 from add_package.execution.feedback import TileTooLarge
 from add_package.execution.graph_runner import smaller_placements
-from add_package.planning.plan import Calibration, Placement
+from add_package.planning.plan import Placement, Plan
 from add_package.recording.deferred import is_pending, promise_of
 from add_package.recording.pending_graph import PendingGraph
 from add_package.recording.scope import active_recorder
@@ -116,7 +116,7 @@ class OutOfCoreContext(Context):
         with self.report._trace.span("plan"):
             plan = self.planner.choose(request, device_of(pending))
         plan.calibration.calls += 1
-        self._run_segments(pending, request, plan.placements, kept, known, plan.calibration)
+        self._run_segments(pending, request, plan.placements, kept, known, plan)
         note_where(self, pending, plan.placements)
 
     def _run_segments(
@@ -126,7 +126,7 @@ class OutOfCoreContext(Context):
         placements: Sequence[Placement],
         kept: set[int],
         known: dict[int, Any],
-        calibration: Calibration | None = None,
+        plan: Plan | None = None,
     ) -> None:
         """Runs the segments in order. `known` holds each value until its last use, or if `kept`."""
         uses = Counter(p.segment.origins[v] for p in placements for v in p.segment.program.inputs)
@@ -142,7 +142,7 @@ class OutOfCoreContext(Context):
             }
             leaves = {value: pending.leaves[origins[value]] for value in program.weights}
             weights = {value: leaf.snapshot for value, leaf in leaves.items() if leaf.snapshot}
-            corrected = calibration if placement is longest else None
+            corrected = plan if placement is longest else None
             try:
                 passes_for(self, placement, weights, corrected).forward(inputs, {}, outputs)
             except TileTooLarge:

@@ -38,7 +38,7 @@ def check_speed(
             findings.append(found("convolution", "failed", str(outcome or busy)))
             continue
         if worker is workers[0] and (link := measure_link(master, worker.id, _PROBE_SECONDS)):
-            speed = link.download_rate * 8 / 1e6
+            speed = link.bytes_per_second * 8 / 1e6
             links[host.name] = {"mbit_per_second": speed, "round_trip_ms": link.latency * 1e3}
             advice = ". A cable or a nearer router would help most." if speed < _SLOW_MBIT else ""
             text = f"{host.link}, {speed:.0f} Mbit/s{advice}"

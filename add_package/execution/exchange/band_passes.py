@@ -6,6 +6,7 @@ Only the run's inputs and outputs, or their gradients, pass through here. Each e
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from add_package.execution.exchange.band_runner import BandRunner, Feed
 from add_package.execution.outputs import Devices, Outputs, allocate
 from add_package.execution.passes import Passes
 from add_package.interrupts import interruptible
-from add_package.planning.plan import Calibration, Placement
+from add_package.planning.plan import Placement, Plan
 from add_package.recording.snapshots import Snapshot
 from add_package.reporting.last_run import TileDone
 from add_package.tiling.exchange.band import Parcel
@@ -23,10 +24,18 @@ from add_package.tiling.execute import Tensors, add_gradients
 from add_package.tiling.graph import Shape
 from add_package.tiling.regions import slices
 from add_package.wire.blob import Blob
+from add_package.wire.compression import Compression
 from add_package.wire.tensors import encode, narrowed
 
 # Small pieces travel together, in jobs of about this size.
 _FEED_BYTES = 2 << 20
+
+
+class _Form(NamedTuple):
+    """How pieces travel."""
+
+    wire: torch.dtype | None
+    compression: Compression
 
 
 class BandPasses:
@@ -37,13 +46,14 @@ class BandPasses:
         context: Context,
         placement: Placement,
         weights: dict[int, Snapshot],
-        calibration: Calibration | None = None,
+        plan: Plan | None = None,
     ) -> None:
         exchange = placement.segment.exchange
-        assert exchange
+        assert exchange and placement.forecast
+        self._form = _Form(context.options.wire, placement.forecast.compression)
         self.report, self.program = context.report, placement.segment.program
-        self._wire, self._routes = context.options.wire, routes_of(exchange)
-        self._runner = BandRunner(context, placement, weights, calibration)
+        self._routes = routes_of(exchange)
+        self._runner = BandRunner(context, placement, weights, plan)
         self._inputs = [self._routes.inputs_of(band) for band in range(exchange.bands)]
         self._outputs = [self._routes.outputs_of(band) for band in range(exchange.bands)]
 
@@ -62,7 +72,7 @@ class BandPasses:
         return interruptible(self._backward, output_gradients)
 
     def _forward(self, inputs: Tensors, outputs: Outputs) -> Tensors:
-        feeds = [list(_feeds(own, inputs, False, self._wire)) for own in self._inputs]
+        feeds = [list(_feeds(own, inputs, False, self._form)) for own in self._inputs]
         wanted = [{piece.id for piece in own} for own in self._outputs]
         with closing(self._runner.run(False, feeds, wanted)) as results:
             for worker, parcels, _ in results:
@@ -76,7 +86,7 @@ class BandPasses:
 
     def _backward(self, output_gradients: Tensors) -> Tensors:
         trained = ([piece for piece in own if piece.node.grad] for own in self._outputs)
-        feeds = [list(_feeds(own, output_gradients, True, self._wire)) for own in trained]
+        feeds = [list(_feeds(own, output_gradients, True, self._form)) for own in trained]
         wanted = [{piece.id for piece in own if piece.node.grad} for own in self._inputs]
         of_inputs, of_weights = Tensors(), Tensors()
         with closing(self._runner.run(True, feeds, wanted)) as results:
@@ -98,35 +108,33 @@ def passes_for(
     context: Context,
     placement: Placement,
     weights: dict[int, Snapshot],
-    calibration: Calibration | None = None,
+    plan: Plan | None = None,
 ) -> Passes | BandPasses:
     """Returns what computes a placed run: in bands if its tiles exchange, or else tile by tile."""
     kind = BandPasses if placement.segment.exchange else Passes
-    return kind(context, placement, weights, calibration)
+    return kind(context, placement, weights, plan)
 
 
 def _feeds(
-    pieces: Iterable[Piece], values: Tensors, are_gradients: bool, wire: torch.dtype | None
+    pieces: Iterable[Piece], values: Tensors, are_gradients: bool, form: _Form
 ) -> Iterator[Feed]:
     """Groups pieces into jobs. They are cut out only when their job is sent."""
     group, size = list[Piece](), 0
     for piece in pieces:
         if group and size + piece.nbytes_in(piece.maker.band) > _FEED_BYTES:
-            yield partial(_cut, group, values, are_gradients, wire)
+            yield partial(_cut, group, values, are_gradients, form)
             group, size = [], 0
         group.append(piece)
         size += piece.nbytes_in(piece.maker.band)
     if group:
-        yield partial(_cut, group, values, are_gradients, wire)
+        yield partial(_cut, group, values, are_gradients, form)
 
 
-def _cut(
-    pieces: list[Piece], values: Tensors, are_gradients: bool, wire: torch.dtype | None
-) -> Blob:
+def _cut(pieces: list[Piece], values: Tensors, are_gradients: bool, form: _Form) -> Blob:
     parcels = []
     for piece in pieces:
         assert piece.region is not None
         if (part := values.get(piece.id[0])) is not None:  # An output may have no gradient.
-            part = narrowed(part[slices(piece.region)], None if piece.is_statistic else wire)
+            part = narrowed(part[slices(piece.region)], None if piece.is_statistic else form.wire)
         parcels.append(Parcel(piece.id, are_gradients, part))
-    return encode(parcels)
+    return encode(parcels, form.compression)

@@ -23,7 +23,7 @@ from add_package.execution.exchange.messages import (
 from add_package.execution.feedback import Feedback
 from add_package.execution.messages import NoMemory
 from add_package.execution.run_blobs import RunBlobs
-from add_package.planning.plan import Calibration, Placement
+from add_package.planning.plan import Placement, Plan
 from add_package.recording.snapshots import Snapshot
 from add_package.reporting.progress import Progress
 from add_package.tiling.exchange.band import Parcel
@@ -85,7 +85,7 @@ class BandRunner:
         context: Context,
         placement: Placement,
         weights: dict[int, Snapshot],
-        calibration: Calibration | None,
+        plan: Plan | None,
     ) -> None:
         exchange, forecast = placement.segment.exchange, placement.forecast
         assert exchange and forecast
@@ -96,7 +96,7 @@ class BandRunner:
         if exchange not in _exchange_blobs:
             _exchange_blobs[exchange] = encode(exchange.to_data())
         self._exchange = _exchange_blobs[exchange]
-        self._feedback = Feedback(context, placement, calibration)
+        self._feedback = Feedback(context, placement, plan)
         self._units = sum(unit.stage > 0 for band in routes_of(exchange).units for unit in band)
         workers = {tiles[0][0]: profile.id for profile, tiles in forecast.tiles.items()}
         self._bands = [_Band(n, Attempt(workers[n], new_id())) for n in range(exchange.bands)]

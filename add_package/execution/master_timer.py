@@ -1,0 +1,53 @@
+"""Times a graph that stays on the master, so that the workers are judged by its real time."""
+
+import time
+from collections.abc import Iterable
+
+import torch
+
+from add_package.planning.plan import Placement, Plan
+from add_package.tiling import cost
+
+
+class MasterTimer:
+    """Times a local plan's longest segment from now on, forward and backward."""
+
+    def __init__(self, plan: Plan, placement: Placement, device: torch.device) -> None:
+        self._plan, self._placement, self._device = plan, placement, device
+        self._forward, self._started = 0.0, self._now()
+
+    def note_forward(
+        self, outputs: Iterable[torch.Tensor], weights: Iterable[torch.Tensor]
+    ) -> None:
+        """Ends the forward pass, which stands for both until the backward pass has been timed."""
+        self._forward = self._now() - self._started
+        effort = cost.effort(self._placement.segment.program, cost.CPU_PLAIN)
+        self._note(self._forward * effort.total / max(effort.forward, 1))
+        # Autograd runs the newest nodes first, so it reaches those of the weights last.
+        last = next((output.grad_fn for output in outputs if output.grad_fn), None)
+        first = next((weight.grad_fn for weight in weights if weight.grad_fn), None)
+        if first and last:
+            self._started = 0
+            last.register_prehook(self._begin_backward)
+            first.register_prehook(self._end_backward)
+
+    def _begin_backward(self, _: object) -> None:
+        self._started = self._now()
+
+    def _end_backward(self, _: object) -> None:
+        calibration = self._plan.calibration
+        if self._started and self._forward and calibration.record.local:
+            calibration.local.pop()
+            calibration.record.local.pop()
+            self._note(self._forward + self._now() - self._started)
+            self._forward = 0
+
+    def _note(self, seconds: float) -> None:
+        plan, ratio = self._plan, seconds / max(self._placement.seconds, 1e-12)
+        plan.calibration.local.append(ratio * plan.basis[1])
+        plan.calibration.record.local.append(ratio * plan.local_seconds)
+
+    def _now(self) -> float:
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).synchronize()
+        return time.perf_counter()
