@@ -33,7 +33,11 @@ class Dispatcher:
     """The jobs in flight of one thread. `cancel` must follow, unless all were answered."""
 
     def __init__(
-        self, transport: Transport, report: LastRun, job_bytes: int = 1, patience: float = math.inf
+        self,
+        transport: Transport,
+        report: LastRun,
+        job_bytes: float = 1,
+        patience: float = math.inf,
     ) -> None:
         """A job counts as late once no reply has come for `patience` seconds."""
         self._transport, self._report, self._patience = transport, report, patience

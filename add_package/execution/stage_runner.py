@@ -1,6 +1,7 @@
 """Runs one phase of all of a run's tiles, and tells the planner what their timings show."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -23,6 +24,9 @@ from add_package.wire.tensors import decode
 # Phases that take longer than the first on average gain nothing from being follow-ups. One of
 # those that takes longer than the second is sent again, as if its worker had not got it.
 _QUICK_PHASE_SECONDS, _LONGEST_PHASE_SECONDS = 0.3, 4.0
+
+# Tiles whose way to a worker takes this share of their computing are always sent ahead.
+_NOTABLE_FETCH_SHARE = 0.2
 
 
 class TileOutput(NamedTuple):
@@ -90,8 +94,14 @@ class StageRunner:
         footprint, self._tile_map = self._footprint, self._new_tile_map(phase)
         # A backup would have to replay its tile, and the original may still be getting weights.
         patience = self._patience + max(self._invested.values(), default=0)
+        # Compressing all tiles at once would hold up the first ones.
+        job_bytes = (
+            math.inf
+            if self._forecast.compression and len(self._program.schedule) == 1
+            else footprint.inputs + footprint.outputs
+        )
         dispatcher = self._dispatcher = Dispatcher(
-            self._transport, self._report, footprint.inputs + footprint.outputs, patience
+            self._transport, self._report, job_bytes, patience
         )
         scheduler = self._scheduler = self._new_scheduler()
         # The tile of each job in flight, and the worker that it was meant for.
@@ -137,6 +147,8 @@ class StageRunner:
         if not (is_free and self._transport.keeps_state):
             return None
         are_alike = self._profiler.are_alike(self._forecast.tile_seconds.values())
+        # From one list, the last tiles go to workers that are free, which then wait for them.
+        are_alike &= self._forecast.fetch_share < _NOTABLE_FETCH_SHARE
         if self._warm_up:
             for worker in self._remote - self._warm_up.warm(self._manifest):
                 preload = self._lineage.preload_job(worker, self._program.tiles[0], 1)

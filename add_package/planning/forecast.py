@@ -124,6 +124,8 @@ class Forecast(NamedTuple):
     compression: Compression = Compression.NONE
     # Whether remote workers get the weights in the background, and no tiles until then.
     warms_up: bool = False
+    # The longest that a tile takes to reach a remote worker, as a share of its computing there.
+    fetch_share: float = 0.0
 
     @property
     def seconds(self) -> float:
@@ -195,9 +197,9 @@ def forecast(
     count, used = sum(loads.values()), {p: each[p] for p in tiles}
     traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire)
     level = conditions.compression if remote else Compression.NONE
-    return Forecast(
-        *seconds, tiles, used, compute, factor, size, loads, traffic, 0, level, warms_up
-    )
+    fetch = max(((p.latency + transfer[p]) / max(compute[p], 1e-9) for p in remote), default=0)
+    found = Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
+    return found._replace(compression=level, warms_up=warms_up, fetch_share=fetch)
 
 
 def _assign(

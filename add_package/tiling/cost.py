@@ -11,7 +11,9 @@ follows a tile of that grid with its halos, and the planner shrinks the tiles un
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -19,6 +21,9 @@ from add_package.tiling.graph import WEIGHT, Graph, Node, operand_shapes
 from add_package.tiling.program import Program, Tile
 from add_package.tiling.regions import Region, volume
 from add_package.tiling.rule import RULES
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Machine(NamedTuple):
@@ -90,6 +95,20 @@ class Footprint(NamedTuple):
     peak: int
 
 
+def _remembered(
+    function: Callable[Concatenate[Program, _P], _T],
+) -> Callable[Concatenate[Program, _P], _T]:
+    """Keeps a function's results with the program that they are of."""
+
+    @wraps(function)
+    def remembering(program: Program, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if (key := (function, args, *kwargs.items())) not in program.costs:
+            program.costs[key] = function(program, *args, **kwargs)
+        return program.costs[key]
+
+    return remembering
+
+
 def flops(graph: Graph, value: int) -> int:
     """Returns the arithmetic of one whole node's forward pass."""
     node = graph[value]
@@ -102,6 +121,7 @@ def node_efforts(graph: Graph, machine: Machine) -> list[float]:
     return [_node_effort(graph, value, machine, sizes).total for value in sizes]
 
 
+@_remembered
 def effort(program: Program, machine: Machine, tile: Tile | None = None) -> Effort:
     """Returns the effort of one tile, or by default of the whole program uncut."""
     sizes = _whole_bytes(program.graph) if tile is None else _held_bytes(program, tile)
@@ -125,6 +145,7 @@ def _node_effort(graph: Graph, value: int, machine: Machine, sizes: dict[int, in
     return Effort(forward, forward * (1 if needs_one else 2) * node.grad)
 
 
+@_remembered
 def footprint(program: Program, tile: Tile) -> Footprint:
     """Returns a tile's bytes. Its peak comes from following which values are live at each op."""
     graph, layout, sizes = program.graph, program.layout(tile), _held_bytes(program, tile)
@@ -169,6 +190,7 @@ def kept_bytes(program: Program, tile: Tile) -> int:
     return sizes.total() - sum(sizes[value] for value in program.weights)
 
 
+@_remembered
 def typical_tile(program: Program) -> Tile:
     """Returns a large tile, which stands for all.
 

@@ -36,10 +36,14 @@ def run_whole(program: Program, leaves: Tensors) -> Tensors:
     graph = program.graph
     parts = {value: Part.of(tensor) for value, tensor in leaves.items()}
     uses = Counter([*program.outputs, *(arg for node in graph for arg in node.args)])
+    is_trained = any(node.grad for node in graph)
+    kernels = (in_place_training_kernels if is_trained else in_place_kernels)(program)
     for value, node in enumerate(graph):
         if not node.is_leaf:
             with torch.set_grad_enabled(node.grad):
-                parts[value] = _compute(node, [parts[arg] for arg in node.args], whole(node.shape))
+                operands = [parts[arg] for arg in node.args]
+                parts[value] = _compute(node, operands, whole(node.shape), kernels.get(value))
+                del operands
             _release(node, uses, parts)
     return {value: parts[value].tensor for value in program.outputs}
 

@@ -57,6 +57,8 @@ class Program:
     pause: int | None = None
     # Whether an input's region may reach beyond its ends. Only an exchange can supply that.
     inputs_wrap: bool = False
+    # What `cost.py` has worked out of it. Each search asks for the same again.
+    costs: dict[Any, Any] = field(default_factory=dict, repr=False)
     _layouts: dict[Tile, TileLayout] = field(default_factory=dict, repr=False)
 
     @cached_property

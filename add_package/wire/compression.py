@@ -27,7 +27,7 @@ _GLANCE, _SAMPLE_BYTES = 1024, 8 << 10
 # A plane is left as it is unless zlib saves a tenth of it.
 _WORTH_DEFLATING = 0.9
 # Elements are handled in pieces that stay in a core's own cache.
-_PIECE = 32 << 10
+_PIECE = 64 << 10
 
 
 class Compression(IntEnum):
@@ -76,7 +76,7 @@ def expand(palettes: memoryview, planes: list[memoryview], rows: Array) -> None:
     tables = numpy.frombuffer(palettes, rows.dtype).reshape(len(rows), _COLOURS)
     for table, indices, row in zip(tables, found[0].reshape(rows.shape), rows, strict=True):
         for at in range(0, len(row), _PIECE):
-            table.take(indices[at : at + _PIECE], out=row[at : at + _PIECE], mode="clip")
+            table.take(indices[at : at + _PIECE], out=row[at : at + _PIECE], mode="wrap")
 
 
 def _with_palettes(rows: Array) -> tuple[bytes, Array] | None:
@@ -90,21 +90,24 @@ def _with_palettes(rows: Array) -> tuple[bytes, Array] | None:
     bits = rows.view(f"u{rows.itemsize}")
     if len(numpy.unique(bits[0, :: rows.shape[1] // _GLANCE])) > _COLOURS:
         return None
-    tables, indices = numpy.zeros((len(rows), _COLOURS), bits.dtype), numpy.empty(rows.shape, "u1")
-    pieces = [slice(at, at + _PIECE) for at in range(0, rows.shape[1], _PIECE)]
-    wide = numpy.promote_types(rows.dtype, numpy.float32)
+    # All ones is a NaN, which no row with a palette has.
+    unused = numpy.iinfo(bits.dtype).max
+    tables = numpy.full((len(rows), _COLOURS), unused, bits.dtype)
+    indices, wide = numpy.empty(rows.shape, "u1"), numpy.promote_types(rows.dtype, numpy.float32)
     with numpy.errstate(all="ignore"):
-        for row, exact, table, places in zip(rows, bits, tables, indices, strict=True):
+        for row, exact, table, own in zip(rows, bits, tables, indices, strict=True):
             least, greatest = float(row.min()), float(row.max())
             if not math.isfinite(greatest - least):
                 return None
             width = (greatest - least) / (_COLOURS - 1) or 1
-            for piece in pieces:
+            for piece in (slice(at, at + _PIECE) for at in range(0, len(row), _PIECE)):
                 bins = numpy.subtract(row[piece], least - width / 2, dtype=wide)
-                places[piece] = numpy.divide(bins, width, out=bins)
-                table[places[piece].astype(numpy.intp)] = exact[piece]
-            if not all((table.take(places[p], mode="clip") == exact[p]).all() for p in pieces):
-                return None
+                own[piece] = numpy.multiply(bins, 1 / width, out=bins)
+                places, before = own[piece].astype(numpy.intp), table.copy()
+                table[places] = exact[piece]
+                has_kept = ((before == unused) | (before == table)).all()
+                if not (has_kept and (table.take(places, mode="wrap") == exact[piece]).all()):
+                    return None
     return tables.tobytes(), indices.reshape(-1)
 
 

@@ -160,7 +160,7 @@ def measure_link(transport: Transport, worker: str, timeout: float) -> LinkSpeed
 
 def is_shared_medium(transport: Transport, worker: str, link: LinkSpeed, timeout: float) -> bool:
     """Says whether the link's two directions slow each other, as on Wi-Fi."""
-    seconds = 2 * max(_LINK_SECONDS, _LINK_TRIPS * link.round_trip)
+    seconds = 1.5 * max(_LINK_SECONDS, _LINK_TRIPS * link.round_trip)
     size = min(round(seconds * link.bytes_per_second), _PADDING_BYTES[-1])
     alone = padding(size).size / link.bytes_per_second
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, RunningStats, captures
 from add_package.tiling.graph import Node, Shape
-from add_package.tiling.regions import Part, Region
+from add_package.tiling.regions import Part, Region, sizes
 from add_package.tiling.rule import Axis, AxisLink, Reduction, Roles, Rule, passed_through, scaled
 
 
@@ -265,6 +265,13 @@ class Normalize(Rule, op="normalize"):
                 moments = moments.index_select(dim, groups - parts[1].region[dim][0])
         weight, bias = _optional(parts[2:], present)
         if moments.shape[1] == 1 and _is_per_channel(x, samples, moments.dtype):
+            (first, last), is_trained = out[0], x.requires_grad and torch.is_grad_enabled()
+            is_block = first % samples == 0 and last == min(first + samples, node.shape[0])
+            if is_trained and channels == 1 and is_block and sizes(out)[2:] == node.shape[2:]:
+                # All that the statistics depend on is here, so one kernel gives the whole gradient.
+                return torch.batch_norm(
+                    _dense(x), weight, bias, None, None, True, 0, eps, x.is_cuda
+                )
             return _with_live_statistics(x, moments[:, 0].expand(2, x.shape[1]), weight, bias, eps)
         scale = (moments[1] + eps).rsqrt() * (1 if weight is None else weight)
         space = (..., *[None] * (x.dim() - 2))
