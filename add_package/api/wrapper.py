@@ -16,6 +16,7 @@ from add_package.api.backends import refuse_other_backends
 from add_package.api.distribution import Distribution
 from add_package.cluster.connect import default_cluster
 from add_package.errors import BadType, Error, kind_of
+from add_package.execution.executor_transport import as_executor
 from add_package.planning.options import Options, check_options
 from add_package.reporting.last_run import LastRun
 
@@ -75,12 +76,7 @@ def distribute(
     refuse_other_backends(model)
     if not isinstance(model, nn.Module):
         raise BadType(f"distribute takes a torch.nn.Module, and got {kind_of(model)}.")
-    if hasattr(cluster, "get_executor"):  # Dask's Client
-        cluster = cast(Any, cluster).get_executor(pure=False)
-    if cluster is not None and not isinstance(cluster, Executor):
-        raise BadType(
-            f"cluster is {kind_of(cluster)}. Pass the result of ap.local() or ap.connect()."
-        )
+    cluster = as_executor(cluster)
     options = check_options(split, tile, norm, wire)
     if cluster is None and options.split != "none":
         default_cluster()  # Now, so that a cluster that cannot start is an error of this call.

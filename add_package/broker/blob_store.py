@@ -5,7 +5,6 @@ path serves evicted keys, a restarted server, and blobs that are larger than the
 Nothing is uploaded for workers that can get it from a file, or through the data plane.
 """
 
-import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -88,10 +87,8 @@ class BlobStore:
         self._workers = workers
         if self.data_server:
             self.data_server.sweep()
-        elif is_at_center and any(w.has_data_plane and not w.is_at_center for w in workers):
-            is_wanted = os.environ.get("ADD_PACKAGE_DATA_PLANE") != "off"
-            if listener := is_wanted and server.listen():
-                self.data_server = server.DataServer(listener, self._cluster_key, *self._served)
+        elif is_at_center and (listener := server.listen_for(workers)):
+            self.data_server = server.DataServer(listener, self._cluster_key, *self._served)
 
     @property
     def ways(self) -> tuple[str, Endpoint | None]:

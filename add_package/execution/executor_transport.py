@@ -15,11 +15,22 @@ from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
-from add_package.errors import WorkerError
+from add_package.errors import BadType, WorkerError, kind_of
 from add_package.execution import executor_worker
 from add_package.execution.messages import NoMemory, TileResult
 from add_package.wire.blob import Blob
 from add_package.wire.packing import pack, unpack
+
+
+def as_executor(cluster: Any) -> Executor | None:
+    """Returns a call's `cluster` as an Executor, or raises. Dask's Client gives one."""
+    if hasattr(cluster, "get_executor"):
+        cluster = cluster.get_executor(pure=False)
+    if cluster is not None and not isinstance(cluster, Executor):
+        raise BadType(
+            f"cluster is {kind_of(cluster)}. Pass the result of ap.local() or ap.connect()."
+        )
+    return cluster
 
 
 class ExecutorTransport(Transport):
@@ -28,7 +39,7 @@ class ExecutorTransport(Transport):
     keeps_state = False
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._name = executor, type(executor).__name__
+        self.executor, self._name = executor, type(executor).__name__
         client = getattr(executor, "_client", None)
         self._dask: Any = client if hasattr(client, "scatter") else None
         count = (
@@ -68,7 +79,7 @@ class ExecutorTransport(Transport):
             sent += weights
             blobs += [self._scattered[blob] for blob in weights]
         digests = b"".join(blob.ref.digest for blob in sent)
-        future = self._executor.submit(
+        future = self.executor.submit(
             executor_worker.run_tile, pack(submission.job), digests, blobs
         )
         self._futures[submission] = future
@@ -76,6 +87,17 @@ class ExecutorTransport(Transport):
         future.add_done_callback(
             lambda _: self._receiver.submit(self._done, submission, with_weights, future)
         )
+
+    def argument(self, blob: Blob, is_lacking: bool) -> Any:
+        """Returns what stands for a large value in a call of `executor`, for which it is bytes.
+
+        Dask gets it once. Other executors get None, unless a worker has said that it `is_lacking`.
+        """
+        if not self._dask:
+            return bytes(blob.join()) if is_lacking else None
+        if not self._is_scattered(blob):
+            self._scattered[blob] = self._dask.scatter(bytes(blob.join()), hash=False)
+        return self._scattered[blob]
 
     def _is_scattered(self, blob: Blob) -> bool:
         """Whether Dask still has the blob. It cannot make scattered data again once it is lost."""

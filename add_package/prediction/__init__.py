@@ -14,4 +14,8 @@ sessions         what is kept from one call to the next
 predict_policy   the thresholds that decide whether workers are used
 messages         what the two sides send each other
 predict_handler  a worker's side
+
+On another system's Executor, such as Dask's:
+executor_dispatcher  hands out the batches
+executor_worker      computes one
 """

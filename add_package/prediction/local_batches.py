@@ -31,7 +31,7 @@ class LocalBatches:
         # The first loads several batches ahead, and the second single ones in between.
         self._ahead, self._single = LocalLoader(loader), LocalLoader(loader)
         self._batches: TappedLoader | None = None
-        self._skipped, self._names = 0, deque[str]()
+        self.skipped, self._names = 0, deque[str]()
 
     def begin(self) -> None:
         """Starts the user's own iterator, as the plain loop does."""
@@ -105,7 +105,7 @@ class LocalBatches:
         return is_confirmed
 
     def _note(self, failures: list[tuple[Any, Exception]]) -> None:
-        self._skipped += len(failures)
+        self.skipped += len(failures)
         for sample, error in failures[: _NAMED_SAMPLES - len(self._names)]:
             file = getattr(error, "file_at_fault", None)
             self._names.append(f"{file or f'sample {sample!r}'} ({type(error).__name__})")
@@ -115,7 +115,7 @@ class LocalBatches:
         self._batches = None
         self._ahead.close()
         self._single.close()
-        if count := self._skipped:
+        if count := self.skipped:
             samples = "1 sample" if count == 1 else f"{count:,} samples"
             names = listed(list(self._names), count)
             warnings.warn(f"left out {samples} that could not be loaded: {names}.")

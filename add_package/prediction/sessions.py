@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from add_package.broker.submission import KeepAlive
-from add_package.broker.transport import Transport
 from add_package.prediction.predict_policy import current_policy
 from add_package.replication.data_payload import DataPayload
 from add_package.replication.dealing import Retrial
@@ -95,8 +94,9 @@ class Sessions:
                 self._idle = [*self._idle, session][-_KEPT_COPIES:]
 
 
-_sessions: weakref.WeakKeyDictionary[Transport, Sessions] = weakref.WeakKeyDictionary()
+_sessions: weakref.WeakKeyDictionary[object, Sessions] = weakref.WeakKeyDictionary()
 
 
-def sessions_of(transport: Transport) -> Sessions:
-    return _sessions.setdefault(transport, Sessions())
+def sessions_of(cluster: object) -> Sessions:
+    """Returns those of a master's queue, or of another system's executor."""
+    return _sessions.setdefault(cluster, Sessions())

@@ -1,4 +1,4 @@
-"""The checks of arguments that `predict` and the training calls have in common."""
+"""The checks of arguments that the calls which replicate a function have in common."""
 
 from typing import Any
 

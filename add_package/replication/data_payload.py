@@ -62,8 +62,9 @@ def _moves_tensors(loader: DataLoader[Any]) -> bool:
 class DataPayload:
     """A data set as it travels. Each epoch packs it anew, because the user may have changed it."""
 
-    def __init__(self, loader: DataLoader[Any], queue: MasterQueue) -> None:
-        self._master, declared = queue.id, shares.shared_by(queue.id)
+    def __init__(self, loader: DataLoader[Any], queue: MasterQueue | None) -> None:
+        """Without a `queue`, it is for another system's workers, which get no shared files."""
+        self._master, declared = (queue.id, shares.shared_by(queue.id)) if queue else ("", [])
         # It also sees the function's pickle, and so knows all folders that the call uses.
         self.paths = PathFinder(declared) if declared else None
         self.dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)
@@ -86,10 +87,10 @@ class DataPayload:
         except CannotTravel:
             self._unopener = Unopener(self._can_be_pickled)
             self._pack()
-        self.has_bytecode = self._pickle.has_bytecode
+        self.has_bytecode = self.pickle.has_bytecode
         # Files that a host must have of its own, since their lack might pass for an empty sample.
         self.unshared: list[str] = []
-        is_all_here = queue.is_at_center and all(worker.is_at_center for worker in queue.workers)
+        is_all_here = queue and queue.is_at_center and all(w.is_at_center for w in queue.workers)
         if declared or not is_all_here:
             self._check_samples(reached)
         self.table_bytes = sum(rows.nbytes for rows in self._rows)
@@ -100,7 +101,7 @@ class DataPayload:
     def _check_samples(self, reached: list[Reached]) -> None:
         """Guards against code that would load other samples on another host, and not raise."""
         paths, check = self.paths, SpotCheck(self.dataset, self.arrays)
-        key = sum(map(zlib.crc32, self._pickle.buffers)), system.working_folder()
+        key = sum(map(zlib.crc32, self.pickle.buffers)), system.working_folder()
         if self.may_overlook_files:
             if paths:
                 paths.use_all()
@@ -130,7 +131,7 @@ class DataPayload:
     def _pack(self) -> None:
         self._tables, self._rows, self.streams, self.arrays = [], [], RngStreams(), {}
         parts = *self._parts, *self._variables
-        self._pickle = pickle_pieces.pickled(parts, "The data set", self._reduce, self.paths)
+        self.pickle = pickle_pieces.pickled(parts, "The data set", self._reduce, self.paths)
 
     def _can_be_pickled(self, value: object) -> bool:
         kept = self._tables, self._rows, self.streams
@@ -153,7 +154,7 @@ class DataPayload:
             for rows in self._rows:
                 hasher.update(rows.data)
             digest = hasher.digest()
-        pieces, self.blobs = pickle_pieces.cut(self._pickle)
+        pieces, self.blobs = pickle_pieces.cut(self.pickle)
         self.description: DatasetDescription = DatasetDescription(
             pieces, self._tables, self.block_count, digest, self.options, PATIENCE
         )

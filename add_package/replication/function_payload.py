@@ -77,11 +77,11 @@ class FunctionPayload:
         data.may_start_early &= not skeleton.streams.follows_earlier
         # They travel as CPU tensors, so that a worker's GPU holds each only once.
         placed = [(_on_cpu(tensor), tensor.device == device) for tensor in self.constants]
-        self._pickles = _frozen(pickled), _frozen(pickle_pieces.pickled(placed, what))
+        self.pickles = _frozen(pickled), _frozen(pickle_pieces.pickled(placed, what))
 
     def describe(self) -> None:
         """Sets the pieces of `function` and of `tensors`, and their `blobs`. It hashes them all."""
-        (self.function, first), (self.tensors, second) = map(pickle_pieces.cut, self._pickles)
+        (self.function, first), (self.tensors, second) = map(pickle_pieces.cut, self.pickles)
         self.blobs = [*first, *second]
 
 

@@ -49,3 +49,12 @@ def test_tasks_enter_as_fast_as_they_are_done(monkeypatch):
     monkeypatch.setattr(backlog_module, "_LOOKAHEAD_SECONDS", -1)
     backlog.note_closed(opened[1])
     assert (admit(backlog, workers=1), names(backlog)) == ([], "gh")
+
+
+def test_a_far_worker_makes_the_master_send_further_ahead():
+    backlog = Backlog()
+    for worker, seconds in (("near", 0.0002), ("near", 0.5)):
+        backlog.note_claim(worker, seconds)
+    usual = backlog._lookahead
+    backlog.note_claim("far", 0.1)
+    assert (usual, backlog._lookahead) == (0.25, 0.8)

@@ -1,17 +1,19 @@
 """The master's end of the data plane: it sends the blobs of open jobs, and takes in results."""
 
 import contextlib
+import os
 import secrets
 import socket
 import threading
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from add_package import system
 from add_package.broker.data_plane.follow_ups import FollowUps
 from add_package.broker.data_plane.messages import Accepted, Endpoint, Follow, Get, Hello, Put
 from add_package.broker.data_plane.stream import SecureStream, hang_up
+from add_package.broker.roster import Worker
 from add_package.broker.submission import Submission
 from add_package.errors import Malformed
 from add_package.wire.blob import Blob, allocate
@@ -25,9 +27,10 @@ _HELLO_SECONDS, _MOST_STRANGERS = 5.0, 64
 _SILENT_SECONDS = 60.0
 
 
-def listen() -> socket.socket | None:
-    """Opens a port to the network, or returns None if the system allows none."""
-    for port in _PORTS:
+def listen_for(workers: Iterable[Worker]) -> socket.socket | None:
+    """Opens a port to the network, if another computer would use it and the user allows it."""
+    is_useful = any(worker.has_data_plane and not worker.is_at_center for worker in workers)
+    for port in _PORTS if is_useful and os.environ.get("ADD_PACKAGE_DATA_PLANE") != "off" else ():
         with contextlib.suppress(OSError):
             return system.listen_to_network(port)
     return None

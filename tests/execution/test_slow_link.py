@@ -1,0 +1,98 @@
+"""What the master does on a slow link: it compresses tiles, and sends weights in the background."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import add_package as ap
+from add_package.broker.master_queue import MasterQueue
+from add_package.execution.messages import PreloadJob
+from fixed_profiler import FixedProfiler
+from support import EXACT, check, conv, randn, wait_until
+
+
+def photographs(count, side):
+    return (torch.randint(256, (count, 3, side, side)).double() / 255 - 0.45) / 0.22
+
+
+@pytest.fixture
+def link(pin_plan, monkeypatch):
+    """Makes the second worker a remote one, on a link of so many bytes a second."""
+    usual = FixedProfiler.profiles
+
+    def profiles(profiler):
+        near = {"is_remote": False, "bytes_per_second": 1e9}
+        return [p._replace(**near) if p.name.endswith("0") else p for p in usual(profiler)]
+
+    monkeypatch.setattr(FixedProfiler, "profiles", profiles)
+    monkeypatch.setattr(FixedProfiler, "knows_link", lambda *_: True)
+    monkeypatch.setattr(FixedProfiler, "core_flops", lambda _: 4e10)
+    return lambda rate, **more: pin_plan(is_remote=True, bytes_per_second=rate, **more)
+
+
+@pytest.mark.parametrize("split", ["batch", "space"])
+@pytest.mark.parametrize(("rate", "most", "least"), [(1e9, 1.2, 1), (1e7, 0.2, 0), (1e6, 0.2, 0)])
+def test_photographs_are_compressed_only_where_that_pays(master, link, split, rate, most, least):
+    link(rate)
+    model, x = nn.Sequential(conv(), nn.ReLU()), photographs(2, 192)
+    check(model, master, x, split=split)
+    with torch.no_grad():
+        fast = ap.distribute(model, master, split=split)
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+    assert least <= fast.last_run.bytes_sent / x.nbytes < most
+    assert (fast.last_run.bytes_received < 0.9 * x.nbytes) == (rate == 1e6)
+
+
+@pytest.fixture
+def held_back(monkeypatch):
+    """Lists the jobs that bring weights, which reach no worker until they are called."""
+    submit, held = MasterQueue.submit, []
+
+    def hold(queue, submission, reply_to):
+        if not isinstance(submission.job, PreloadJob):
+            return submit(queue, submission, reply_to)
+        held.append((submission, lambda: submit(queue, submission, reply_to)))
+
+    monkeypatch.setattr(MasterQueue, "submit", hold)
+    return held
+
+
+def heavy_weights():
+    return nn.Sequential(conv(3, 64), nn.ReLU(), conv(64, 64), nn.AdaptiveAvgPool2d(1))
+
+
+@torch.no_grad()
+def test_a_worker_gets_no_tile_until_its_weights_have_come(master, link, held_back):
+    link(2e5, workers=(1e6, 1e6), master=1e6)
+    model, x = heavy_weights(), randn(16, 3, 16, 16)
+    fast = ap.distribute(model, master)
+
+    def workers_used():
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+        return sorted(name[-1] for name in fast.last_run.jobs_by_worker)
+
+    assert [workers_used() for _ in range(3)] == [["0"]] * 3
+    ((_, release),) = held_back
+    release()
+    wait_until(lambda: workers_used() == ["0", "1"])
+    assert len(held_back) == 1
+
+
+@torch.no_grad()
+def test_weights_stop_travelling_when_they_are_outdated_or_their_model_is_gone(
+    master, link, held_back
+):
+    link(2e5, workers=(1e6, 1e6), master=1e6)
+    model, x = heavy_weights(), randn(16, 3, 16, 16)
+    fast = ap.distribute(model, master)
+    fast(x)
+    model[0].weight.add_(1)
+    torch.testing.assert_close(fast(x), model(x), **EXACT)
+    (old, _), (new, _) = held_back
+    wait_until(lambda: old.is_withdrawn)
+    assert not new.is_withdrawn
+    del fast
+    gc.collect()
+    wait_until(lambda: new.is_withdrawn)

@@ -1,0 +1,94 @@
+"""A plan that turns out slower than staying is given up, and is tried again when things change."""
+
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import add_package as ap
+from add_package.execution.stage_runner import StageRunner
+from add_package.planning import track_record
+from add_package.planning.profiler import NOMINAL_WORKER
+from add_package.planning.track_record import Objection, TrackRecord
+from faults import before
+from support import EXACT, conv, randn
+
+WORKERS = [NOMINAL_WORKER._replace(id="a", is_remote=True)]
+
+
+def record(*spread, local=()):
+    found = TrackRecord()
+    found.local.extend(local)
+    for seconds in spread:
+        found.note_spread(seconds, WORKERS)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("spread", "local", "expected"),
+    [
+        ([30], [], None),
+        ([30, 11], [], Objection.SLOWER),
+        ([4, 30], [], None),
+        ([4, 4, 30, 30], [], Objection.SLOWER),
+        ([7, 7], [], Objection.UNSURE),
+        ([7, 7], [9], Objection.UNSURE),
+        ([7, 7], [12], None),
+        ([7, 7], [9, 9], None),
+    ],
+)
+def test_two_calls_decide_and_a_small_gain_is_checked(spread, local, expected):
+    assert record(*spread, local=local).objection(10, 10, WORKERS) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "is_tried"),
+    [
+        ({"id": "b"}, True),
+        ({"flops": 1e11}, True),
+        ({"bytes_per_second": 1e8}, True),
+        ({"bytes_per_second": 6e7}, False),
+        ({"flops": 1e9}, False),
+    ],
+)
+def test_workers_that_have_lost_are_tried_again_when_they_get_better(change, is_tried):
+    now = [WORKERS[0]._replace(**change)]
+    assert record(20, 20).objection(10, 10, now) == (None if is_tried else Objection.SLOWER)
+
+
+def test_and_otherwise_the_later_the_more_they_lost(monkeypatch):
+    close, far, now = record(10, 10), record(20, 20), time.monotonic()
+    monkeypatch.setattr(track_record.time, "monotonic", lambda: now + 100)
+    assert (close.objection(10, 10, WORKERS), far.objection(10, 10, WORKERS)) == (
+        None,
+        Objection.SLOWER,
+    )
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_link_that_only_real_calls_show_to_be_slow_is_left_from_the_third_call(
+    master, pin_plan, monkeypatch, is_training
+):
+    """By the forecast the master takes a few tenths of a second, and the workers no time."""
+    figures = {"master": 5e10, "bytes_per_second": 1e20, "latency": 0, "is_remote": True}
+    pin_plan(workers=(1e15, 1e15), **figures)
+    model = nn.Sequential(conv(3, 32), nn.BatchNorm2d(32), conv(32, 32)).double().train(is_training)
+    x, twin = randn(8, 3, 64, 64), copy.deepcopy(model)
+    fast = ap.distribute(twin, master)
+    before(
+        monkeypatch, StageRunner, "run", None, lambda _, phase, *a: time.sleep(0 if phase else 1.5)
+    )
+    jobs = []
+    with torch.set_grad_enabled(is_training):
+        for _ in range(3):
+            outputs = [each(x) for each in (fast, model)]
+            torch.testing.assert_close(*outputs, **EXACT)
+            for output in outputs if is_training else ():
+                output.square().sum().backward()
+            jobs.append(fast.last_run.jobs)
+    assert jobs[0] and not jobs[2]
+    assert "s here" in fast.last_run.on_master["conv2d"]
+    gradients = [[p.grad for p in each.parameters()] for each in (twin, model)]
+    torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-7)

@@ -1,0 +1,106 @@
+"""`predict` on Dask, and on any other Executor."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import add_package as ap
+from support import EXACT, randn, randomize, small_cnn
+
+pytestmark = pytest.mark.usefixtures("predicting")
+
+
+@pytest.fixture(scope="module")
+def dask():
+    distributed = pytest.importorskip("distributed")
+    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with distributed.Client(n_workers=2, **options) as client:
+        yield client
+
+
+@pytest.fixture(params=["dask", "threads"])
+def executor(request):
+    if request.param == "dask":
+        yield request.getfixturevalue("dask")
+    else:
+        with ThreadPoolExecutor(2) as threads:
+            yield threads
+
+
+def numbers(fails_at=lambda index: False, count=24):
+    class Numbers(Dataset):
+        def __len__(self):
+            return count
+
+        def __getitem__(self, index):
+            if fails_at(index):
+                raise ValueError(f"sample {index} is damaged")
+            return index
+
+    return DataLoader(Numbers(), 2)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 8, "shuffle": True}, {"batch_size": None}])
+def test_it_equals_the_plain_loop_and_follows_the_weights(executor, options, caplog):
+    model = randomize(small_cnn()).eval()
+    loader = DataLoader(TensorDataset(randn(60, 3, 16, 16), torch.arange(60)), **options)
+
+    def function(batch):
+        return {"maps": model(batch[0]), "ids": batch[1]}, (os.getpid(), threading.get_ident())
+
+    for _ in range(2):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            expected, here = zip(*map(function, loader), strict=True)
+        torch.manual_seed(1)
+        results, places = zip(*ap.predict(function, loader, executor), strict=True)
+        torch.testing.assert_close(results, expected, **EXACT)
+        assert here[0] not in places[1:]
+        model[0].weight.data.add_(1)
+    assert "predict" not in caplog.text
+
+
+def test_a_module_gets_the_input_in_eval_mode(dask):
+    model, x = randomize(small_cnn(norm=True)), randn(12, 3, 8, 8)
+    results = list(ap.predict(model, DataLoader(TensorDataset(x, x), 2), dask))
+    assert model.training
+    torch.testing.assert_close(torch.cat(results), model.eval()(x).detach(), **EXACT)
+
+
+def test_a_damaged_sample_raises_in_its_place_or_is_skipped(executor, caplog):
+    loader, seen = numbers(lambda index: index in (9, 12, 13, 15, 19)), []
+    with pytest.raises(ValueError, match="sample 9 is damaged"):
+        seen.extend(ap.predict(torch.Tensor.tolist, loader, executor))
+    assert seen == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    results = list(ap.predict(torch.Tensor.tolist, loader, executor, on_error="skip"))
+    assert results[4:] == [[8], [10, 11], [14], [16, 17], [18], [20, 21], [22, 23]]
+    assert "left out 5 samples" in caplog.text and "plain loop" not in caplog.text
+
+
+def test_what_only_the_workers_fail_on_is_computed_here_with_a_warning(dask, caplog):
+    master = os.getpid()
+    results = ap.predict(torch.Tensor.tolist, numbers(lambda _: os.getpid() != master), dask)
+    assert [index for batch in results for index in batch] == list(range(24))
+    assert "is damaged" in caplog.text and "at the same absolute paths" in caplog.text
+
+
+def test_a_function_that_starts_to_change_something_is_the_plain_loop(dask, caplog):
+    seen = []
+
+    def function(batch):
+        seen.extend(index for index in batch.tolist() if index > 9)
+        return batch.tolist()
+
+    assert len(list(ap.predict(function, numbers(), dask))) == 12
+    assert seen == list(range(10, 24)) and "the function changes" in caplog.text
+
+
+def test_an_executor_that_was_shut_down_leaves_the_plain_loop(caplog):
+    with ThreadPoolExecutor(2) as threads:
+        pass
+    assert len(list(ap.predict(torch.Tensor.tolist, numbers(), threads))) == 12
+    assert "takes no batch" in caplog.text
