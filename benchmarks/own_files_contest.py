@@ -36,12 +36,12 @@ def count_file_bytes() -> list[int]:
     return sizes
 
 
-def write_photographs(folder: str) -> dict:
-    """Writes 600 different crops of scikit-image's photographs, of about 30 kB each."""
+def write_photographs(folder: str, count: int = 600) -> dict:
+    """Writes different crops of scikit-image's photographs, of about 30 kB each."""
     from skimage import data
 
     sources, generator = [data.astronaut(), data.coffee(), data.chelsea()], np.random.default_rng(0)
-    for number in range(600):
+    for number in range(count):
         source = sources[number % 3]
         top, left = (generator.integers(side - 280) for side in source.shape[:2])
         picture = Image.fromarray(source[top : top + 280, left : left + 280]).resize((420, 336))
@@ -52,13 +52,17 @@ def write_photographs(folder: str) -> dict:
     return {"bytes": sum(path.stat().st_size for path in Path(folder).rglob("*.jpg"))}
 
 
+def photographs_in(folder: str | Path) -> ImageFolder:
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), NORMALIZE]
+    return ImageFolder(folder, transforms.Compose(steps))
+
+
 def predict(folder: str, who: str) -> dict:
     """The clock includes connecting, and ends with the last result."""
     torch.manual_seed(0)
     model, sent = resnet18().eval(), count_file_bytes()
-    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), NORMALIZE]
     loader, reference = (
-        DataLoader(ImageFolder(folder, transforms.Compose(steps)), 32),
+        DataLoader(photographs_in(folder), 32),
         Path(f"{folder}.pt"),
     )
     started = time.perf_counter()

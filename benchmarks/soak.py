@@ -1,35 +1,45 @@
-"""100,000 tasks and 200 training steps at once, under random faults. Not part of CI.
+"""Every kind of job at once, on three hosts in a Wi-Fi cell, under random faults. Needs root.
 
-Workers are killed, frozen and cut from Redis, and Redis is killed. Every result is checked, and
-each must arrive once. It prints time and memory for each tenth of the tasks, then the idle load.
+Workers are killed, frozen and cut off, and Redis is killed. The link stalls, loses 2% of its
+frames, and drops to a tenth of its rate. Every exact result is checked, and each must arrive once.
+It prints time and memory for each tenth of the tasks, and then the idle load.
 """
 
 import argparse
 import contextlib
 import copy
+import os
 import random
+import socket
+import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import add_package as ap
+from add_package.bench.models import upscaler
 from add_package.broker.connection import RedisConnection
+from add_package.broker.data_plane.stream import hang_up
+from emulated_hosts import EmulatedHosts
 
 _DEADLINE_SECONDS = 1800
+_EXACT = {"rtol": 1e-6, "atol": 1e-9}
 
 
 class Processes:
     def __init__(self, cluster: ap.Cluster) -> None:
         self._cluster = cluster
-        self.keeper = psutil.Process(cluster.workers()[0].pid).parent()
+        self.keepers = [psutil.Process(worker.pid).parent() for worker in cluster.workers()]
 
     def named(self) -> dict[str, list[psutil.Process]]:
-        children = self.keeper.children()
+        children = [child for keeper in self.keepers for child in keeper.children()]
         servers = [child for child in children if "server" in child.name()]
         workers = [child for child in children if child not in servers]
         return {"Redis": servers, "master": [psutil.Process()], "worker": workers}
@@ -47,6 +57,9 @@ class Processes:
         if fault == "connections broken":
             with contextlib.closing(RedisConnection(self._cluster._address)) as link:
                 link.call("CLIENT", "KILL", "TYPE", "normal")
+            for connection in list(self._cluster._queue._jobs.blobs.data_server._sockets):
+                if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    hang_up(connection)
             return
         victim = chance.choice(self.named()[fault.split()[0]])
         if fault.endswith("killed"):
@@ -66,8 +79,8 @@ def make_trouble(processes: Processes, stop: threading.Event, seed: int) -> Coun
         "Redis frozen",
         "connections broken",
     ]
-    while not stop.wait(chance.uniform(1, 5)):
-        with contextlib.suppress(psutil.Error, IndexError, ap.Error):
+    while not stop.wait(chance.uniform(2, 8)):
+        with contextlib.suppress(psutil.Error, IndexError, OSError, ap.Error):
             processes.harm(fault := chance.choice(faults), chance)
             fired[fault] += 1
     return fired
@@ -95,20 +108,76 @@ def train(cluster: ap.Cluster, processes: Processes, steps: int) -> None:
     fast = ap.distribute(copy.deepcopy(plain), cluster, split="batch", tile=2)
     pairs = [(model, torch.optim.SGD(model.parameters(), 0.01)) for model in (plain, fast)]
     for step in range(1, steps + 1):
-        x = torch.randn(8, 3, 16, 16, dtype=torch.float64)
+        x = torch.randn(8, 3, 48, 48, dtype=torch.float64)
         for model, optimizer in pairs:
             optimizer.zero_grad()
             (model(x) - 1).square().mean().backward()
             optimizer.step()
-        torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-6, atol=1e-9)
+        torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **_EXACT)
         assert fast.last_run.remote_fraction == 1
         if step % 50 == 0:
             print(f"{step:7} steps equal plain PyTorch's; {processes.megabytes()}", flush=True)
 
 
+def run_the_other_kinds(cluster: ap.Cluster, is_over: Callable[[], bool]) -> Counter[str]:
+    """Runs bands, compressed tiles, `predict` and averaged training in turn, and counts them."""
+    deep, counts = upscaler(1, 8, 4).double(), Counter[str]()
+    bands = ap.distribute(deep, cluster, split="space")
+    layers = (
+        nn.Conv2d(3, 64, 5),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(256, 2),
+    )
+    small = nn.Sequential(*layers).double()
+    tiles, optimizer = (
+        ap.distribute(small, cluster, split="batch"),
+        torch.optim.Adam(small.parameters()),
+    )
+    labels = torch.arange(1200) % 2
+    images = torch.randn(1200, 3, 32, 32).double() + labels.view(-1, 1, 1, 1)
+    loader = DataLoader(TensorDataset(images, labels), 10)
+
+    def step(batch: list[torch.Tensor]) -> float:
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(small(batch[0]), batch[1])).backward()
+        optimizer.step()
+        return loss.item()
+
+    while not is_over():
+        with torch.no_grad():
+            x = torch.randint(256, (3, 3, 128, 128)).double() / 255
+            torch.testing.assert_close(tiles(x), small(x), **_EXACT)
+            torch.testing.assert_close(bands(x[:1, :, :48]), deep(x[:1, :, :48]), **_EXACT)
+            results, pids = zip(
+                *ap.predict(lambda b: (small(b[0]), os.getpid()), loader, cluster), strict=True
+            )
+            torch.testing.assert_close(torch.cat(results), small(images), **_EXACT)
+        steps = ap.train_steps(lambda batch: (step(batch), os.getpid()), loader, cluster)
+        assert len(steps) == len(loader) and steps[-1][0] < 1
+        counts["calls of compressed tiles"] += tiles.last_run.bytes_sent < x.nbytes / 2
+        counts["calls in bands"] += bands.last_run.bytes_between_workers > 0
+        counts["batches of predict"] += sum(pid != os.getpid() for pid in pids)
+        counts["batches of replicas"] += sum(pid != os.getpid() for _, pid in steps)
+    return counts
+
+
+def disturb_the_air(hosts: EmulatedHosts, is_over: Callable[[], bool], seed: int) -> Counter[str]:
+    chance, fired = random.Random(seed), Counter[str]()
+    faults = {"stall": {"loss": 1}, "loss": {"loss": 0.02}, "slow": {"bits_per_second": 20e6}}
+    while not is_over():
+        time.sleep(chance.uniform(3, 10))
+        fired[name := chance.choice(list(faults))] += 1
+        hosts.set_air(**faults[name])
+        time.sleep(chance.uniform(1, 5))
+        hosts.set_air(loss=0, bits_per_second=200e6)
+    return fired
+
+
 def idle_load(processes: Processes, seconds: float = 10) -> None:
     time.sleep(5)
-    groups = {**processes.named(), "supervisor": [processes.keeper]}
+    groups = {**processes.named(), "supervisor": processes.keepers}
     before = {p: sum(p.cpu_times()[:2]) for group in groups.values() for p in group}
     time.sleep(seconds)
     for name, group in groups.items():
@@ -122,17 +191,36 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-faults", action="store_true")
-    options, stop = parser.parse_args(), threading.Event()
-    torch.set_num_threads(1)
-    with ap.local(2, device="cpu") as cluster, ThreadPoolExecutor(2) as threads:
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.inside:
+        soak(options)
+        return
+    with EmulatedHosts("wifi") as hosts:
+        hosts.up("--workers-per-host=1")
+        # All three workers may be restarting at once, which on two cores takes a while.
+        hosts.env["ADD_PACKAGE_WAIT"] = "60"
+        master = hosts.start(0, [sys.executable, *sys.argv, "--inside"])
+        fired = disturb_the_air(
+            hosts, lambda: options.no_faults or master.poll() is not None, options.seed
+        )
+        print("Faults of the link:", dict(fired))
+        sys.exit(master.wait())
+
+
+def soak(options: argparse.Namespace) -> None:
+    stop = threading.Event()
+    with ap.connect() as cluster, ThreadPoolExecutor(3) as threads:
         processes = Processes(cluster)
         if options.no_faults:
             stop.set()
         trouble = threads.submit(make_trouble, processes, stop, options.seed)
         try:
             training = threads.submit(train, cluster, processes, options.steps)
+            others = threads.submit(run_the_other_kinds, cluster, training.done)
             run_tasks(cluster, processes, options.tasks)
             training.result(_DEADLINE_SECONDS)
+            print("On workers:", dict(others.result(_DEADLINE_SECONDS)))
         finally:
             stop.set()
         print("Nothing was lost, doubled or wrong. Faults:", dict(trouble.result()))

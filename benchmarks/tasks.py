@@ -5,6 +5,7 @@
 
 It runs inside a network namespace, because Ray looks up outside addresses. All systems are up at
 the same time and take turns; a figure is the median of the rounds. Every result is checked.
+With `--far`, it times tasks of 1 ms on one remote worker instead, at several round trips.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+import add_package as ap
 from emulated_hosts import EmulatedHosts
 from peers import task_systems
 from peers.task_systems import System
@@ -81,14 +83,49 @@ def compare(names: list[str], rounds: int) -> None:
         print(f"{label:<30}" + "".join(f"{statistics.median(v):18.1f}" for v in measured.values()))
 
 
+def busy_for_a_millisecond(number: int) -> int:
+    end = time.perf_counter() + 0.001
+    while time.perf_counter() < end:
+        pass
+    return number
+
+
+def far_rate(rounds: int, count: int = 3000) -> float:
+    """Returns the tasks a second on the running cluster. Each round is a new program's start."""
+    rates = []
+    for _ in range(rounds):
+        with ap.connect() as cluster:
+            started = time.perf_counter()
+            futures = [cluster.submit(busy_for_a_millisecond, number) for number in range(count)]
+            assert [future.result() for future in futures] == list(range(count))
+            rates.append(count / (time.perf_counter() - started))
+    return statistics.median(rates)
+
+
+def compare_round_trips() -> None:
+    with EmulatedHosts("wifi:10gbit", count=2) as hosts:
+        hosts.up("--no-center-worker", "--workers-per-host=1")
+        for milliseconds in (1, 10, 30, 100):
+            hosts.set_air(delay=milliseconds / 2000, jitter=0)
+            rate = hosts.output(0, sys.executable, *sys.argv, "--inside").strip()
+            print(f"Round trip {milliseconds:3} ms: {rate} tasks a second", flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("systems", nargs="*", default=list(task_systems.ALL))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--far", action="store_true", help="one worker, over a slow link")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.far:
+        if options.inside:
+            print(round(far_rate(options.rounds)))
+        else:
+            compare_round_trips()
+        return 0
     if options.inside:
         compare(options.systems, options.rounds)
         return 0

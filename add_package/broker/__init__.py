@@ -13,6 +13,7 @@ messages       the typed messages between a master and a worker, and each job's 
 submission     a job as its master keeps it, and the alignment of workers' clocks
 transport      the interface that carries jobs, through Redis or another Executor
 lanes          which workers may take a job
+data_plane/    both ends of the connections that carry large values past Redis
 
 The master's end:
 master_queue   `MasterQueue` and its thread

@@ -13,9 +13,9 @@ The master's side, in the order in which a tile passes through it:
     dispatch            keeps a window of jobs in flight, and races stragglers
     grad_reduce         collects the workers' sums of weight gradients
     run_blobs           the program, weights and settings that all jobs of a run name
-    warm_up  sends weights over a slow link in the background
-master_timer  times a graph that stays local
-feedback            tells the report and the planner what a run has shown
+    warm_up             sends weights over a slow link in the background
+    feedback            tells the report and the planner what a run has shown
+    master_timer        times a graph that stays on the master
 
 The worker's side:
 

@@ -7,7 +7,7 @@ similar            shortens that search for a graph of new sizes
 forecast           assigns a segment's tiles to workers, and predicts their seconds
 exchange_forecast  does so for tiles that exchange their borders, and prices an exchange
 plan               the result, and the calibration that corrects its forecasts from real timings
-track_record      gives up a plan that real calls show to be slower than staying
-link_compression  decides how far tensors are compressed
+track_record       gives up a plan that real calls show to be slower than staying
+link_compression   decides how far tensors are compressed
 profiler           measures the speed of workers and links
 """

@@ -4,9 +4,10 @@ A value becomes a `Blob`, which messages name by its `Ref` (`wire/blob.py`). It 
 
     Way          For                                          Code
     in a record  inputs and results up to 16 KiB              broker/messages.py
-    in Redis     larger inputs, weights and stored values     broker/blob_store.py
+    directly     all larger values, to and from other hosts   broker/data_plane/
+    in Redis     failing that: inputs, weights, stored values broker/blob_store.py
     on request   what Redis lacks or has no room for          broker/blob_store.py
-    in parts     larger results, through the master's inbox   broker/inbox.py
+    in parts     failing that: results, through the inbox     broker/inbox.py
     in a file    256 KiB or more, within one host             host_cache.py
     in a stream  borders, from worker to worker               broker/border_queue.py
     as an answer shared files, and tables for `predict`       data/folders/server.py

@@ -11,6 +11,8 @@ gpu_advice         warnings about GPUs that are not used
 
 A worker, which starts in `add_package/worker_main.py`:
 job_loop           fetches, computes and sends, all at the same time
+claim_inputs       the blobs of a claimed job
+result_sender      uploads and commits outcomes
 handler            what the loop expects of the code that runs each kind of job
 prefetch           how many jobs to claim ahead, and from which master
 devices/           the device, and the copies to and from it

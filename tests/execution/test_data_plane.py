@@ -3,6 +3,7 @@
 import copy
 import socket
 import time
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -42,7 +43,7 @@ def traffic(monkeypatch):
 def normalised_network():
     """It has three barriers, and weights that are worth jobs of their own."""
     widths, layers = (3, 8, 160, 160), []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in pairwise(widths):
         layers += [conv(inputs, outputs), nn.BatchNorm2d(outputs), nn.ReLU()]
     return randomize(nn.Sequential(*layers, conv(160, 2)).double())
 
