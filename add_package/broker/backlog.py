@@ -19,6 +19,8 @@ _MAX_OPEN_JOBS = 1024
 _LOOKAHEAD_SECONDS = 0.25
 # On a link that answers slowly, it is this many round trips: a worker's two batches, and their way.
 _LOOKAHEAD_TRIPS = 8
+# A longer round trip was a stall. A worker that has reported none for that long does not count.
+_LONGEST_TRIP, _FORGETTING_SECONDS = 0.25, 10.0
 
 
 class Backlog:
@@ -34,7 +36,7 @@ class Backlog:
         self._done_by_family: Counter[str] = Counter()
         # By worker: the times of its latest claims, and when the last was reported.
         self._trips: dict[str, tuple[deque[float], float]] = {}
-        self._lookahead = _LOOKAHEAD_SECONDS
+        self._round_trip = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -83,10 +85,15 @@ class Backlog:
         now = time.monotonic()
         trips, _ = self._trips.get(worker, (deque[float](maxlen=4), now))
         trips.append(seconds)
-        self._trips = {w: known for w, known in self._trips.items() if now - known[1] < 10}
+        self._trips = {
+            w: known for w, known in self._trips.items() if now - known[1] < _FORGETTING_SECONDS
+        }
         self._trips[worker] = trips, now
-        longest = max(min(own) for own, _ in self._trips.values())
-        self._lookahead = min(max(_LOOKAHEAD_SECONDS, _LOOKAHEAD_TRIPS * longest), 2.0)
+        self._round_trip = min(max(min(own) for own, _ in self._trips.values()), _LONGEST_TRIP)
+
+    @property
+    def _lookahead(self) -> float:
+        return max(_LOOKAHEAD_SECONDS, _LOOKAHEAD_TRIPS * self._round_trip)
 
     def _has_room(self, submission: Submission, workers: int) -> bool:
         is_full = self.open_by_lane[submission.lane] >= _MAX_OPEN_JOBS

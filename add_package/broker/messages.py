@@ -53,6 +53,8 @@ class Job(Message, frozen=True):
     # Whether its blobs, or its result, travel in the background, so that later jobs can pass it.
     fetches_aside: ClassVar[bool] = False
     sends_aside: ClassVar[bool] = False
+    # Whether a worker claims several at once, where they are quicker than the link's round trip.
+    may_be_batched: ClassVar[bool] = False
 
     @property
     def policy(self) -> Policy:
@@ -79,6 +81,8 @@ class JobRecord(Message, frozen=True):
     data_plane: Endpoint | None = None
     # Whether the worker should connect for the job's later phases.
     has_follow_ups: bool = False
+    # Its larger inputs, which a worker asks for together with those of the rest of its batch.
+    outside: list[Ref] = []  # noqa: RUF012
 
 
 class Times(NamedTuple):

@@ -87,8 +87,9 @@ class Submission:
     def record(self) -> JobRecord:
         """Returns the job as it travels, with its small inputs."""
         inline = {b.ref.digest: b.chunk(0) for b in self.inputs if b.size <= INLINE_BYTES}
+        outside = [blob.ref for blob in self.inputs if blob.size > INLINE_BYTES]
         limit, has_follow_ups = self.job.policy.time_limit, self.follow_up_seconds > 0
-        return JobRecord(Raw(pack(self.job)), inline, limit, *self.ways, has_follow_ups)
+        return JobRecord(Raw(pack(self.job)), inline, limit, *self.ways, has_follow_ups, outside)
 
     def complete(self, outcome: "Reply | Error") -> None:
         """Hands the job's outcome to whoever submitted it."""

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from add_package.broker.connection import Command, RedisConnection, expiring
 from add_package.broker.data_plane.client import DataClient
-from add_package.broker.data_plane.messages import FollowUp
+from add_package.broker.data_plane.messages import FollowUp, Get
 from add_package.broker.data_plane.stream import SecureStream
 from add_package.broker.keys import chunk_field
 from add_package.broker.messages import (
@@ -23,7 +23,6 @@ from add_package.broker.messages import (
     Ask,
     Crashed,
     InParts,
-    InStream,
     JobRecord,
     Outcome,
     WantChunks,
@@ -106,12 +105,14 @@ class WorkerQueue:
         data_plane: DataClient | None = None,
     ) -> None:
         self.connection, self._data_plane = connection, data_plane
-        self.has_data_plane = data_plane is not None
         self._name, self._id, self._lanes = name, worker_id, " ".join(lanes)
         self._turns = count()
         # The token of a claim whose reply never came. It may hold leases that we know nothing of.
         self._doubtful_token: str | None = None
         self._last_inbox_length = 0
+        # The inputs of the latest batch, which come in its order, and the jobs that have yet to.
+        self._coming: Iterator[tuple[str, dict[Ref, memoryview]]] = iter(())
+        self._expected: set[str] = set()
 
     def claim(self, request: ClaimRequest) -> tuple[list[Claim], bool]:
         """Leases some jobs of one master. Returns them, and whether more like them wait."""
@@ -126,7 +127,26 @@ class WorkerQueue:
             claims = [claim for r in records if (claim := self._open(master, token, r))]
             self._doubtful_token = None
             if claims or not records:
+                self._ask_ahead(claims)
                 return claims, left > 0
+
+    def _ask_ahead(self, claims: list[Claim]) -> None:
+        """Has the inputs of a batch come in one round trip, and not in one for each job."""
+        requests = [Get(c.job_id, c.record.outside) for c in claims if c.record.outside]
+        self._coming, self._expected = iter(()), set()
+        if len(requests) > 1 and self._data_plane and (endpoint := claims[0].record.data_plane):
+            self._coming = self._data_plane.get_each(endpoint, requests)
+            self._expected = {request.job_id for request in requests}
+
+    def _arrived(self, claim: Claim) -> dict[Ref, memoryview]:
+        """Returns the inputs that `_ask_ahead` has asked for, if it has and they come."""
+        if claim.stream or claim.job_id not in self._expected:
+            return {}
+        found = next((blobs for job_id, blobs in self._coming if job_id == claim.job_id), {})
+        self._expected.discard(claim.job_id)
+        if not self._expected:
+            next(self._coming, None)  # That frees its connection for the next batch.
+        return found
 
     def _open(self, master: bytes, token: str, raw: bytes) -> Claim | None:
         """Checks a claimed record. One that is forged or damaged is set aside."""
@@ -172,6 +192,10 @@ class WorkerQueue:
                 blobs[ref] = memoryview(bytearray(claim.record.inline[ref.digest]))
             else:
                 outside.append(ref)
+        if not set(outside).isdisjoint(claim.record.outside):
+            arrived = self._arrived(claim)
+            blobs |= {ref: arrived[ref] for ref in outside if ref in arrived}
+            outside = [ref for ref in outside if ref not in blobs]
         if outside and self._data_plane and claim.record.data_plane:
             blobs |= self._data_plane.get(claim.record.data_plane, claim.job_id, outside)
         if lacking := {ref: Reassembly(ref) for ref in outside if ref not in blobs}:
@@ -239,14 +263,22 @@ class WorkerQueue:
                         return answer.data
         raise ClaimLost
 
-    def upload(self, claim: Claim, payload: Blob) -> bytes | InParts | InStream:
-        """Returns a small payload, to ride in its message. A large one is sent ahead: through the
-        data plane, or else through the inbox, as fast as the master reads that."""
+    def put(self, payloads: Sequence[tuple[Claim, Blob]]) -> set[tuple[str, str]]:
+        """Sends large payloads through the data plane. Returns the job and token of each taken."""
+        large = ((claim, blob) for claim, blob in payloads if blob.size > INLINE_BYTES)
+        arrived: set[tuple[str, str]] = set()
+        for endpoint, group in groupby(large, lambda pair: pair[0].record.data_plane):
+            if endpoint and self._data_plane:
+                results = [(claim.job_id, claim.token, blob) for claim, blob in group]
+                count = self._data_plane.put(endpoint, results)
+                arrived.update((job_id, token) for job_id, token, _ in results[:count])
+        return arrived
+
+    def upload(self, claim: Claim, payload: Blob) -> bytes | InParts:
+        """Returns a small payload, to ride in its message. A large one is sent ahead through the
+        inbox, as fast as the master reads that."""
         if payload.size <= INLINE_BYTES:
             return payload.chunk(0)
-        plane, endpoint = self._data_plane, claim.record.data_plane
-        if plane and endpoint and plane.put(endpoint, claim.job_id, claim.token, payload):
-            return InStream()
         if claim.stream:
             raise ClaimLost
         check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)

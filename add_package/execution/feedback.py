@@ -91,12 +91,12 @@ class Feedback:
         plan, placement = self._plan, self._placement
         is_warm = not plan or plan.calibration.is_warm(placement)
         # New shapes of tiles cost each worker another time, which would unsettle their shares.
-        if not self.is_disturbed and (is_warm or (plan and not plan.calibration.record.spread)):
+        if not self.is_disturbed and (is_warm or (plan and not plan.record.spread)):
             self._profiler.note(timings)
         if not plan:
             return
         whole = plan.overhead + total_seconds(plan.placements) * self._seconds / placement.seconds
-        plan.calibration.record.note_spread(whole, self._profiler.profiles())
+        plan.record.note_spread(whole, self._profiler.profiles())
         computed = max(self._took.values(), default=0)
         allowed = _LATE_RATIO * (placement.seconds - self._forecast.compute + computed)
         if is_warm and self._seconds > allowed + _LATE_SECONDS:

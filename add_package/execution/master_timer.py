@@ -36,16 +36,16 @@ class MasterTimer:
 
     def _end_backward(self, _: object) -> None:
         calibration = self._plan.calibration
-        if self._started and self._forward and calibration.record.local:
+        if self._started and self._forward and self._plan.record.local:
             calibration.local.pop()
-            calibration.record.local.pop()
+            self._plan.record.local.pop()
             self._note(self._forward + self._now() - self._started)
             self._forward = 0
 
     def _note(self, seconds: float) -> None:
         plan, ratio = self._plan, seconds / max(self._placement.seconds, 1e-12)
         plan.calibration.local.append(ratio * plan.basis[1])
-        plan.calibration.record.local.append(ratio * plan.local_seconds)
+        plan.record.local.append(ratio * plan.local_seconds)
 
     def _now(self) -> float:
         if self._device.type != "cpu":

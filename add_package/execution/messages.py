@@ -36,6 +36,7 @@ class TileJob(Job, frozen=True):
     """Asks for the next phase of one tile. Any worker can do it, by replaying the `history`."""
 
     kind, result_type = "tile", TileResult | NoMemory
+    may_be_batched = True
     policy = Policy(may_be_stolen=True, may_be_raced=True, replays=DEFAULT_REPLAYS)
 
     program: Ref

@@ -13,8 +13,8 @@ from add_package.planning.forecast import Forecast
 ANY_WORKER = ""
 
 # A worker holds three tiles: one that it fetches, one that it computes and one that it sends. Of
-# quick tiles it holds as many as cover a slow round trip.
-_MIN_DEPTH, _DEPTH_SECONDS = 3, 0.05
+# quick tiles it holds as many as last that long, or that many times its link's latency.
+_MIN_DEPTH, _DEPTH_SECONDS, _DEPTH_LATENCIES = 3, 0.05, 4
 # The weight of a worker's latest tile in its moving average, which so follows a change in three.
 _LATEST_WEIGHT = 0.4
 
@@ -26,6 +26,8 @@ class _WorkerLoad:
     tiles: int = 0
     # When it last delivered a tile, or got one after having none.
     since: float = 0.0
+    # How long its tiles must last, for the next to come in time.
+    cover: float = _DEPTH_SECONDS
 
     def expected(self, now: float) -> float:
         """Returns its seconds per tile, which are at least those that the current one has taken."""
@@ -37,7 +39,10 @@ class Scheduler:
 
     def __init__(self, forecast: Forecast, live: Collection[str], are_alike: bool) -> None:
         """`live` has the ids of the workers, and `are_alike` says whether they are about equal."""
-        self._loads = {p.id: _WorkerLoad(seconds) for p, seconds in forecast.tile_seconds.items()}
+        self._loads = {
+            p.id: _WorkerLoad(seconds, cover=max(_DEPTH_SECONDS, _DEPTH_LATENCIES * p.latency))
+            for p, seconds in forecast.tile_seconds.items()
+        }
         self._known, self._left = set(live), sum(map(len, forecast.tiles.values()))
         self._share_a_list = are_alike and self._known <= self._loads.keys()
 
@@ -57,7 +62,7 @@ class Scheduler:
         ideal_end = unfinished / sum(1 / seconds for seconds in each.values())
         for worker in sorted(loads, key=ends.__getitem__):
             load = loads[worker]
-            has_room = load.tiles < max(_MIN_DEPTH, _DEPTH_SECONDS / each[worker])
+            has_room = load.tiles < max(_MIN_DEPTH, load.cover / each[worker])
             if has_room and ends[worker] <= max(ideal_end, min(ends.values())):
                 load.since = load.since if load.tiles else now
                 load.tiles, self._left = load.tiles + 1, self._left - 1

@@ -94,12 +94,10 @@ class StageRunner:
         footprint, self._tile_map = self._footprint, self._new_tile_map(phase)
         # A backup would have to replay its tile, and the original may still be getting weights.
         patience = self._patience + max(self._invested.values(), default=0)
-        # Compressing all tiles at once would hold up the first ones.
-        job_bytes = (
-            math.inf
-            if self._forecast.compression and len(self._program.schedule) == 1
-            else footprint.inputs + footprint.outputs
-        )
+        job_bytes: float = footprint.inputs + footprint.outputs
+        is_near = self._forecast.fetch_share < _NOTABLE_FETCH_SHARE
+        if self._forecast.compression and is_near and len(self._program.schedule) == 1:
+            job_bytes = math.inf  # Compressing all tiles at once would hold up the first ones.
         dispatcher = self._dispatcher = Dispatcher(
             self._transport, self._report, job_bytes, patience
         )

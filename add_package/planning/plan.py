@@ -61,7 +61,6 @@ class Calibration:
         # Segments that are cut in the same way, for as many workers, are taken to miss alike.
         self._excess = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_TIMINGS))
         self._warm: weakref.WeakSet[Program] = weakref.WeakSet()
-        self.record = TrackRecord()
 
     @property
     def compute_factor(self) -> float:
@@ -134,8 +133,11 @@ class Plan:
 
     placements: list[Placement]
     calibration: Calibration
-    # `calibration.basis` and the workers, as they were.
+    # `calibration.basis` as it was.
     basis: tuple[float, ...]
+    # The calls of this very graph. Graphs of similar sizes share their calibration.
+    record: TrackRecord
+    # The workers as they were.
     profiles: Sequence[WorkerProfile]
     # The seconds of recording the call and comparing the weights, which a local call saves.
     overhead: float
@@ -158,7 +160,7 @@ class Plan:
 
     def current_objection(self, profiles: Sequence[WorkerProfile]) -> Objection | None:
         """Returns what the timings so far have against spreading this graph."""
-        unproven, record = self.local_seconds / self.basis[1], self.calibration.record
+        unproven, record = self.local_seconds / self.basis[1], self.record
         return record.objection(unproven * self.calibration.local_factor, unproven, profiles)
 
     @property

@@ -18,7 +18,7 @@ from add_package.errors import OutOfMemory
 from add_package.planning import exchange_forecast, forecast, link_compression
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
-from add_package.planning.track_record import have_other_links
+from add_package.planning.track_record import TrackRecord, have_other_links
 from add_package.reporting.last_run import readable_size
 from add_package.tiling import cost
 from add_package.tiling.axes import Split
@@ -91,7 +91,7 @@ class Search:
     ) -> None:
         self._request, self._last, self._keeps_tiles = request, last, profiler.workers_keep_state
         self._calibration = calibration = last.calibration if last else Calibration()
-        graph = request.graph
+        self._record, graph = last.record if last else TrackRecord(), request.graph
         self._machine = cost.CPU_PLAIN if device.type == "cpu" else cost.GPU
         self._efforts = cost.node_efforts(graph, self._machine)
         self._may_stay = request.split is None and not request.all_remote
@@ -148,7 +148,7 @@ class Search:
             plan = self._plan(best)
             if not (objection := plan.current_objection(self._listed)):
                 return plan
-            spread = min(self._calibration.record.spread)
+            spread = min(self._record.spread)
             reason = objection.value.format(spread=spread, local=local)
             return replace(self._local_plan(reason, refused=best), objection=objection)
         if not forecasts:
@@ -172,7 +172,7 @@ class Search:
         return is_alone and any(p.segment.program.has_backward for p in placements)
 
     def _plan(self, placements: list[Placement], refused: Sequence[Placement] = ()) -> Plan:
-        conditions = self._calibration, self._calibration.basis, self._listed
+        conditions = self._calibration, self._calibration.basis, self._record, self._listed
         seconds = self._overhead, self._local_seconds
         return Plan(placements, *conditions, *seconds, refused, self._weighs_staying)
 

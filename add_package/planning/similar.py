@@ -5,7 +5,6 @@ graph, a graph that could not gain even on perfect workers is not searched until
 search that is repeated tries only the candidates that came close.
 """
 
-import copy
 import math
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -88,7 +87,7 @@ def plan_without_search(
     reason += f"against {local:.3g} s here"
     segments, calibration = partition(request._replace(local_from=0)), Calibration()
     placements = [Placement(segment.on_master(reason)) for segment in segments]
-    conditions = calibration, calibration.basis, profiles
+    conditions = calibration, calibration.basis, TrackRecord(), profiles
     return UnsearchedPlan(placements, *conditions, overhead, local, ideal_seconds=ideal)
 
 
@@ -119,9 +118,7 @@ class ShortSearch(Search):
         choice: Choice | None,
     ) -> None:
         if choice and not last:
-            calibration = copy.copy(choice.plan.calibration)
-            calibration.record = TrackRecord()  # Its seconds are those of one size.
-            last = replace(choice.plan, calibration=calibration)
+            last = replace(choice.plan, record=TrackRecord())  # Those seconds were of another size.
             choice = choice._replace(candidates=choice.candidates[:1])
         super().__init__(request, profiler, device, wire, last, measure, inputs)
         self._choice = choice

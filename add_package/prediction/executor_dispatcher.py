@@ -4,6 +4,7 @@ That system schedules them, and deals with its lost workers. No thread of ours r
 hands out more batches whenever it looks for a result.
 """
 
+import os
 from collections import Counter
 from concurrent.futures import Future
 from functools import partial
@@ -135,5 +136,6 @@ def _packed(builder: JobBuilder) -> Blob:
         dtypes=function.dtypes,
         autocast=function.autocast,
         master_device=function.device,
+        master_pid=os.getpid(),
     )
     return pickling.dumps(parcel).snapshot()

@@ -34,6 +34,7 @@ class Parcel(NamedTuple):
     dtypes: frozenset[torch.dtype]
     autocast: torch.dtype | None
     master_device: torch.device
+    master_pid: int
 
 
 class Answer(NamedTuple):
@@ -86,7 +87,9 @@ class _Copy:
                 result = self._function(batch)
         name = f"{socket.gethostname()}-{os.getpid()}-{threading.current_thread().name}"
         pickled = b"".join(pickling.dumps(result, is_reply=True).buffers)
-        return Answer(name, pickled, self._purity.changed()[:20], self._purity.has_drawn)
+        # A thread of the master cannot tell its own draws from those of the user's loop.
+        has_drawn = self._purity.has_drawn and os.getpid() != parcel.master_pid
+        return Answer(name, pickled, self._purity.changed()[:20], has_drawn)
 
 
 # Each thread keeps the copy of the latest call, since a data set may not be shared between threads.

@@ -9,6 +9,7 @@ A fourth thread prepares or sends those jobs whose large transfers must not hold
 
 import contextlib
 import logging
+import math
 import operator
 import os
 import queue
@@ -234,7 +235,10 @@ class JobLoop:
         self._status_page.count_job()
         seconds = time.perf_counter() - self._started
         was_late = seconds > (self._prefetch.late_after(claim) or seconds)
-        self._prefetch.note(claim, seconds, fetched - fetching + self._sender.upload_seconds)
+        transfer = fetched - fetching + self._sender.upload_seconds
+        self._prefetch.note(claim, seconds, transfer)
+        if not claim.is_task:
+            self._prefetch.note_tile(seconds if job.may_be_batched else math.inf)
         with self._may_send:
             self._running = None
             if job.sends_aside:
@@ -271,9 +275,9 @@ class JobLoop:
             until_redis_answers(
                 self._sender.queue.wake
             )  # Now idle, it may take what it left before.
-        count = self._sender.send(batch)
+        self._sender.send(batch)
         with self._may_compute:
-            del self._outgoing[:count]
+            del self._outgoing[: len(batch)]
             self._may_compute.notify()
 
     def _transfer_aside(self) -> None:

@@ -18,6 +18,8 @@ _BATCH_SECONDS, _MAX_BATCH = 0.02, 384
 # On a link that answers slowly, it holds work for this many round trips. The next batch is claimed
 # when half is left.
 _BATCH_TRIPS = 3
+# A batch of tiles is much smaller, since their inputs wait on the device.
+_MAX_TILES = 6
 # The round trip is the shortest of this many claims, so that a busy moment does not lengthen it.
 _TIMED_CLAIMS = 8
 # A task that is quicker than this is always prefetched: nobody notices a wait behind it.
@@ -45,6 +47,8 @@ class PrefetchPolicy:
         self._leads: dict[str, float] = {}
         self._trips = deque[float](maxlen=_TIMED_CLAIMS)
         self.round_trip = 0.0
+        # How many jobs that are no tasks make a batch.
+        self._tiles = 1
         self._lock = threading.Lock()
 
     def request(self, *, idle: bool) -> ClaimRequest:
@@ -52,7 +56,7 @@ class PrefetchPolicy:
         with self._lock:
             sizes = {name: s.batch_size for name, s in self._families.items() if s.batch_size}
             overserved = sorted(self._leads, key=self._leads.__getitem__)
-        return ClaimRequest(idle, overserved, {TILE_FAMILY: 1, **sizes})
+        return ClaimRequest(idle, overserved, {TILE_FAMILY: self._tiles, **sizes})
 
     def note_claim(self, seconds: float) -> None:
         """Learns from the time of a claim, whether or not it brought anything."""
@@ -67,7 +71,7 @@ class PrefetchPolicy:
     def batch_size(self, claim: Claim) -> int:
         """Returns how many such jobs are claimed at once, or 0 if nothing may overlap this one."""
         stats = self._families.get(claim.family)
-        return stats.batch_size if stats else int(not claim.is_task)
+        return stats.batch_size if stats else self._tiles * (not claim.is_task)
 
     def late_after(self, claim: Claim) -> float | None:
         """Returns the seconds after which the jobs behind this task should go to other workers."""
@@ -97,6 +101,11 @@ class PrefetchPolicy:
             self._families[claim.family] = _FamilyStats(mean, size)
             if len(self._families) > _MAX_FAMILIES:
                 del self._families[next(iter(self._families))]
+
+    def note_tile(self, seconds: float) -> None:
+        """Sizes the batches of tiles by the latest one. On a quick link they come one by one."""
+        fitting = _BATCH_TRIPS * self.round_trip / max(seconds, 1e-6) if self.is_far else 1
+        self._tiles = max(min(int(fitting), self._tiles + 1, _MAX_TILES), 1)
 
     def _charge(self, master: str, seconds: float) -> None:
         """Adds a job's time to its master's lead, so that masters get equal time, not equal turns.

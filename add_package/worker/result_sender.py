@@ -11,7 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Raw
 
 from add_package.broker.connection import CommandRefused
-from add_package.broker.messages import Done, Failed, InFile, InParts, Outcome, Returned, Times
+from add_package.broker.messages import (
+    Done,
+    Failed,
+    InFile,
+    InParts,
+    InStream,
+    Outcome,
+    Returned,
+    Times,
+)
 from add_package.broker.worker_queue import Claim, ClaimLost, WorkerQueue
 from add_package.errors import RedisUnavailable
 from add_package.storage.host_cache import HostCache
@@ -49,19 +58,29 @@ class ResultSender:
         # The start and end of the latest commit, until a result has reported them.
         self._last_commit: tuple[float, float] | None = None
 
-    def send(self, batch: Sequence[tuple[Claim, Computed | Outcome]]) -> int:
-        """Commits the first of these outcomes together, and returns how many those were."""
+    def send(self, batch: Sequence[tuple[Claim, Computed | Outcome]]) -> None:
+        """Uploads these outcomes, and commits them together as far as it can."""
         started, outcomes = time.perf_counter(), list[tuple[Claim, Outcome]]()
-        for claim, waiting in batch:
-            outcome = self._upload(claim, waiting) if isinstance(waiting, Computed) else waiting
-            outcomes.append((claim, outcome))
-            if isinstance(outcome, Done) and isinstance(outcome.payload, InParts):
-                break  # A batch has one token, and the master files parts by that.
+        encoded = [(claim, _encoded(waiting)) for claim, waiting in batch]
+        payloads = ((c, w.output.payload) for c, w in encoded if isinstance(w, Computed))
+        arrived = self.queue.put([pair for pair in payloads if isinstance(pair[1], Blob)])
+        sending, has_parts = started, False
+        for claim, waiting in encoded:
+            if has_parts:  # A batch has one token, and the master files parts by that.
+                until_redis_answers(partial(self.queue.commit, outcomes))
+                outcomes.clear()
+            if isinstance(waiting, Computed):
+                is_there = (claim.job_id, claim.token) in arrived
+                waiting, sending = (
+                    self._upload(claim, waiting, sending, is_there),
+                    time.perf_counter(),
+                )
+            outcomes.append((claim, waiting))
+            has_parts = isinstance(waiting, Done) and isinstance(waiting.payload, InParts)
         committing = time.perf_counter()
         until_redis_answers(partial(self.queue.commit, outcomes))
         self._last_commit = committing, time.perf_counter()
-        self.upload_seconds = (committing - started) / len(outcomes)
-        return len(outcomes)
+        self.upload_seconds = (committing - started) / len(batch)
 
     def frozen(self, claim: Claim, output: Output) -> Output:
         """Keeps the next task from changing a pickled result while that is being sent."""
@@ -75,18 +94,14 @@ class ResultSender:
         assert blob.ref  # It is hashed now. If it does change, the task runs again.
         return Output(output.result, blob)
 
-    def _upload(self, claim: Claim, computed: Computed) -> Outcome:
-        started, (result, payload) = time.perf_counter(), computed.output
+    def _upload(self, claim: Claim, computed: Computed, started: float, is_there: bool) -> Outcome:
+        result, payload = computed.output
         try:
-            if payload is not None and not isinstance(payload, InFile):
-                blob = computed.handler.encode(payload)
-                upload = partial(self.queue.upload, claim, blob)
-                file = (
-                    None
-                    if claim.record.data_plane and self.queue.has_data_plane
-                    else self._save(claim, blob)
-                )
-                payload = file or until_redis_answers(upload)
+            if is_there:
+                payload = InStream()
+            elif isinstance(payload, Blob):
+                upload = partial(self.queue.upload, claim, payload)
+                payload = self._save(claim, payload) or until_redis_answers(upload)
             packed = Raw(pack(result))
         except ClaimLost:
             return Returned()
@@ -102,6 +117,17 @@ class ResultSender:
             return None
         path = self._host_cache.save(f"{claim.job_id}{claim.token}.result", payload)
         return InFile(str(path)) if path else None
+
+
+def _encoded(waiting: Computed | Outcome) -> Computed | Outcome:
+    """Turns an output's payload into a blob."""
+    if not isinstance(waiting, Computed) or isinstance(waiting.output.payload, InFile | None):
+        return waiting
+    try:
+        result, payload = waiting.output
+        return waiting._replace(output=Output(result, waiting.handler.encode(payload)))
+    except Exception:
+        return failure()
 
 
 def failure() -> Failed:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import add_package as ap
 from add_package.api import new_sizes
 from add_package.execution import program_cache
-from add_package.execution.evaluation import Evaluation
+from add_package.execution.master_timer import MasterTimer
 from add_package.planning import search, similar
 from add_package.recording.recorder import Recorder
 from add_package.tiling import inference_kernels
@@ -43,7 +43,7 @@ def slow_master(pin_plan, monkeypatch):
     pin_plan(workers=(1e7, 1e7), master=1e5)
     monkeypatch.setattr("fixed_profiler.FixedProfiler.is_trivial", lambda *args: False)
     monkeypatch.setattr("fixed_profiler.FixedProfiler.recording_seconds", lambda *args: 1e4)
-    monkeypatch.setattr(Evaluation, "_calibrate_master", lambda *args: None)
+    monkeypatch.setattr(MasterTimer, "note_forward", lambda *args: None)
 
 
 def call(fast, model, *shape):

@@ -47,6 +47,7 @@ def test_tasks_enter_as_fast_as_they_are_done(monkeypatch):
     backlog.note_closed(opened[0])
     assert names(admit(backlog, workers=1)) == "ef"
     monkeypatch.setattr(backlog_module, "_LOOKAHEAD_SECONDS", -1)
+    backlog._round_trip = -1
     backlog.note_closed(opened[1])
     assert (admit(backlog, workers=1), names(backlog)) == ([], "gh")
 

@@ -80,8 +80,8 @@ def test_a_worker_gets_the_blobs_of_an_open_job_and_no_others(served):
     assert job.bytes_sent == sum(ref.size for ref in refs)
     assert worker.get(plane.endpoint, job.id, [Blob([b"another"]).ref]) == {}
     assert worker.get(plane.endpoint, "0" * 16 + "1", refs) == {}
-    assert not worker.put(plane.endpoint, "0" * 16 + "1", "token", job.inputs[0])
-    assert worker.put(plane.endpoint, job.id, "token", Blob([b"result"]))
+    assert not worker.put(plane.endpoint, [("0" * 16 + "1", "token", job.inputs[0])])
+    assert worker.put(plane.endpoint, [(job.id, "token", Blob([b"result"]))])
     assert (plane.take(job.id, "token"), plane.take(job.id, "token")) == (b"result", None)
 
 
@@ -91,7 +91,7 @@ def test_both_the_cluster_key_and_the_masters_secret_are_needed(served):
     for known, endpoint in ((Address("127.0.0.1", 1), plane.endpoint), (address, other_secret)):
         stranger = client.DataClient(known, "stranger")
         assert stranger.get(endpoint, job.id, [job.inputs[0].ref]) == {}
-        assert not stranger.put(endpoint, job.id, "token", Blob([b"forged"]))
+        assert not stranger.put(endpoint, [(job.id, "token", Blob([b"forged"]))])
     assert job.bytes_sent == 0 and plane.take(job.id, "token") is None
 
 
@@ -101,7 +101,7 @@ def test_a_value_that_changes_after_it_was_hashed_is_not_taken(served):
     ref, data[7] = blob.ref, 1
     worker = client.DataClient(address, "worker")
     assert worker.get(plane.endpoint, job.id, [ref]) == {}
-    assert not worker.put(plane.endpoint, job.id, "token", blob)
+    assert not worker.put(plane.endpoint, [(job.id, "token", blob)])
 
 
 def test_a_port_that_a_firewall_drops_is_named_once_and_left_alone(served, monkeypatch, caplog):
@@ -114,7 +114,7 @@ def test_a_port_that_a_firewall_drops_is_named_once_and_left_alone(served, monke
 
     monkeypatch.setattr(client.system, "connect", connect)
     worker = client.DataClient(address, "worker")
-    assert not any(worker.put(plane.endpoint, job.id, "token", Blob([b"x"])) for _ in range(3))
+    assert not any(worker.put(plane.endpoint, [(job.id, "token", Blob([b"x"]))]) for _ in range(3))
     assert len(tries) == 1 and caplog.text.count(f"open TCP port {plane.endpoint.port}") == 1
 
 

@@ -57,6 +57,8 @@ def samples(info):
             return [value for member in info.types for value in samples(member)]
         case inspect.LiteralType():
             return list(info.values)
+        case inspect.EnumType():
+            return list(info.cls)
         case inspect.ListType():
             return [samples(info.item_type)]
         case inspect.VarTupleType():
@@ -127,7 +129,7 @@ def test_a_message_of_an_unknown_kind_is_refused(kind):
 
 
 def test_a_reference_within_a_job_is_checked_too():
-    name, (digest, size), computes = unpack(pack(sample(ProbeJob)))
+    name, (digest, size), computes, _ = unpack(pack(sample(ProbeJob)))
     for ref in ([digest], [digest, str(size)], [size, digest], [digest, size, size]):
         assert_refused([name, ref, computes], ANY_JOB)
 

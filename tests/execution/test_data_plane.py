@@ -50,8 +50,12 @@ def normalised_network():
 
 def connected(master):
     """Makes calls until both workers take follow-ups."""
-    model, x = normalised_network(), randn(2, 3, 4, 4)
-    wait_until(lambda: check(model, master, x, split="batch") and len(streams(master)) == 2)
+
+    def call():
+        check(normalised_network(), master, randn(2, 3, 4, 4), split="batch")
+        return len(streams(master)) == 2
+
+    wait_until(call)
     return master
 
 
@@ -81,6 +85,9 @@ def test_large_arguments_results_and_stored_values_of_tasks_take_it_too(plane, t
     stored = plane.put(x * 2)
     results = list(plane.map(np.add, [x, x + 1], [stored] * 2))
     np.testing.assert_array_equal(results, [x + x * 2, x + 1 + x * 2])
+    # These are quick enough to be claimed in batches, whose values travel together.
+    rows = x[:, None][:3000] + np.arange(300)
+    np.testing.assert_array_equal(list(plane.map(np.negative, rows.T)), -rows.T)
     assert not traffic["uploads"]
 
 

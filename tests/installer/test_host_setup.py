@@ -76,8 +76,8 @@ def test_install_replaces_a_build_for_other_gpus_and_adds_zeroconf(computer, hom
 
 def test_a_python_that_has_everything_gets_no_environment(computer, home):
     computer.plug_in(GTX_1060)
-    wheels = torch_wheel("2.13.0+cu126"), wheel("zeroconf", "0.150"), *LIBRARIES
-    users = computer.python("users", *wheels)
+    optional = wheel("zeroconf", "0.150"), wheel("cryptography", "50.0")
+    users = computer.python("users", torch_wheel("2.13.0+cu126"), *optional, *LIBRARIES)
     assert set_up(users.python, install=True) == {"python": str(users.python)}
     assert not list(home.glob("env-*"))
 

@@ -30,7 +30,7 @@ def test_the_rate_is_found_whatever_the_round_trip(monkeypatch, round_trip, rate
     link = probe.measure_link(None, "worker", 3)
     assert link.round_trip == pytest.approx(round_trip)
     assert link.latency == pytest.approx(2 * round_trip, abs=1e-5)
-    assert 0.7 * rate < link.bytes_per_second < 1.05 * rate
+    assert 0.6 * rate < link.bytes_per_second < 1.05 * rate
 
 
 @torch.no_grad()

@@ -71,24 +71,24 @@ def test_and_otherwise_the_later_the_more_they_lost(monkeypatch):
 def test_a_link_that_only_real_calls_show_to_be_slow_is_left_from_the_third_call(
     master, pin_plan, monkeypatch, is_training
 ):
-    """By the forecast the master takes a few tenths of a second, and the workers no time."""
+    """By the forecast the workers take no time. In truth each call waits for 2 s."""
     figures = {"master": 5e10, "bytes_per_second": 1e20, "latency": 0, "is_remote": True}
     pin_plan(workers=(1e15, 1e15), **figures)
     model = nn.Sequential(conv(3, 32), nn.BatchNorm2d(32), conv(32, 32)).double().train(is_training)
     x, twin = randn(8, 3, 64, 64), copy.deepcopy(model)
     fast = ap.distribute(twin, master)
     before(
-        monkeypatch, StageRunner, "run", None, lambda _, phase, *a: time.sleep(0 if phase else 1.5)
+        monkeypatch, StageRunner, "run", None, lambda _, phase, *a: time.sleep(0 if phase else 2)
     )
     jobs = []
     with torch.set_grad_enabled(is_training):
-        for _ in range(3):
+        for _ in range(6):
             outputs = [each(x) for each in (fast, model)]
             torch.testing.assert_close(*outputs, **EXACT)
             for output in outputs if is_training else ():
                 output.square().sum().backward()
             jobs.append(fast.last_run.jobs)
-    assert jobs[0] and not jobs[2]
+    assert jobs[0] and not any(jobs[2:])
     assert "s here" in fast.last_run.on_master["conv2d"]
     gradients = [[p.grad for p in each.parameters()] for each in (twin, model)]
     torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-7)

@@ -105,18 +105,18 @@ def test_float32_and_autocast_reach_the_workers_and_a_view_gets_its_layout(clust
 
 def test_weights_travel_again_only_where_they_have_changed(cluster, monkeypatch, unseen_weights):
     model = nn.Sequential(*(nn.Linear(200, 200) for _ in range(4))).double()
-    loader, chunk, sent = DataLoader(randn(40, 200), 2), Blob.chunk, []
+    loader, pieces, sent = DataLoader(randn(40, 200), 2), Blob.pieces, []
 
     def note(blob, *arguments):
-        sent.append(len(data := chunk(blob, *arguments)))
+        sent.append(sum(map(len, data := pieces(blob, *arguments))))
         return data
 
     def weights_sent():
         sent.clear()
         check(model.forward, loader, cluster)
-        return sent.count(model[0].weight.nbytes + 36)  # A chunk has a header.
+        return sent.count(model[0].weight.nbytes)
 
-    monkeypatch.setattr(Blob, "chunk", note)
+    monkeypatch.setattr(Blob, "pieces", note)
     assert [weights_sent(), weights_sent()] == [4, 0]
     model[2].weight.data[5, 5] += 1
     assert weights_sent() == 1

@@ -62,7 +62,7 @@ def test_a_cancelled_task_never_runs_and_a_running_one_cannot_be_cancelled(maste
 def test_a_task_can_be_cancelled_after_the_centers_workers_have_changed(master, busy, monkeypatch):
     waiting = master.submit(int)
     wait_until(lambda: len(master._queue._jobs.sent) == len(busy) + 1)
-    monkeypatch.setattr(BlobStore, "host_folder", "another")
+    monkeypatch.setattr(BlobStore, "ways", ("another", None))
     assert waiting.cancel()
 
 

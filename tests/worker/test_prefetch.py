@@ -29,3 +29,14 @@ def test_one_slow_claim_does_not_make_a_link_far():
 def test_slow_or_large_tasks_are_not_hoarded():
     assert batch([0.03], seconds=5) == 0
     assert batch([0.03], seconds=0.5) == batch([0.03], transfer=0.2) == 1
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "seconds", "size"), [(0.0002, 0.0001, 1), (0.01, 0.2, 1), (0.03, 0.02, 4)]
+)
+def test_tiles_come_in_batches_only_where_they_are_quicker_than_the_link(round_trip, seconds, size):
+    policy = PrefetchPolicy()
+    policy.note_claim(round_trip)
+    for _ in range(10):
+        policy.note_tile(seconds)
+    assert policy.request(idle=False).batches == {"0000": size}

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from add_package import system
@@ -57,24 +57,40 @@ class DataClient:
 
     def get(self, endpoint: Endpoint, job_id: str, refs: Sequence[Ref]) -> dict[Ref, memoryview]:
         """Returns those of a job's blobs that arrive whole."""
-        found = {}
-        with contextlib.suppress(OSError), self._connection(endpoint) as stream:
-            for start in range(0, len(refs), _REFS_PER_REQUEST):
-                stream.send(request := Get(job_id, list(refs[start : start + _REFS_PER_REQUEST])))
-                stream.read(Accepted)
-                for ref in request.refs:
-                    stream.read_into(data := allocate(ref.size))
-                    if ref.matches(data):
-                        found[ref] = data
+        found: dict[Ref, memoryview] = {}
+        for start in range(0, len(refs), _REFS_PER_REQUEST):
+            request = Get(job_id, list(refs[start : start + _REFS_PER_REQUEST]))
+            for _, blobs in self.get_each(endpoint, [request]):
+                found |= blobs
         return found
 
-    def put(self, endpoint: Endpoint, job_id: str, token: str, payload: Blob) -> bool:
-        """Sends a result's payload, and says whether the master has it."""
+    def get_each(
+        self, endpoint: Endpoint, requests: Sequence[Get]
+    ) -> Generator[tuple[str, dict[Ref, memoryview]], None, None]:
+        """Asks for several jobs' blobs in one round trip, and yields each job's as they come."""
         with contextlib.suppress(OSError), self._connection(endpoint) as stream:
-            stream.send(Put(job_id, token, payload.ref_without_hashing()), payload.buffers)
-            stream.read(Accepted)
-            return True
-        return False
+            for request in requests:
+                stream.send(request)
+            for request in requests:
+                stream.read(Accepted)
+                blobs = {ref: allocate(ref.size) for ref in request.refs}
+                for ref in request.refs:
+                    stream.read_into(blobs[ref])
+                yield (
+                    request.job_id,
+                    {ref: data for ref, data in blobs.items() if ref.matches(data)},
+                )
+
+    def put(self, endpoint: Endpoint, results: Sequence[tuple[str, str, Blob]]) -> int:
+        """Sends payloads, each with its job's id and token. Returns how many the master has."""
+        accepted = 0
+        with contextlib.suppress(OSError), self._connection(endpoint) as stream:
+            for job_id, token, payload in results:
+                stream.send(Put(job_id, token, payload.ref_without_hashing()), payload.buffers)
+            for _ in results:
+                stream.read(Accepted)
+                accepted += 1
+        return accepted
 
     def follow(self, endpoint: Endpoint, take: Callable[[FollowUp, SecureStream], None]) -> None:
         """Has a thread pass a master's follow-ups to `take`, until none has come for a while."""

@@ -59,7 +59,7 @@ end
 local function claim()
   for _, master in ipairs(masters_in_turn()) do
     local pinned = pinned_key(master, worker)
-    if redis.call('LLEN', pinned) > 0 then return take(master, pinned, 1) end
+    if redis.call('LLEN', pinned) > 0 then return take(master, pinned, batches['0000'] or 1) end
     for i = 1, #lanes do
       local list = lane_key(master, lanes[(i + turn) % #lanes + 1])
       local length = redis.call('LLEN', list)
