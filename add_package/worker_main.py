@@ -144,6 +144,8 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
         built_for_cuda=torch.backends.cuda.is_built(),
         gpus=list(hardware.gpus),
     )
+    # A claim or a commit needs the GIL a dozen times, and a task in pure Python keeps it this long.
+    sys.setswitchinterval(0.001)
     gc.freeze()  # A collection then skips what the imports made, and takes no time.
     loop.run()
 

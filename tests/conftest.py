@@ -28,6 +28,8 @@ from support import OwnRedis, wait_for_workers, wait_until
 
 # Only the emulated hosts switch it on.
 os.environ["ADD_PACKAGE_DISCOVERY"] = "off"
+# Workers honour it, and their threads decide how the planner shares out tiles.
+os.environ.pop("OMP_NUM_THREADS", None)
 
 VISION_SITE = Path(__file__).parents[1] / "benchmarks" / "vision_site"
 runpy.run_path(str(VISION_SITE / "sitecustomize.py"))
@@ -140,6 +142,18 @@ def in_process():
     """Two workers in this process, with no Redis. It serves tests of ops and of recording."""
     with InProcessCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def dask():
+    """A Client with two workers. It sets OMP_NUM_THREADS here, which no later test may inherit."""
+    distributed = pytest.importorskip("distributed")
+    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    before = set(os.environ)
+    with distributed.Client(n_workers=2, **options) as client:
+        for name in set(os.environ) - before:
+            del os.environ[name]
+        yield client
 
 
 @pytest.fixture

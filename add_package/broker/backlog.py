@@ -17,10 +17,11 @@ _MAX_OPEN_JOBS = 1024
 # A family of tasks has two per worker in Redis, and as many more as were done in this time. That
 # hides the round trips of quick tasks. It is also how long they delay a task that comes later.
 _LOOKAHEAD_SECONDS = 0.25
-# On a link that answers slowly, it is this many round trips: a worker's two batches, and their way.
-_LOOKAHEAD_TRIPS = 8
-# A longer round trip was a stall. A worker that has reported none for that long does not count.
-_LONGEST_TRIP, _FORGETTING_SECONDS = 0.25, 10.0
+# For a worker that is far away, that time is at least so many round trips, and each task that was
+# done in it makes room for three. They last it for two batches, and for the way there and back.
+_LOOKAHEAD_TRIPS, _FAR_FACTOR = 6, 3
+# A longer round trip than the second was a stall. The longest counts for as long as the third.
+_FAR_SECONDS, _LONGEST_TRIP, _REMEMBERED_SECONDS = 0.005, 0.25, 2.0
 
 
 class Backlog:
@@ -34,9 +35,8 @@ class Backlog:
         # The time and the family of each task that was done within the lookahead.
         self._done: deque[tuple[float, str]] = deque()
         self._done_by_family: Counter[str] = Counter()
-        # By worker: the times of its latest claims, and when the last was reported.
-        self._trips: dict[str, tuple[deque[float], float]] = {}
-        self._round_trip = 0.0
+        # The longest round trip that a worker has lately reported, and when.
+        self._round_trip = self._reported_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -80,26 +80,23 @@ class Backlog:
             self._done.append((time.monotonic(), submission.family))
             self._done_by_family[submission.family] += 1
 
-    def note_claim(self, worker: str, seconds: float) -> None:
-        """Learns from the time of a worker's claim how far away the farthest worker is."""
+    def note_round_trip(self, seconds: float) -> None:
+        """Learns from a result how far away its worker is."""
         now = time.monotonic()
-        trips, _ = self._trips.get(worker, (deque[float](maxlen=4), now))
-        trips.append(seconds)
-        self._trips = {
-            w: known for w, known in self._trips.items() if now - known[1] < _FORGETTING_SECONDS
-        }
-        self._trips[worker] = trips, now
-        self._round_trip = min(max(min(own) for own, _ in self._trips.values()), _LONGEST_TRIP)
-
-    @property
-    def _lookahead(self) -> float:
-        return max(_LOOKAHEAD_SECONDS, _LOOKAHEAD_TRIPS * self._round_trip)
+        if seconds >= self._round_trip or now - self._reported_at > _REMEMBERED_SECONDS:
+            self._round_trip, self._reported_at = min(seconds, _LONGEST_TRIP), now
 
     def _has_room(self, submission: Submission, workers: int) -> bool:
         is_full = self.open_by_lane[submission.lane] >= _MAX_OPEN_JOBS
         if is_full or submission.lane == TILES:
             return not is_full
-        while self._done and self._done[0][0] < time.monotonic() - self._lookahead:
+        is_far = self._round_trip > _FAR_SECONDS
+        lookahead = (
+            max(_LOOKAHEAD_SECONDS, _LOOKAHEAD_TRIPS * self._round_trip)
+            if is_far
+            else _LOOKAHEAD_SECONDS
+        )
+        while self._done and self._done[0][0] < time.monotonic() - lookahead:
             self._done_by_family[self._done.popleft()[1]] -= 1
-        limit = 2 * workers + 2 + self._done_by_family[submission.family]
-        return self._open_by_family[submission.family] < limit
+        done = self._done_by_family[submission.family] * (_FAR_FACTOR if is_far else 1)
+        return self._open_by_family[submission.family] < 2 * workers + 2 + done

@@ -106,10 +106,10 @@ class BlobStore:
     def admit(self, submission: Submission, *, may_wait: bool) -> bool:
         """Uploads what the job needs, or returns False if it should wait for room."""
         self._upload_shared(submission)
-        large = [blob for blob in submission.inputs if blob.ref.size > INLINE_BYTES]
-        size = sum(blob.ref.size for blob in large)
-        if not size or self._off_the_plane(submission.pin) == []:
+        large = [blob for blob in submission.inputs if blob.size > INLINE_BYTES]
+        if not large or self._off_the_plane(submission.pin) == []:
             return True
+        size = sum(blob.size for blob in large)
         if size > self.granted - self.stored:
             # Where waiting would not help, its worker will ask for the chunks.
             return size > self.granted - self._shared_bytes or not may_wait
@@ -120,7 +120,7 @@ class BlobStore:
 
     def keeps_all_of(self, submission: Submission) -> bool:
         """Says, to any thread, whether workers have been told to keep all that the job names."""
-        return all(item in self._kept for item in (*submission.shared, *submission.keep_alive))
+        return all(map(self._kept.__contains__, (*submission.shared, *submission.keep_alive)))
 
     def release(self, submission: Submission) -> None:
         """Deletes the inputs of a job that has ended, unless another job names them too."""

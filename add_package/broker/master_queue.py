@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 
-from msgspec import Raw
-
 from add_package.broker import roster
 from add_package.broker.address import Address
 from add_package.broker.audit import Auditor
@@ -25,7 +23,6 @@ from add_package.broker.availability import Availability
 from add_package.broker.blob_store import read_budget
 from add_package.broker.connection import CommandRefused, RedisConnection
 from add_package.broker.data_plane.follow_ups import FollowUps
-from add_package.broker.data_plane.messages import FollowUp
 from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
@@ -37,7 +34,6 @@ from add_package.broker.transport import Transport
 from add_package.errors import Error, RedisUnavailable, ShutDown
 from add_package.storage.host_cache import HostCache
 from add_package.wire.buffer_pool import POOL
-from add_package.wire.packing import pack
 from add_package.wire.signing import new_id
 
 # A busy master notices a lost job within one heartbeat. An idle one only has to renew its lease,
@@ -89,13 +85,8 @@ class MasterQueue(Transport):
         if os.getpid() != self._pid:
             raise Error("A cluster does not survive a fork. Call ap.connect() in this process.")
         submission.reply_to, blobs = reply_to, self._jobs.blobs
-
-        def follow_up() -> FollowUp:
-            submission.ways = "", blobs.ways[1]
-            return FollowUp(submission.id, Raw(pack(submission.record())))
-
         may_follow = submission.follow_up_seconds and blobs.keeps_all_of(submission)
-        if not (may_follow and self._follow_ups.send(submission, follow_up)):
+        if not (may_follow and self._follow_ups.send(submission, blobs.ways[1])):
             self._enqueue(submission)
 
     def _redirect(self, submission: Submission) -> None:

@@ -125,6 +125,8 @@ class Done(Message, frozen=True):
     result: Raw
     times: Times
     payload: bytes | InParts | InFile | InStream | None = None
+    # The seconds from its worker to Redis and back.
+    round_trip: float = 0.0
 
 
 class Failed(Message, frozen=True):

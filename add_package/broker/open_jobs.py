@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 from add_package.broker.backlog import Backlog
@@ -45,6 +45,7 @@ class OpenJobs:
 
     def __init__(self, connection: RedisConnection, master: str, follow_ups: FollowUps) -> None:
         self._connection, self._master = connection, master
+        self._lane_key = cache(partial(connection.keys, "lane", master=master))
         self.outbox, self.backlog = Outbox(connection), Backlog()
         self.by_id: dict[str, Submission] = {}
         self.blobs = BlobStore(connection, self.outbox, master, self.by_id, follow_ups)
@@ -95,7 +96,7 @@ class OpenJobs:
     def _list(self, submission: Submission) -> str:
         if submission.pin:
             return self._connection.keys("pinned", master=self._master, worker=submission.pin)
-        return self._connection.keys("lane", master=self._master, lane=submission.lane)
+        return self._lane_key(lane=submission.lane)
 
     def receive(self, received: Received) -> None:
         """Acts on a worker's message. One about a cancelled or finished job is ignored."""
@@ -105,8 +106,7 @@ class OpenJobs:
         name, worker = submission.name, message.worker_name
         match message.event:
             case Done() as done:
-                if claiming := done.times.claiming:
-                    self.backlog.note_claim(message.worker_id, done.times.fetching - claiming)
+                self.backlog.note_round_trip(done.round_trip)
                 try:
                     result = unpack(done.result, submission.job.result_type)
                 except Malformed as error:

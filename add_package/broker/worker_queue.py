@@ -75,7 +75,7 @@ class Claim(NamedTuple):
     @property
     def is_task(self) -> bool:
         """Whether it runs the user's function, which may do anything for any time."""
-        return self.family != TILE_FAMILY
+        return not self.job_id.startswith(TILE_FAMILY)
 
     @property
     def time_limit(self) -> float:
@@ -192,6 +192,8 @@ class WorkerQueue:
                 blobs[ref] = memoryview(bytearray(claim.record.inline[ref.digest]))
             else:
                 outside.append(ref)
+        if not outside:
+            return blobs
         if not set(outside).isdisjoint(claim.record.outside):
             arrived = self._arrived(claim)
             blobs |= {ref: arrived[ref] for ref in outside if ref in arrived}

@@ -126,7 +126,7 @@ class TaskCodec:
         handles = *function.handles, *pickled.handles
         stored = [handle._blob for handle in handles]
         finders = function.paths, pickled.paths, *(handle._paths for handle in handles)
-        shared, server = self._shared_folders(finders, is_idle)
+        shared, server = self._shared_folders(finders, is_idle) if any(finders) else (None, None)
         (own if function.blob.size <= _INLINE_FUNCTION_BYTES else stored).append(function.blob)
         modules = self.modules(is_idle=is_idle)
         job = TaskJob(

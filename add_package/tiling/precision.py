@@ -77,7 +77,9 @@ def allows_tf32(values: tuple[Any, ...]) -> bool:
 
 def apply(values: tuple[Any, ...], *, is_gpu: bool = True) -> None:
     """Sets what `read` or `for_workers` returned. On a CPU, it leaves cuDNN's TF32 as it is."""
-    wanted, now = _Switches(*values), read()
+    if (now := read()) == values:
+        return
+    wanted = _Switches(*values)
     if not is_gpu:
         wanted = wanted._replace(cudnn_conv=now.cudnn_conv, cudnn_rnn=now.cudnn_rnn)
     if wanted == now:

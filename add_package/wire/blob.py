@@ -102,6 +102,8 @@ class Blob:
         ]
 
     def chunk(self, index: int, prefix: bytes = b"") -> bytes:
+        if self.size <= CHUNK_BYTES and type(self) is Blob:
+            return b"".join([prefix, *self.buffers])
         return b"".join([prefix, *self.pieces(index)])
 
     def join(self) -> memoryview:

@@ -8,7 +8,10 @@ is signed chunk by chunk instead.
 
 import hmac
 import secrets
+from functools import lru_cache
 from typing import Any, Literal
+
+import msgspec
 
 from add_package.errors import Malformed
 from add_package.wire.blob import Blob, Ref
@@ -16,7 +19,13 @@ from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import pack, unpack
 
 _ENVELOPE_VERSION = 1
-_Envelope = tuple[Literal[1], str, bytes, bytes]
+
+
+class _Envelope(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    version: Literal[1]
+    subject: str
+    signature: bytes
+    body: bytes
 
 
 def new_id() -> str:
@@ -34,7 +43,7 @@ def unseal(key: bytes, context: str, record: bytes, kind: Any = Any) -> tuple[st
     """Returns a record's subject, and its body as a `kind`. It checks the signature first."""
     if len(record) > RECORD_BYTES:
         raise Malformed(f"a record of {len(record):,} bytes is beyond the limit of 16 MiB")
-    _, subject, signature, data = unpack(record, _Envelope)
+    _, subject, signature, data = msgspec.structs.astuple(unpack(record, _Envelope))
     if not hmac.compare_digest(signature, _signature(key, context, subject, data)):
         raise Malformed("the signature was not made with this cluster's key")
     return subject, unpack(data, kind)
@@ -65,4 +74,12 @@ def _chunk_signature(key: bytes, ref: Ref, index: int, pieces: list[memoryview])
 
 
 def _signature(key: bytes, context: str, subject: str, data: bytes) -> bytes:
-    return hmac.digest(key, pack([context, subject]) + data, "sha256")
+    signer = _signer(key).copy()
+    signer.update(pack([context, subject]) + data)
+    return signer.digest()
+
+
+@lru_cache(maxsize=8)
+def _signer(key: bytes) -> hmac.HMAC:
+    """Returns one that has taken in the key. A copy of it is twice as quick as a new one."""
+    return hmac.new(key, digestmod="sha256")

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 # A sweep costs a round trip for each master. This is often enough to free memory between calls.
 _SWEEP_SECONDS = 0.5
+# While so many tasks are ready, which only quick ones are, a result waits this long for theirs.
+_QUICK_TASKS, _GATHERING_SECONDS = 16, 0.002
 
 
 class _Fetched(NamedTuple):
@@ -111,7 +113,9 @@ class JobLoop:
         self._waits_for_work = not (idle := self._is_idle)
         started, request = time.perf_counter(), self._prefetch.request(idle=idle)
         claims, more = until_redis_answers(partial(self._inward.claim, request))
-        self._prefetch.note_claim(time.perf_counter() - started)
+        if idle:  # A running task would lengthen it, by holding the GIL.
+            self._prefetch.note_claim(time.perf_counter() - started)
+            self._sender.round_trip = self._prefetch.round_trip
         if not claims:
             self._low_water = 0
             if not self._ready:
@@ -211,7 +215,8 @@ class JobLoop:
 
     def _compute_one(self) -> None:
         """Computes the next job that is ready, and hands its outcome to the sending thread."""
-        self._wait_for_job()
+        if self._device.is_gpu or not self._ready:
+            self._wait_for_job()
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
             claim, job, prepared, fetching, fetched, claiming = self._ready.popleft()
@@ -269,6 +274,10 @@ class JobLoop:
         """Uploads the results that wait, and commits them together."""
         with self._may_send:
             self._may_send.wait_for(lambda: self._outgoing)
+            are_more_coming = len(self._ready) >= _QUICK_TASKS
+        if are_more_coming:
+            time.sleep(_GATHERING_SECONDS)
+        with self._may_send:
             batch = list(self._outgoing)
         if self._waits_for_work and self._is_idle:
             self._waits_for_work = False

@@ -17,7 +17,7 @@ from add_package.broker.worker_queue import Claim, ClaimRequest
 _BATCH_SECONDS, _MAX_BATCH = 0.02, 384
 # On a link that answers slowly, it holds work for this many round trips. The next batch is claimed
 # when half is left.
-_BATCH_TRIPS = 3
+_BATCH_TRIPS = 4
 # A batch of tiles is much smaller, since their inputs wait on the device.
 _MAX_TILES = 6
 # The round trip is the shortest of this many claims, so that a busy moment does not lengthen it.
@@ -31,8 +31,9 @@ _MAX_FAMILIES = 16
 
 
 class _FamilyStats(NamedTuple):
-    # A moving average of its tasks' time.
+    # Moving averages of its tasks' time, and of that of their values.
     seconds: float
+    transfer_seconds: float
     # It is 0 if they are not worth prefetching.
     batch_size: int
 
@@ -59,7 +60,7 @@ class PrefetchPolicy:
         return ClaimRequest(idle, overserved, {TILE_FAMILY: self._tiles, **sizes})
 
     def note_claim(self, seconds: float) -> None:
-        """Learns from the time of a claim, whether or not it brought anything."""
+        """Learns from the time of a claim by an idle worker, whatever it has brought."""
         self._trips.append(seconds)
         self.round_trip = min(self._trips)
 
@@ -89,16 +90,20 @@ class PrefetchPolicy:
             self._charge(claim.master, seconds)
             if not claim.is_task:
                 return
-            before = self._families.pop(claim.family, _FamilyStats(seconds, 0))
-            # The average jumps up at once after a slow task, and comes down gradually.
-            mean = max(seconds, 0.8 * before.seconds + 0.2 * seconds)
+            before = self._families.pop(claim.family, _FamilyStats(seconds, transfer_seconds, 0))
+            # The average jumps up at once after a slow task, and comes down gradually. A few
+            # milliseconds prove nothing: the task may only have waited for a core.
+            is_slow = seconds > _BATCH_SECONDS / 2
+            mean = max(seconds * is_slow, 0.9 * before.seconds + 0.1 * seconds)
+            transfer = 0.9 * before.transfer_seconds + 0.1 * transfer_seconds
+            transfer = max(transfer_seconds * (transfer_seconds > _BATCH_SECONDS / 2), transfer)
             room = max(_BATCH_SECONDS, _BATCH_TRIPS * self.round_trip)
-            fitting = int(room / max(mean, transfer_seconds, 1e-6))
-            waiting = transfer_seconds + 2 * self.round_trip
+            fitting = int(room / max(mean, transfer, 1e-6))
+            waiting = transfer + 2 * self.round_trip
             pays = mean < max(_QUICK_SECONDS, waiting / _TRANSFER_SHARE)
             grown = before.batch_size + (3 if self.is_far else 1)
             size = max(min(fitting, grown, _MAX_BATCH), 1) if pays else 0
-            self._families[claim.family] = _FamilyStats(mean, size)
+            self._families[claim.family] = _FamilyStats(mean, transfer, size)
             if len(self._families) > _MAX_FAMILIES:
                 del self._families[next(iter(self._families))]
 
@@ -114,5 +119,6 @@ class PrefetchPolicy:
         that has had the cluster to itself.
         """
         own = min(self._leads.get(master, 0) + seconds, max(2 * seconds, 1.0))
-        self._leads = {m: lead - seconds for m, lead in self._leads.items() if lead > seconds}
+        if len(self._leads) > (master in self._leads):
+            self._leads = {m: lead - seconds for m, lead in self._leads.items() if lead > seconds}
         self._leads[master] = own

@@ -55,6 +55,8 @@ class ResultSender:
         self.queue, self._host_cache = queue, host_cache
         # What each of the latest results took before its commit.
         self.upload_seconds = 0.0
+        # The link's round trip, which each result tells its master.
+        self.round_trip = 0.0
         # The start and end of the latest commit, until a result has reported them.
         self._last_commit: tuple[float, float] | None = None
 
@@ -109,7 +111,7 @@ class ResultSender:
             return failure()
         last_commit, self._last_commit = self._last_commit, None
         times = Times(*computed.times, started, time.perf_counter(), computed.claiming, last_commit)
-        return Done(packed, times, payload)
+        return Done(packed, times, payload, self.round_trip)
 
     def _save(self, claim: Claim, payload: Blob | Pickled) -> InFile | None:
         """Leaves a large result in the host's cache, if its master reads that too."""

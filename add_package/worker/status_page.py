@@ -19,6 +19,7 @@ from add_package.broker.worker_queue import Claim
 PAGE_BYTES = 8192
 _Activity = Literal["running", "fetching"]
 _CLAIM = struct.Struct("16s16s16sd")  # master, job, token, time limit
+_NO_CLAIM = b"", b"", b"", 0.0
 # These are offsets in the page: of four numbers, of the report, and of two claims.
 _BEATS, _JOBS_DONE, _HAS_REPORT, _MEMORY, _REPORT = 0, 8, 16, 24, 256
 _CLAIMS = {"running": 64, "fetching": 128}
@@ -58,9 +59,8 @@ class StatusPage:
 
     def set_claim(self, activity: _Activity, claim: Claim | None) -> None:
         """Shows the job that is being run or fetched, which a crash would be blamed on."""
-        claim = claim or Claim("", "", "")
-        ids = map(str.encode, claim[:3])
-        _CLAIM.pack_into(self._page, _CLAIMS[activity], *ids, claim.time_limit)
+        fields = (*map(str.encode, claim[:3]), claim.record.time_limit) if claim else _NO_CLAIM
+        _CLAIM.pack_into(self._page, _CLAIMS[activity], *fields)
 
     def claim(self, activity: _Activity) -> Claim | None:
         """Returns what `set_claim` has shown. Of its record, only the time limit is known."""

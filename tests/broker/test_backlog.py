@@ -47,15 +47,16 @@ def test_tasks_enter_as_fast_as_they_are_done(monkeypatch):
     backlog.note_closed(opened[0])
     assert names(admit(backlog, workers=1)) == "ef"
     monkeypatch.setattr(backlog_module, "_LOOKAHEAD_SECONDS", -1)
-    backlog._round_trip = -1
     backlog.note_closed(opened[1])
     assert (admit(backlog, workers=1), names(backlog)) == ([], "gh")
 
 
-def test_a_far_worker_makes_the_master_send_further_ahead():
-    backlog = Backlog()
-    for worker, seconds in (("near", 0.0002), ("near", 0.5)):
-        backlog.note_claim(worker, seconds)
-    usual = backlog._lookahead
-    backlog.note_claim("far", 0.1)
-    assert (usual, backlog._lookahead) == (0.25, 0.8)
+def test_a_far_worker_makes_the_master_send_further_ahead(monkeypatch):
+    monkeypatch.setattr(backlog_module, "_LOOKAHEAD_SECONDS", 3600)
+    monkeypatch.setattr(backlog_module, "_REMEMBERED_SECONDS", 3600)
+    backlog = filled(only="abcdefghijkl")
+    opened = admit(backlog, workers=1)
+    for seconds in (0.03, 0.0002):
+        backlog.note_round_trip(seconds)
+    backlog.note_closed(opened[0])
+    assert names(admit(backlog, workers=1)) == "efgh"

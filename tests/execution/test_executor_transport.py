@@ -11,14 +11,6 @@ from add_package.execution import executor_worker
 from support import SPLITS, check, conv, randn, randomize, small_cnn, wait_until
 
 
-@pytest.fixture(scope="module")
-def dask():
-    distributed = pytest.importorskip("distributed")
-    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
-    with distributed.Client(n_workers=2, **options) as client:
-        yield client
-
-
 @pytest.mark.parametrize("split", SPLITS)
 def test_dask_computes_the_tiles_and_the_master_the_barriers(dask, split, pinned):
     model = randomize(small_cnn(norm=True).append(nn.GroupNorm(1, 2).double()))

@@ -14,14 +14,6 @@ from support import EXACT, randn, randomize, small_cnn
 pytestmark = pytest.mark.usefixtures("predicting")
 
 
-@pytest.fixture(scope="module")
-def dask():
-    distributed = pytest.importorskip("distributed")
-    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
-    with distributed.Client(n_workers=2, **options) as client:
-        yield client
-
-
 @pytest.fixture(params=["dask", "threads"])
 def executor(request):
     if request.param == "dask":

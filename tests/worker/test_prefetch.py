@@ -19,7 +19,7 @@ def batch(round_trips, seconds=0.001, transfer=0.00005):
 
 def test_batches_grow_with_the_round_trip():
     sizes = [batch([trip]) for trip in (0.001, 0.01, 0.03, 0.1)]
-    assert sizes == pytest.approx([20, 30, 90, 300], abs=1)
+    assert sizes == pytest.approx([20, 40, 120, 384], abs=1)
 
 
 def test_one_slow_claim_does_not_make_a_link_far():
@@ -32,7 +32,7 @@ def test_slow_or_large_tasks_are_not_hoarded():
 
 
 @pytest.mark.parametrize(
-    ("round_trip", "seconds", "size"), [(0.0002, 0.0001, 1), (0.01, 0.2, 1), (0.03, 0.02, 4)]
+    ("round_trip", "seconds", "size"), [(0.0002, 0.0001, 1), (0.01, 0.2, 1), (0.03, 0.025, 4)]
 )
 def test_tiles_come_in_batches_only_where_they_are_quicker_than_the_link(round_trip, seconds, size):
     policy = PrefetchPolicy()

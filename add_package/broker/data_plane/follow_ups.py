@@ -10,11 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from add_package.broker.data_plane.messages import FollowUp
+from msgspec import Raw
+
+from add_package.broker.data_plane.messages import Endpoint, FollowUp
 from add_package.broker.data_plane.stream import SecureStream
 from add_package.broker.messages import Done, InStream, WorkerMessage
 from add_package.broker.submission import Reply, Submission
-from add_package.wire.packing import unpack
+from add_package.wire.packing import pack, unpack
 
 # More for one worker go through Redis, so that a frozen one cannot fill the connection.
 _MOST_UNANSWERED = 8
@@ -36,13 +38,14 @@ class FollowUps:
         self._sent: dict[str, tuple[SecureStream, float]] = {}
         self._lock = threading.RLock()  # The garbage collector may cancel.
 
-    def send(self, submission: Submission, make: Callable[[], FollowUp]) -> bool:
+    def send(self, submission: Submission, endpoint: Endpoint | None) -> bool:
         """Sends a job to the worker that it is pinned to, or returns False if it cannot."""
         with self._lock:
             stream = self._streams.get(submission.pin or "")
             if not stream or len(self._unanswered_on(stream)) >= _MOST_UNANSWERED:
                 return False
-            submission.sent_at, follow_up = time.perf_counter(), make()
+            submission.sent_at, submission.ways = time.perf_counter(), ("", endpoint)
+            follow_up = FollowUp(submission.id, Raw(pack(submission.record())))
             self.by_id[submission.id] = submission
             self._sent[submission.id] = stream, time.monotonic() + submission.follow_up_seconds
         with contextlib.suppress(OSError):  # `serve` then ends, and hands the job on.

@@ -13,17 +13,20 @@ local function identify(record)
 end
 
 -- Leases up to `most` jobs, or fewer if they fill a batch. A job that is not taken ahead goes only
--- to an idle worker, and alone. The 100 more tries are for malformed records.
+-- to an idle worker, and alone. Tasks that fill under an eighth of a batch are not worth sharing
+-- out, and are taken beyond `most`. The further tries are for malformed records.
 local function take(master, list, most)
   local records, leases, filled = {}, {}, 0
-  for _ = 1, most + 100 do
-    local record = #records < most and filled < 0.999 and redis.call('LPOP', list)
+  for _ = 1, most + 150 do
+    local has_room = filled < (#records < most and 0.999 or 0.125)
+    local record = has_room and redis.call('LPOP', list)
     if not record then break end
     local job, batch = identify(record)
+    local is_due = #records < most and (batch or (idle and filled == 0))
     if not job then
       set_aside(record)
       wake(worker)
-    elseif batch or (idle and filled == 0) then
+    elseif is_due or filled + 1 / (batch or 1) < 0.125 then
       filled = filled + 1 / (batch or 1)
       table.insert(records, record)
       table.insert(leases, job)

@@ -3,11 +3,17 @@
 local master = ARGV[2]
 local inbox = inbox_key(master)
 
-for i = 3, #ARGV, 3 do
-  if holds_lease(master, ARGV[i], ARGV[i + 1]) then
-    redis.call('RPUSH', inbox, ARGV[i + 2])
-    redis.call('HDEL', leases_key(master), ARGV[i])
+local jobs, held, records = {}, {}, {}
+for i = 3, #ARGV, 3 do table.insert(jobs, ARGV[i]) end
+for n, lease in ipairs(redis.call('HMGET', leases_key(master), unpack(jobs))) do
+  if lease_token(lease or '') == ARGV[3 * n + 1] then
+    table.insert(held, jobs[n])
+    table.insert(records, ARGV[3 * n + 2])
   end
+end
+if #held > 0 then
+  redis.call('RPUSH', inbox, unpack(records))
+  redis.call('HDEL', leases_key(master), unpack(held))
 end
 expire_with(master, inbox)
 return redis.call('LLEN', inbox)

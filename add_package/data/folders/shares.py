@@ -86,6 +86,8 @@ def declare(root: str, master: str | None, *, is_always_used: bool = False) -> N
 
 def shared_by(master: str) -> list[Share]:
     """Returns what a master may send. A folder that lies within another is only a part of that."""
+    if not _shares:
+        return []
     shares = [share for share in list(_shares.values()) if share.masters & {master, None}]
 
     def is_part(inner: Share, outer: Share) -> bool:
