@@ -50,6 +50,7 @@ def write_reference(name: str, folder: Path) -> None:
         work = works.WORKS["large-denoiser"]
         torch.save(work.call(work.model())(), folder / name)
     elif name == "predict":
+        models.vision()  # It makes torchvision load beside any build of torch.
         from own_files_contest import write_photographs
 
         # The limit's hosts read the copy in the parent, which is not hidden from them.

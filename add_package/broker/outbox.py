@@ -52,8 +52,11 @@ class Outbox:
         commands: list[Command] = []
         for command in merged:
             commands += expiring(command) if command[0] in (*_PUSHES, "HSET") else [command]
-        if any(command[0] in _PUSHES for command in merged):
-            commands.append(self._connection.script("wake"))
+        # A pinned job wakes only its own worker. With many, each claim in vain would count.
+        lists = {command[1].partition(":master:")[2] for command in merged if command[0] in _PUSHES}
+        pins = {name.partition(":pinned:")[2] for name in lists if ":reply:" not in name}
+        if pins:
+            commands.append(self._connection.script("wake", *(() if "" in pins else pins)))
         try:
             self._connection.send(commands)
         except BaseException:

@@ -98,6 +98,11 @@ class Calibration:
         """Forgets what the segments took beyond their forecasts, on links that have changed."""
         self._excess.clear()
 
+    def forget_workers(self) -> None:
+        """Forgets all timings but the master's, so that the workers get another try."""
+        self.forget_links()
+        self.compute.clear()
+
     def note(
         self,
         placement: Placement,
@@ -158,10 +163,10 @@ class Plan:
         spread = self.overhead + total_seconds(self.placements)
         return self.local_seconds if self.is_local else spread
 
-    def current_objection(self, profiles: Sequence[WorkerProfile]) -> Objection | None:
+    def current_objection(self) -> Objection | None:
         """Returns what the timings so far have against spreading this graph."""
         unproven, record = self.local_seconds / self.basis[1], self.record
-        return record.objection(unproven * self.calibration.local_factor, unproven, profiles)
+        return record.objection(unproven * self.calibration.local_factor, unproven)
 
     @property
     def is_settled(self) -> bool:

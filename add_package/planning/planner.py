@@ -101,7 +101,7 @@ class Planner:
         if have_other_links(before, now) or (self.profiler.doubts_links and plan.may_stay):
             return True
         is_contested = plan.may_stay and (plan.objection or not plan.is_local)
-        if is_contested and plan.current_objection(now) != plan.objection:
+        if is_contested and plan.current_objection() != plan.objection:
             return True
         pairs = [(a.flops, b.flops) for a, b in zip(before, now, strict=True)]
         pairs += zip(plan.basis, plan.calibration.basis, strict=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from add_package import system
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Reply
@@ -52,6 +53,8 @@ _TRIVIAL_EFFORT = 5e8
 _RECORDING_EFFORT, _COMPARING_EFFORT = 1e7, 8
 # Workers within this ratio share one list. With more, the slowest one's last tile delays the end.
 _ALIKE_RATIO = 1.5
+# So many workers elsewhere keep a core of the master busy, and all wait whenever that is taken.
+_MANY_WORKERS = 8
 # A job is raced after this much silence. Wi-Fi alone makes pauses of some tenths of a second.
 _SILENT_SECONDS = 1.0
 # A link that was not measured is assumed to be poor Wi-Fi, so that no job is raced too early.
@@ -128,7 +131,7 @@ class Profiler:
                 self._flops.pop(known, None)
                 self._timings.pop(known, None)
                 self._probed.discard(known)
-        allowed = self._allowed or listed
+        allowed = self._allowed or listed - _in_the_masters_way(workers, transport.is_at_center)
         return [
             self._profile(worker, workers, transport.is_at_center)
             for worker in workers
@@ -302,11 +305,11 @@ class Profiler:
 
     def _measure_links(self, by_host: dict[str, WorkerProfile]) -> None:
         """Times the link to each of these workers, and tells whether slow ones share a medium."""
-        transport, slow = self._transport(), []
+        transport, slow, last = self._transport(), [], None
         assert transport
         for host, profile in by_host.items():
-            if link := measure_link(transport, profile.id, _PROBE_WAIT_SECONDS):
-                self._links[host] = link
+            if link := measure_link(transport, profile.id, _PROBE_WAIT_SECONDS, last):
+                self._links[host], last = link, link if profile.is_remote else last
                 if profile.is_remote and link.bytes_per_second < _FASTEST_WIFI:
                     slow.append((profile.id, link))
         if slow:
@@ -322,6 +325,17 @@ class Profiler:
                 rate, latency, trip = self._links[host]
                 rate, latency = max(rate, link.bytes_per_second), min(latency, link.latency)
                 self._links[host] = LinkSpeed(rate, latency, min(trip, link.round_trip))
+
+
+def _in_the_masters_way(workers: list[Worker], is_at_center: bool) -> set[str]:
+    """Returns the ids of the workers that would take the one core which a busy master needs."""
+    is_busy = is_at_center and sum(not w.is_at_center for w in workers) >= _MANY_WORKERS
+    if not (is_busy and _usable_cores() == 1):
+        return set()
+    return {worker.id for worker in workers if worker.is_at_center and worker.device == "cpu"}
+
+
+_usable_cores = cache(system.usable_cores)
 
 
 def _name_of(device: torch.device) -> str:

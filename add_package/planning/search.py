@@ -115,6 +115,8 @@ class Search:
         self._profiles = profiler.beside_master(self._listed, device, needs)
         if last and have_other_links(last.profiles, self._listed):
             calibration.forget_links()
+        if last and last.is_local and self._record.expire(self._local_seconds, self._listed):
+            calibration.forget_workers()
         # An explicit split times nothing, and assumes a link on which only palettes pay.
         is_timed = any(p.is_remote and profiler.knows_link(p) for p in self._listed)
         level = Compression(any(p.is_remote for p in self._listed))
@@ -146,7 +148,7 @@ class Search:
             return self._plan(best)
         if forecasts and seconds < margin * local:
             plan = self._plan(best)
-            if not (objection := plan.current_objection(self._listed)):
+            if not (objection := plan.current_objection()):
                 return plan
             spread = min(self._record.spread)
             reason = objection.value.format(spread=spread, local=local)

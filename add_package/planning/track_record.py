@@ -42,29 +42,30 @@ class TrackRecord:
         self.spread.append(seconds)
         self._profiles, self._noted_at = profiles, time.monotonic()
 
-    def objection(
-        self, local: float, unproven: float, profiles: Sequence[WorkerProfile]
-    ) -> Objection | None:
+    def expire(self, local: float, profiles: Sequence[WorkerProfile]) -> bool:
+        """Forgets the calls on the workers if those are due for another try, and says so."""
+        lost = sum(seconds - local for seconds in self.spread)
+        is_due = time.monotonic() - self._noted_at > max(_RETRY_SECONDS, _RETRY_RATIO * lost)
+        if not (self.spread and (is_due or _have_improved(self._profiles, profiles))):
+            return False
+        self.spread.clear()
+        return True
+
+    def objection(self, local: float, unproven: float) -> Objection | None:
         """Judges the workers by the forecast for the master, which is `local` seconds.
 
         `unproven` is that forecast without any correction.
         """
         if len(self.spread) < _CALLS:
             return None
-        spread = min(self.spread)
-        if spread > _WORTH_KEEPING * local:
-            lost = sum(self.spread) - _CALLS * local
-            is_due = time.monotonic() - self._noted_at > max(_RETRY_SECONDS, _RETRY_RATIO * lost)
-            if not (is_due or have_changed(self._profiles, profiles)):
-                return Objection.SLOWER
-            self.spread.clear()
-            return None
+        if (spread := min(self.spread)) > _WORTH_KEEPING * local:
+            return Objection.SLOWER
         quickest = min(self.local, default=math.nan)
         is_sure = len(self.local) == _CALLS or quickest > _FIRST_CALL_RATIO * spread
         return None if is_sure or spread * _CLEAR_GAIN < min(local, unproven) else Objection.UNSURE
 
 
-def have_changed(before: Sequence[WorkerProfile], now: Sequence[WorkerProfile]) -> bool:
+def _have_improved(before: Sequence[WorkerProfile], now: Sequence[WorkerProfile]) -> bool:
     """Says whether these are other workers, or have become much faster, or their links have."""
     if [profile.id for profile in before] != [profile.id for profile in now]:
         return True

@@ -39,6 +39,8 @@ from add_package.wire.tensors import can_travel, flat_bytes
 # The count is limited because each block is a file, and a bit in every report. All three go into
 # the names of the files in `data-1`, so other values would make every host fetch its data again.
 _TABLE_BYTES, _BLOCK_BYTES, _MAX_BLOCKS = 256 << 10, 256 << 10, 1024
+# Compressed blocks are kept for the other hosts up to this size, for as long as the payload is.
+_KEPT_BLOCK_BYTES = 128 << 20
 # How long a worker waits for a loader process that seems to hang.
 PATIENCE = Patience()
 
@@ -97,6 +99,7 @@ class DataPayload:
         longest = max(map(len, self._rows), default=0)
         self.block_count = min(-(-self.table_bytes // _BLOCK_BYTES), _MAX_BLOCKS, longest)
         self._checksums: object = None
+        self._compressed, self._compressed_bytes = dict[int, bytes](), 0
 
     def _check_samples(self, reached: list[Reached]) -> None:
         """Guards against code that would load other samples on another host, and not raise."""
@@ -161,8 +164,14 @@ class DataPayload:
 
     def block(self, number: int, *, compress: bool) -> bytes:
         """Returns one block of all tables. It has zlib's form and checksum even if uncompressed."""
+        if compress and number in self._compressed:
+            return self._compressed[number]
         data = b"".join(rows[number :: self.block_count].tobytes() for rows in self._rows)
-        return zlib.compress(data, int(compress))
+        block = zlib.compress(data, int(compress))
+        if compress and self._compressed_bytes < _KEPT_BLOCK_BYTES:
+            self._compressed[number] = block
+            self._compressed_bytes += len(block)
+        return block
 
     def samples_in(self, blocks: int, indices: Rows) -> Rows:
         """Returns which samples are likely to read only those blocks. The worker makes sure."""

@@ -4,7 +4,7 @@ fetching thread   claim -> Handler.prepare
 main thread                                -> Handler.compute
 sending thread                                                -> Handler.encode -> commit
 
-A fourth thread prepares or sends those jobs whose large transfers must not hold up the others.
+Two more threads prepare and send those jobs whose large transfers must not hold up the others.
 """
 
 import contextlib
@@ -42,6 +42,8 @@ _SWEEP_SECONDS = 0.5
 # While so many tasks are ready, which only quick ones are, a result waits this long for theirs.
 _QUICK_TASKS, _GATHERING_SECONDS = 16, 0.002
 
+_Transfers = queue.SimpleQueue[Callable[[], object]]
+
 
 class _Fetched(NamedTuple):
     claim: Claim
@@ -68,7 +70,9 @@ class JobLoop:
         """`new_queue` makes the queue of one thread."""
         self._inward, self._handlers = new_queue(), handlers
         self._sender, self._aside_sender = (ResultSender(new_queue(), host_cache) for _ in range(2))
-        self._aside: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._aside_inward = new_queue()
+        # The transfers that other jobs need not wait for, in each direction.
+        self._aside_fetches, self._aside_sends = _Transfers(), _Transfers()
         self._device, self._host_cache, self._status_page = device, host_cache, status_page
         self._memory = memory
         self._handler_of = {kind: handler for handler in handlers for kind in handler.job_types}
@@ -97,7 +101,8 @@ class JobLoop:
 
     def run(self) -> NoReturn:
         """Runs jobs until the process ends, which it does if one of its threads fails."""
-        for work in (self._fetch_some, self._send_some, self._transfer_aside):
+        aside = (partial(_do_next, own) for own in (self._aside_fetches, self._aside_sends))
+        for work in (self._fetch_some, self._send_some, *aside):
             threading.Thread(target=_repeat_or_exit, args=[work], daemon=True).start()
         _repeat_or_exit(self._compute_one)
 
@@ -149,7 +154,7 @@ class JobLoop:
         try:
             job = unpack(claim.record.job, self._any_job)
             if job.fetches_aside and source is self._inward:
-                self._aside.put(partial(self._prepare, claim, self._aside_sender.queue, None))
+                self._aside_fetches.put(partial(self._prepare, claim, self._aside_inward, None))
                 return False
             inputs = ClaimInputs(claim, source, self._host_cache)
             self._device.limit_memory()  # A master makes room just before it sends a job.
@@ -247,7 +252,7 @@ class JobLoop:
         with self._may_send:
             self._running = None
             if job.sends_aside:
-                self._aside.put(partial(self._aside_sender.send, [(claim, outcome)]))
+                self._aside_sends.put(partial(self._aside_sender.send, [(claim, outcome)]))
             else:
                 self._send(claim, outcome)
             if was_late:
@@ -289,9 +294,9 @@ class JobLoop:
             del self._outgoing[: len(batch)]
             self._may_compute.notify()
 
-    def _transfer_aside(self) -> None:
-        """Does the next transfer that other jobs need not wait for."""
-        self._aside.get()()
+
+def _do_next(transfers: _Transfers) -> None:
+    transfers.get()()
 
 
 def _repeat_or_exit(work: Callable[[], None]) -> NoReturn:

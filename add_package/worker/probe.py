@@ -126,8 +126,13 @@ def _ask(
     return outcomes
 
 
-def measure_link(transport: Transport, worker: str, timeout: float) -> LinkSpeed | None:
-    """Times the link to a worker, or returns None if the worker does not answer."""
+def measure_link(
+    transport: Transport, worker: str, timeout: float, like: LinkSpeed | None = None
+) -> LinkSpeed | None:
+    """Times the link to a worker, or returns None if the worker does not answer.
+
+    If it may be `like` another, the sizes that were far too small for that one are skipped.
+    """
     empty = []
     for _ in range(2):
         if not (trip := _timed(transport, worker, timeout, 1)):
@@ -145,12 +150,15 @@ def measure_link(transport: Transport, worker: str, timeout: float) -> LinkSpeed
         return max(max(spans) - round_trip, 1e-3) if spans else None
 
     enough = max(_LINK_SECONDS, _LINK_TRIPS * round_trip)
-    for size in _PADDING_BYTES:
+    least = min(like.bytes_per_second * _LINK_SECONDS / 16, _PADDING_BYTES[2]) if like else 0
+    for index, size in enumerate(size for size in _PADDING_BYTES if size >= least):
         if not (seconds := transfer(size)):
+            if like and not index:
+                return measure_link(transport, worker, timeout)
             break
         # A connection's first bytes wait for its handshake, and later ones for TCP's slow start.
         is_last = seconds > enough or size == _PADDING_BYTES[-1]
-        if is_last and (size == _PADDING_BYTES[0] or seconds < 2 * _LINK_TRIPS * round_trip):
+        if is_last and (not index or seconds < 2 * _LINK_TRIPS * round_trip):
             seconds = min(seconds, transfer(size) or seconds)
         rate = size / seconds
         if seconds > enough:

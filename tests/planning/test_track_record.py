@@ -9,7 +9,7 @@ from torch import nn
 
 import add_package as ap
 from add_package.execution.stage_runner import StageRunner
-from add_package.planning import track_record
+from add_package.planning import planner, track_record
 from add_package.planning.profiler import NOMINAL_WORKER
 from add_package.planning.track_record import Objection, TrackRecord
 from faults import before
@@ -40,7 +40,7 @@ def record(*spread, local=()):
     ],
 )
 def test_two_calls_decide_and_a_small_gain_is_checked(spread, local, expected):
-    assert record(*spread, local=local).objection(10, 10, WORKERS) == expected
+    assert record(*spread, local=local).objection(10, 10) == expected
 
 
 @pytest.mark.parametrize(
@@ -55,16 +55,15 @@ def test_two_calls_decide_and_a_small_gain_is_checked(spread, local, expected):
 )
 def test_workers_that_have_lost_are_tried_again_when_they_get_better(change, is_tried):
     now = [WORKERS[0]._replace(**change)]
-    assert record(20, 20).objection(10, 10, now) == (None if is_tried else Objection.SLOWER)
+    lost = record(20, 20)
+    assert lost.expire(10, now) == is_tried
+    assert lost.objection(10, 10) == (None if is_tried else Objection.SLOWER)
 
 
 def test_and_otherwise_the_later_the_more_they_lost(monkeypatch):
     close, far, now = record(10, 10), record(20, 20), time.monotonic()
     monkeypatch.setattr(track_record.time, "monotonic", lambda: now + 100)
-    assert (close.objection(10, 10, WORKERS), far.objection(10, 10, WORKERS)) == (
-        None,
-        Objection.SLOWER,
-    )
+    assert (close.expire(10, WORKERS), far.expire(10, WORKERS)) == (True, False)
 
 
 @pytest.mark.parametrize("is_training", [False, True])
@@ -77,9 +76,8 @@ def test_a_link_that_only_real_calls_show_to_be_slow_is_left_from_the_third_call
     model = nn.Sequential(conv(3, 32), nn.BatchNorm2d(32), conv(32, 32)).double().train(is_training)
     x, twin = randn(8, 3, 64, 64), copy.deepcopy(model)
     fast = ap.distribute(twin, master)
-    before(
-        monkeypatch, StageRunner, "run", None, lambda _, phase, *a: time.sleep(0 if phase else 2)
-    )
+    stall = [2]
+    before(monkeypatch, StageRunner, "run", None, lambda _, n, *a: time.sleep(stall[0] * (n == 0)))
     jobs = []
     with torch.set_grad_enabled(is_training):
         for _ in range(6):
@@ -90,5 +88,17 @@ def test_a_link_that_only_real_calls_show_to_be_slow_is_left_from_the_third_call
             jobs.append(fast.last_run.jobs)
     assert jobs[0] and not any(jobs[2:])
     assert "s here" in fast.last_run.on_master["conv2d"]
+    # A minute later, the link is well again.
+    stall[0] = 0
+    for module, name in (
+        (track_record, "_RETRY_SECONDS"),
+        (track_record, "_RETRY_RATIO"),
+        (planner, "_REPLAN_SECONDS"),
+    ):
+        monkeypatch.setattr(module, name, 0)
+    fast._add_package.local_cache._decisions.clear()
+    with torch.set_grad_enabled(is_training):
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+    assert fast.last_run.jobs
     gradients = [[p.grad for p in each.parameters()] for each in (twin, model)]
     torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-7)
