@@ -12,8 +12,8 @@ from typing import Any
 # The buffers that are kept. These hold a training step of a ResNet-18 on three workers.
 _MOST_BYTES = 256 << 20
 _ALIGNMENT = 64
-# A size that nobody has asked for during this long is not kept. A slow step takes less.
-_UNUSED_SECONDS = 15.0
+# A size that nobody has asked for during this long is not kept. A validation takes less.
+_UNUSED_SECONDS = 90.0
 
 
 class BufferPool:

@@ -209,19 +209,17 @@ class JobLoop:
         return len(self._outgoing) <= 2 * self._prefetch.batch_size(self._ready[0].claim)
 
     def _wait_for_job(self) -> None:
-        """Waits until a job may start, and meanwhile looks after the memory."""
-        while True:
+        """Waits until a job is ready, and meanwhile looks after the memory."""
+        while not self._ready:
             with self._may_compute:
-                has_job = self._may_compute.wait_for(self._may_start, CHECK_SECONDS)
-            if has_job:
-                self._memory.check()
-                return
+                if self._may_compute.wait_for(lambda: self._ready, CHECK_SECONDS):
+                    break
             self._memory.rest()
+        self._memory.check()
 
     def _compute_one(self) -> None:
         """Computes the next job that is ready, and hands its outcome to the sending thread."""
-        if self._device.is_gpu or not self._ready:
-            self._wait_for_job()
+        self._wait_for_job()
         with self._may_compute:
             self._may_compute.wait_for(self._may_start)
             claim, job, prepared, fetching, fetched, claiming = self._ready.popleft()

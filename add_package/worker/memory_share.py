@@ -8,8 +8,9 @@ from add_package.worker.devices import Device, memory
 
 # A GPU's memory is measured this often, and a worker that has idled this long gives its cache back.
 CHECK_SECONDS = 1.0
-# The host's freed memory is given back after this many such rests, which outlast a training step's.
-_RESTS_BEFORE_RELEASE = 3
+# The host's freed memory is given back after this many such rests, which outlast a validation.
+# Getting it again can double a step's time. It goes at once if under that share is left.
+_RESTS_BEFORE_RELEASE, _SCARCE_SHARE = 90, 0.25
 # A smaller change is ignored, because each new figure makes the masters plan again.
 _CHANGE_RATIO = 1.25
 
@@ -23,11 +24,12 @@ class MemoryShare:
         """The share is at most `limit` bytes. `publish` tells the masters of a new one."""
         self._device, self.limit, self._publish = device, limit, publish
         self.bytes, self._next_check, self._is_measured = limit, 0.0, False
-        self._rests = 0
+        self._rests, self._holds_freed_memory = 0, False
+        self._host_memory = system.available_memory()
 
     def check(self) -> None:
         """Precedes each job."""
-        self._rests = 0
+        self._rests, self._holds_freed_memory = 0, True
         self._measure()
 
     def _measure(self) -> None:
@@ -46,8 +48,11 @@ class MemoryShare:
     def rest(self) -> None:
         """Lets other programs have what an idle worker has cached."""
         self._rests += 1
-        if self._rests == _RESTS_BEFORE_RELEASE:
-            system.release_freed_memory()
+        if self._holds_freed_memory:
+            is_scarce = system.available_memory() < _SCARCE_SHARE * self._host_memory
+            if is_scarce or self._rests >= _RESTS_BEFORE_RELEASE:
+                system.release_freed_memory()
+                self._holds_freed_memory = False
         if self._device.is_gpu:
             memory.empty_cache(self._device.torch)
         self._measure()
