@@ -209,6 +209,7 @@ class MasterQueue(Transport):
 
     def _talk_to_redis(self) -> None:
         jobs = self._jobs
+        self._follow_ups.sweep()  # Their deadlines hold while Redis is away too.
         if is_busy := bool(jobs.backlog or jobs.by_id):
             self._last_busy = time.monotonic()
         try:

@@ -283,6 +283,8 @@ class WorkerQueue:
             return payload.chunk(0)
         if claim.stream:
             raise ClaimLost
+        if not payload.ref.is_hash:  # Parts are not signed, so the signed name must vouch for them.
+            payload = Blob(payload.buffers)
         check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
         items = [self._seal(claim, InParts(payload.ref))]
         for index in range(payload.ref.chunks):

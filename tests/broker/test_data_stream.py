@@ -2,7 +2,9 @@
 
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from add_package.broker.data_plane.messages import Hello
 from add_package.broker.data_plane.stream import SecureStream
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Submission
+from add_package.broker.worker_queue import Claim, WorkerQueue
 from add_package.wire.blob import CHUNK_BYTES, Blob
 from add_package.wire.signing import check_chunk, sign_chunk
 from add_package.worker.probe import ProbeJob
@@ -118,6 +121,21 @@ def test_a_port_that_a_firewall_drops_is_named_once_and_left_alone(served, monke
     assert len(tries) == 1 and caplog.text.count(f"open TCP port {plane.endpoint.port}") == 1
 
 
+@pytest.mark.parametrize("stalls_in", ["_greet", "_take_in"])
+def test_a_port_that_accepts_and_then_stalls_is_left_alone_too(
+    served, monkeypatch, caplog, stalls_in
+):
+    plane, job, address = served
+    over, tries, connect = threading.Event(), [], client.system.connect
+    monkeypatch.setattr(client, "_STALL_SECONDS", 0.3)
+    monkeypatch.setattr(client.system, "connect", lambda *to: tries.append(to) or connect(*to))
+    monkeypatch.setattr(plane, stalls_in, lambda *arguments: over.wait(60))
+    worker = client.DataClient(address, "worker")
+    assert not any(worker.put(plane.endpoint, [(job.id, "token", Blob([b"x"]))]) for _ in range(3))
+    over.set()
+    assert len(tries) == 1 and caplog.text.count("does not answer") == 1
+
+
 def test_a_master_listens_only_for_another_computer_and_unless_it_is_told_not_to(monkeypatch):
     monkeypatch.setattr(server.system, "listen_to_network", lambda port: port)
     here, tunnelled, direct = (
@@ -142,3 +160,11 @@ def test_in_redis_a_blob_without_a_hash_is_signed_chunk_by_chunk():
         (b"key", blob.ref, 0, b""),
     ):
         assert not check_chunk(key, ref, index, data)
+
+
+def test_a_result_that_goes_through_redis_is_always_named_by_its_hash():
+    queue, data = mock.Mock(), os.urandom(CHUNK_BYTES)
+    queue.connection.send.return_value = [0]
+    claim = Claim("master", "abcd000000000001", "token")
+    parts = WorkerQueue.upload(queue, claim, Blob([data]).unhashed())
+    assert parts.ref == Blob([data]).ref

@@ -97,7 +97,10 @@ class DataClient:
 
         def read() -> None:
             try:
-                with contextlib.suppress(OSError), self._connection(endpoint) as stream:
+                with (
+                    contextlib.suppress(OSError),
+                    self._connection(endpoint, may_idle=True) as stream,
+                ):
                     stream.send(Follow())
                     stream.socket.settimeout(_IDLE_SECONDS)
                     while True:
@@ -117,50 +120,60 @@ class DataClient:
                 idle.stream.close()
 
     @contextlib.contextmanager
-    def _connection(self, endpoint: Endpoint) -> Iterator[SecureStream]:
+    def _connection(self, endpoint: Endpoint, *, may_idle: bool = False) -> Iterator[SecureStream]:
         """Lends a connection. One that has failed is not used again."""
         route = read_route(self._address.route_file)
+        place = route.host if route else self._address.host, endpoint.port
+        if time.monotonic() < self._silent.get(place, (0.0, 0.0))[0]:
+            raise TimeoutError
         self.sweep()
         with self._lock:
             alike = [i for i in self._idle if (i.endpoint, i.route) == (endpoint, route)]
             if alike:
                 self._idle.remove(alike[-1])
-        host = route.host if route else self._address.host
-        stream = alike[-1].stream if alike else self._connect(host, endpoint)
+        stream = alike[-1].stream if alike else self._connect(place, endpoint)
         try:
             yield stream
-        except BaseException:
+        except BaseException as error:
             stream.close()
+            if isinstance(error, TimeoutError) and not may_idle:
+                self._leave_alone(place, error)
             raise
+        self._silent.pop(place, None)
         with self._lock:
             self._idle.append(_Idle(stream, endpoint, route, time.monotonic()))
 
-    def _connect(self, host: str, endpoint: Endpoint) -> SecureStream:
-        retry_at, pause = self._silent.get(place := (host, endpoint.port), (0.0, 0.0))
+    def _leave_alone(self, place: tuple[str, int], error: OSError) -> None:
+        """Pauses the use of a port, so that not every transfer waits for it."""
+        retry_at, pause = self._silent.get(place, (0.0, 0.0))
         if time.monotonic() < retry_at:
-            raise TimeoutError
+            return  # Another thread has met the same silence.
+        if not pause:
+            log.warning(
+                "Port %d of the center does not answer (%s), so large values go through Redis, "
+                "which is slower. If that lasts, allow Python in the center's firewall, or %s.",
+                place[1],
+                error,
+                f"open TCP port {place[1]}",
+            )
+        pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self._silent[place] = time.monotonic() + pause, pause
+
+    def _connect(self, place: tuple[str, int], endpoint: Endpoint) -> SecureStream:
         try:
             connection = system.connect(*place, _CONNECT_SECONDS)
         except ConnectionRefusedError:
             raise  # That costs no wait, and the next master on this port may listen.
         except OSError as error:
-            if not pause:
-                log.warning(
-                    "Port %d of the center does not answer (%s), so large values go through Redis, "
-                    "which is slower. %s.",
-                    endpoint.port,
-                    error,
-                    f"Allow Python in the center's firewall, or open TCP port {endpoint.port}",
-                )
-            pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
-            self._silent[place] = time.monotonic() + pause, pause
+            self._leave_alone(place, error)
             raise
-        self._silent.pop(place, None)
         try:
             connection.settimeout(_STALL_SECONDS)
             stream = SecureStream(connection, self._address.key + endpoint.secret, is_server=False)
             stream.send(Hello(self._id))
-        except BaseException:
+        except BaseException as error:
             hang_up(connection)
+            if isinstance(error, TimeoutError):
+                self._leave_alone(place, error)
             raise
         return stream

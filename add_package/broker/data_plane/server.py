@@ -67,8 +67,7 @@ class DataServer:
         return self._payloads.pop((job_id, token), None)
 
     def sweep(self) -> None:
-        """Drops the payloads of jobs that have ended in another way, and overdue follow-ups."""
-        self._follow_ups.sweep()
+        """Drops the payloads of jobs that have ended in another way."""
         for job_id, token in list(self._payloads):
             if job_id not in self._jobs:
                 self.take(job_id, token)
