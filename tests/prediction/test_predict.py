@@ -412,7 +412,7 @@ REFUSED = {
     "the class Linear": (nn.Linear, images(), None),
     "which is a data set": (len, Numbers(), None),
     "loader is a str": (len, "photos", None),
-    "needs the result of ap.connect": (len, images(), "localhost"),
+    "Pass the result of ap.local": (len, images(), "localhost"),
 }
 
 
