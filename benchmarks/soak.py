@@ -2,12 +2,13 @@
 
 Workers are killed, frozen and cut off, and Redis is killed. The link stalls, loses 2% of its
 frames, and drops to a tenth of its rate. Every exact result is checked, and each must arrive once.
-It prints time and memory for each tenth of the tasks, and then the idle load.
+It prints time and memory as it goes, and then the idle load.
 """
 
 import argparse
 import contextlib
 import copy
+import itertools
 import os
 import random
 import socket
@@ -15,7 +16,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -29,7 +30,8 @@ from add_package.broker.connection import RedisConnection
 from add_package.broker.data_plane.stream import hang_up
 from emulated_hosts import EmulatedHosts
 
-_DEADLINE_SECONDS = 1800
+_DEADLINE_SECONDS, _TASKS_A_LINE = 1800, 50_000
+_FAULTS = "worker killed", "worker frozen", "Redis killed", "Redis frozen", "connections broken"
 _EXACT = {"rtol": 1e-6, "atol": 1e-9}
 
 
@@ -70,44 +72,52 @@ class Processes:
             victim.resume()
 
 
-def make_trouble(processes: Processes, stop: threading.Event, seed: int) -> Counter[str]:
+def make_trouble(
+    processes: Processes, stop: threading.Event, seed: int, times: int
+) -> Counter[str]:
+    """Causes each fault so many times. One whose victim is just restarting is tried again."""
     chance, fired = random.Random(seed), Counter[str]()
-    faults = [
-        "worker killed",
-        "worker frozen",
-        "Redis killed",
-        "Redis frozen",
-        "connections broken",
-    ]
-    while not stop.wait(chance.uniform(2, 8)):
+    while (due := [fault for fault in _FAULTS if fired[fault] < times]) and not stop.wait(
+        chance.uniform(2, 8)
+    ):
         with contextlib.suppress(psutil.Error, IndexError, OSError, ap.Error):
-            processes.harm(fault := chance.choice(faults), chance)
+            processes.harm(fault := chance.choice(due), chance)
             fired[fault] += 1
     return fired
 
 
-def run_tasks(cluster: ap.Cluster, processes: Processes, count: int) -> None:
+def count_until(least: int, is_over: Callable[[], bool]) -> Iterator[int]:
+    """Counts to `least`, and on for as long as the faults last."""
+    return itertools.takewhile(lambda number: number < least or not is_over(), itertools.count())
+
+
+def run_tasks(cluster: ap.Cluster, processes: Processes, numbers: Iterator[int]) -> int:
     def task(number: int) -> tuple[int, bytes]:
         return number * number, bytes([number % 256]) * (300_000 if number % 500 == 0 else 8)
 
-    started, seen = time.perf_counter(), 0
-    for number, result in enumerate(
-        cluster.map(task, iter(range(count)), timeout=_DEADLINE_SECONDS)
-    ):
+    def noted() -> Iterator[int]:
+        nonlocal sent
+        for number in numbers:
+            sent += 1
+            yield number
+
+    started, sent, seen = time.perf_counter(), 0, 0
+    for number, result in enumerate(cluster.map(task, noted(), timeout=_DEADLINE_SECONDS)):
         assert result == task(number), number
-        if (seen := number + 1) % (count // 10) == 0:
-            each = (time.perf_counter() - started) / (count // 10)
+        if (seen := number + 1) % _TASKS_A_LINE == 0:
+            each = (time.perf_counter() - started) / _TASKS_A_LINE
             print(f"{seen:7} tasks: {each * 1e6:5.0f} µs each; {processes.megabytes()}", flush=True)
             started = time.perf_counter()
-    assert seen == count
+    assert seen == sent
+    return seen
 
 
-def train(cluster: ap.Cluster, processes: Processes, steps: int) -> None:
+def train(cluster: ap.Cluster, processes: Processes, steps: Iterator[int]) -> int:
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3)
     plain = nn.Sequential(*layers).double()
     fast = ap.distribute(copy.deepcopy(plain), cluster, split="batch", tile=2)
     pairs = [(model, torch.optim.SGD(model.parameters(), 0.01)) for model in (plain, fast)]
-    for step in range(1, steps + 1):
+    for step in (number + 1 for number in steps):
         x = torch.randn(8, 3, 48, 48, dtype=torch.float64)
         for model, optimizer in pairs:
             optimizer.zero_grad()
@@ -115,14 +125,17 @@ def train(cluster: ap.Cluster, processes: Processes, steps: int) -> None:
             optimizer.step()
         torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **_EXACT)
         assert fast.last_run.remote_fraction == 1
-        if step % 50 == 0:
+        if step % 200 == 0:
             print(f"{step:7} steps equal plain PyTorch's; {processes.megabytes()}", flush=True)
+    return step
 
 
 def run_the_other_kinds(cluster: ap.Cluster, is_over: Callable[[], bool]) -> Counter[str]:
     """Runs bands, compressed tiles, `predict` and averaged training in turn, and counts them."""
-    deep, counts = upscaler(1, 8, 4).double(), Counter[str]()
+    deep, counts = upscaler(2, 8, 4).double(), Counter[str]()
     bands = ap.distribute(deep, cluster, split="space")
+    with torch.no_grad():
+        expected = deep(strip := torch.rand(1, 3, 144, 96, dtype=torch.float64))
     layers = (
         nn.Conv2d(3, 64, 5),
         nn.ReLU(),
@@ -149,7 +162,7 @@ def run_the_other_kinds(cluster: ap.Cluster, is_over: Callable[[], bool]) -> Cou
         with torch.no_grad():
             x = torch.randint(256, (3, 3, 128, 128)).double() / 255
             torch.testing.assert_close(tiles(x), small(x), **_EXACT)
-            torch.testing.assert_close(bands(x[:1, :, :48]), deep(x[:1, :, :48]), **_EXACT)
+            torch.testing.assert_close(bands(strip), expected, **_EXACT)
             results, pids = zip(
                 *ap.predict(lambda b: (small(b[0]), os.getpid()), loader, cluster), strict=True
             )
@@ -187,10 +200,10 @@ def idle_load(processes: Processes, seconds: float = 10) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=100_000)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--tasks", type=int, default=100_000, help="at least")
+    parser.add_argument("--steps", type=int, default=200, help="at least")
+    parser.add_argument("--faults", type=int, default=8, help="of each kind, to processes")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-faults", action="store_true")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
@@ -202,7 +215,7 @@ def main() -> None:
         hosts.env["ADD_PACKAGE_WAIT"] = "60"
         master = hosts.start(0, [sys.executable, *sys.argv, "--inside"])
         fired = disturb_the_air(
-            hosts, lambda: options.no_faults or master.poll() is not None, options.seed
+            hosts, lambda: not options.faults or master.poll() is not None, options.seed
         )
         print("Faults of the link:", dict(fired))
         sys.exit(master.wait())
@@ -212,15 +225,16 @@ def soak(options: argparse.Namespace) -> None:
     stop = threading.Event()
     with ap.connect() as cluster, ThreadPoolExecutor(3) as threads:
         processes = Processes(cluster)
-        if options.no_faults:
-            stop.set()
-        trouble = threads.submit(make_trouble, processes, stop, options.seed)
+        trouble = threads.submit(make_trouble, processes, stop, options.seed, options.faults)
         try:
-            training = threads.submit(train, cluster, processes, options.steps)
+            steps = count_until(options.steps, trouble.done)
+            training = threads.submit(train, cluster, processes, steps)
             others = threads.submit(run_the_other_kinds, cluster, training.done)
-            run_tasks(cluster, processes, options.tasks)
-            training.result(_DEADLINE_SECONDS)
-            print("On workers:", dict(others.result(_DEADLINE_SECONDS)))
+            tasks = run_tasks(cluster, processes, count_until(options.tasks, trouble.done))
+            counts = {"tasks": tasks, "exact steps": training.result(_DEADLINE_SECONDS)}
+            counts |= others.result(_DEADLINE_SECONDS)
+            print("On workers:", counts)
+            assert all(counts.values()), "Some kind of job never reached a worker."
         finally:
             stop.set()
         print("Nothing was lost, doubled or wrong. Faults:", dict(trouble.result()))

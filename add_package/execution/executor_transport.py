@@ -71,11 +71,7 @@ class ExecutorTransport(Transport):
         blobs: list[Any] = [blob.join().obj for blob in sent]
         submission.bytes_sent += sum(blob.ref.size for blob in sent)
         if self._dask:
-            new = [blob for blob in dict.fromkeys(weights) if not self._is_scattered(blob)]
-            data = [bytes(blob.join()) for blob in new]
-            futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
-            self._scattered.update(zip(new, futures, strict=True))
-            submission.bytes_sent += sum(map(len, data))
+            submission.bytes_sent += self._scatter(weights)
             sent += weights
             blobs += [self._scattered[blob] for blob in weights]
         digests = b"".join(blob.ref.digest for blob in sent)
@@ -95,13 +91,20 @@ class ExecutorTransport(Transport):
         """
         if not self._dask:
             return bytes(blob.join()) if is_lacking else None
-        if not self._is_scattered(blob):
-            self._scattered[blob] = self._dask.scatter(bytes(blob.join()), hash=False)
+        self._scatter([blob])
         return self._scattered[blob]
 
-    def _is_scattered(self, blob: Blob) -> bool:
-        """Whether Dask still has the blob. It cannot make scattered data again once it is lost."""
-        return blob in self._scattered and self._scattered[blob].status == "finished"
+    def _scatter(self, blobs: list[Blob]) -> int:
+        """Gives Dask's workers those of the blobs that it lacks, and returns how many bytes.
+
+        It cannot make scattered data again once that is lost.
+        """
+        held = (b for b, future in self._scattered.items() if future.status == "finished")
+        new = list(set(blobs).difference(held))
+        data = [bytes(blob.join()) for blob in new]
+        futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
+        self._scattered.update(zip(new, futures, strict=True))
+        return sum(map(len, data))
 
     def cancel(self, submissions: Iterable[Submission]) -> None:
         for submission in list(submissions):

@@ -37,8 +37,9 @@ class Feedback:
         self._seconds = 0.0
         # Whether a replay or a race has made the timings useless.
         self.is_disturbed = False
-        # Whether the timings say nothing of later calls, or have been learnt from.
-        self.is_irrelevant = False
+        # Whether some workers still wait for their weights, so that later calls will differ.
+        self.lacks_workers = False
+        self._has_learnt = False
 
     @contextlib.contextmanager
     def one_pass(self, is_last: bool) -> Iterator[None]:
@@ -53,7 +54,8 @@ class Feedback:
                 raise
             raise self.too_large(poorest.name, poorest.memory) from error
         self._seconds += time.perf_counter() - started
-        if is_last:
+        if is_last and not (self.lacks_workers or self._has_learnt):
+            self._has_learnt = True  # A second backward pass shows nothing new.
             self._learn()
 
     def count_job(self, reply: Reply, computed: float, tiles: int = 1) -> None:
@@ -85,9 +87,6 @@ class Feedback:
             for profile, seconds in self._forecast.compute_seconds.items()
             if profile.id in self._took
         }
-        if self.is_irrelevant:
-            return
-        self.is_irrelevant = True  # A second backward pass shows nothing new.
         plan, placement = self._plan, self._placement
         is_warm = not plan or plan.calibration.is_warm(placement)
         # New shapes of tiles cost each worker another time, which would unsettle their shares.

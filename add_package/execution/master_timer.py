@@ -1,6 +1,7 @@
 """Times a graph that stays on the master, so that the workers are judged by its real time."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 
 import torch
@@ -15,6 +16,8 @@ class MasterTimer:
     def __init__(self, plan: Plan, placement: Placement, device: torch.device) -> None:
         self._plan, self._placement, self._device = plan, placement, device
         self._forward, self._started = 0.0, self._now()
+        # What stands in the plan's timings for this call, until its backward pass has been timed.
+        self._estimates: list[tuple[deque[float], float]] = []
 
     def note_forward(
         self, outputs: Iterable[torch.Tensor], weights: Iterable[torch.Tensor]
@@ -22,7 +25,7 @@ class MasterTimer:
         """Ends the forward pass, which stands for both until the backward pass has been timed."""
         self._forward = self._now() - self._started
         effort = cost.effort(self._placement.segment.program, cost.CPU_PLAIN)
-        self._note(self._forward * effort.total / max(effort.forward, 1))
+        self._estimates = self._note(self._forward * effort.total / max(effort.forward, 1))
         # Autograd runs the newest nodes first, so it reaches those of the weights last.
         last = next((output.grad_fn for output in outputs if output.grad_fn), None)
         first = next((weight.grad_fn for weight in weights if weight.grad_fn), None)
@@ -35,17 +38,23 @@ class MasterTimer:
         self._started = self._now()
 
     def _end_backward(self, _: object) -> None:
-        calibration = self._plan.calibration
-        if self._started and self._forward and self._plan.record.local:
-            calibration.local.pop()
-            self._plan.record.local.pop()
+        if self._started and self._estimates:
+            for timings, estimate in self._estimates:
+                if estimate in timings:  # Later calls may have pushed it out.
+                    timings.remove(estimate)
+            self._estimates = []
             self._note(self._forward + self._now() - self._started)
-            self._forward = 0
 
-    def _note(self, seconds: float) -> None:
+    def _note(self, seconds: float) -> list[tuple[deque[float], float]]:
+        """Enters a call's time, and returns each figure with the timings that it has joined."""
         plan, ratio = self._plan, seconds / max(self._placement.seconds, 1e-12)
-        plan.calibration.local.append(ratio * plan.basis[1])
-        plan.record.local.append(ratio * plan.local_seconds)
+        figures = [
+            (plan.calibration.local, ratio * plan.basis[1]),
+            (plan.record.local, ratio * plan.local_seconds),
+        ]
+        for timings, figure in figures:
+            timings.append(figure)
+        return figures
 
     def _now(self) -> float:
         if self._device.type != "cpu":

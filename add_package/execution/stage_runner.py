@@ -151,7 +151,7 @@ class StageRunner:
             for worker in self._remote - self._warm_up.warm(self._manifest):
                 preload = self._lineage.preload_job(worker, self._program.tiles[0], 1)
                 self._warm_up.send(self._manifest, preload)
-                are_alike, self._feedback.is_irrelevant = False, True
+                are_alike, self._feedback.lacks_workers = False, True
         return Scheduler(self._forecast, self._live(), are_alike)
 
     def _able(self) -> set[str]:

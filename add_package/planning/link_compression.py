@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from add_package.planning.profiler import WorkerProfile
+from add_package.planning.profiler import Profiler, WorkerProfile
 from add_package.wire.compression import Compression
 from add_package.wire.tensors import encode
 
@@ -16,13 +16,17 @@ _WORTH_IT = 4
 _SAMPLE_ELEMENTS = 150_000
 
 
-def level_for(profiles: Iterable[WorkerProfile], core_flops: float) -> Compression:
-    """Returns the level for a run on these workers, given the speed of a core of the master."""
-    rates = [profile.bytes_per_second for profile in profiles if profile.is_remote]
+def level_for(profiles: Iterable[WorkerProfile], profiler: Profiler) -> Compression:
+    """Returns the level for a run on these workers."""
+    remote = [profile for profile in profiles if profile.is_remote]
+    if not any(map(profiler.knows_link, remote)):
+        # An explicit split times nothing, and assumes a link on which only palettes pay.
+        return Compression.PALETTE if remote else Compression.NONE
+    rate = min(profile.bytes_per_second for profile in remote)
     paying = (
         level
         for level, (effort, saved) in _LEVELS.items()
-        if rates and saved / min(rates) > _WORTH_IT * effort / core_flops
+        if saved / rate > _WORTH_IT * effort / profiler.core_flops()
     )
     return max(paying, default=Compression.NONE)
 

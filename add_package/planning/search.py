@@ -26,7 +26,6 @@ from add_package.tiling.graph import WEIGHT
 from add_package.tiling.partition import Request, Segment, partition
 from add_package.tiling.rule import RULES
 from add_package.tiling.sizing import CPU_STATE_BYTES, CPU_TILE_BYTES, TileSizing
-from add_package.wire.compression import Compression
 
 _TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
 # Spreading must promise to take less than this share of the time, and so must a new plan. Forecasts
@@ -117,11 +116,7 @@ class Search:
             calibration.forget_links()
         if last and last.is_local and self._record.expire(self._local_seconds, self._listed):
             calibration.forget_workers()
-        # An explicit split times nothing, and assumes a link on which only palettes pay.
-        is_timed = any(p.is_remote and profiler.knows_link(p) for p in self._listed)
-        level = Compression(any(p.is_remote for p in self._listed))
-        if is_timed:
-            level = link_compression.level_for(self._listed, profiler.core_flops())
+        level = link_compression.level_for(self._listed, profiler)
         share = link_compression.share_left(inputs, level) if not self._is_trivial else 1
         self._conditions = forecast.Conditions(
             calibration.compute_factor, wire, 1 / calibration.expected_calls, False, level, share

@@ -4,6 +4,7 @@
                        (may compute batches)    (a thread)  <-- PredictDone ---
 
 predict          the public function, and the reader's loop
+backends         what differs between our clusters and other executors
 local_function   the function on the master, and the checks that a copy would give the same
 local_batches    the batches that the master computes itself
 batch_board      the batches that wait, and the results that are not read yet

@@ -95,7 +95,7 @@ class ExecutorDispatcher:
             done = Done(Redo(partial(self._blame, error)), 1)
         with self._board.changed:
             if self._futures.pop(position, None) is None or self.objection:
-                self._board.give_back([])  # It wakes the reader.
+                self._board.changed.notify_all()
             elif done:
                 self._board.finish(position, done)
             else:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from add_package.api.backends import refuse_other_backends
 from add_package.api.wrapper import unwrap
-from add_package.broker.master_queue import MasterQueue
 from add_package.cluster.connect import default_cluster
 from add_package.errors import BadOption, BadType, CannotTravel, kind_of
-from add_package.execution.executor_transport import ExecutorTransport, as_executor
+from add_package.execution.executor_transport import as_executor
 from add_package.planning.profiler import profiler_of
+from add_package.prediction.backends import Backend, backend_for
 from add_package.prediction.batch_board import BatchBoard, Done, Redo
 from add_package.prediction.dispatcher import Dispatcher, describe_side_effects
 from add_package.prediction.executor_dispatcher import ExecutorDispatcher
@@ -22,9 +22,7 @@ from add_package.prediction.local_batches import LocalBatches
 from add_package.prediction.local_function import BatchFunction, PurityCheck, WeightsCheck
 from add_package.prediction.messages import Computed
 from add_package.prediction.predict_policy import current_policy
-from add_package.prediction.sessions import sessions_of
 from add_package.replication.arguments import check_iterable
-from add_package.replication.data_payload import DataPayload
 from add_package.replication.local_loading import (
     indices_of,
     length_of,
@@ -34,10 +32,8 @@ from add_package.replication.local_loading import (
 from add_package.replication.observation import called_weights
 from add_package.replication.reachable import outermost_modules
 from add_package.reporting.progress import Progress
-from add_package.tasks.executor import TaskExecutor
 from add_package.tasks.futures import POLL_SECONDS
 from add_package.tasks.task_codec import name_of
-from add_package.wire.blob import Blob
 
 # The workers are started during the master's first batch once that has lasted this long, and the
 # whole pass thus looks long. A first batch is often slow only because it is the first.
@@ -74,27 +70,18 @@ def predict(
     loader = unwrapped(loader)
     if on_error == "skip" and (reason := why_not_by_index(loader)):
         raise BadOption(f'on_error="skip" must load samples one by one, and {reason}.')
-    executor = cluster or default_cluster()
-    if isinstance(executor, TaskExecutor):
-        executor._check()
-    return _Pass(function, loader, executor, on_error == "skip").results()
+    backend = backend_for(cluster or default_cluster())
+    return _Pass(function, loader, backend, on_error == "skip").results()
 
 
 class _Pass:
     """One call. Nothing happens before its first result is asked for."""
 
-    def __init__(self, function: Any, loader: Any, executor: Executor, may_skip: bool) -> None:
+    def __init__(self, function: Any, loader: Any, backend: Backend, may_skip: bool) -> None:
         self._function, self._loader, self._may_skip = BatchFunction(function), loader, may_skip
-        self._executor = executor
-        self._queue: MasterQueue | ExecutorTransport = (
-            executor._registry.queue
-            if isinstance(executor, TaskExecutor)
-            else ExecutorTransport(executor)
-        )
-        self._sessions, self._length = (
-            sessions_of(self._queue if isinstance(executor, TaskExecutor) else executor),
-            length_of(loader),
-        )
+        self._backend = backend
+        self._queue, self._sessions = backend.transport, backend.sessions
+        self._length = length_of(loader)
         self._board = BatchBoard()
         self._dispatcher: Dispatcher | ExecutorDispatcher | None = None
         # The time that the reader has spent in this object, and the batches that it has computed.
@@ -141,8 +128,7 @@ class _Pass:
         history = self._history = self._sessions.history(kind)
         plain = (history.plain_seconds or math.inf) * (self._length or math.inf)
         workers = sum(worker.ready and not worker.is_relief for worker in self._queue.workers)
-        is_here = isinstance(self._queue, MasterQueue) and self._queue.host_cache
-        is_useful = workers >= (policy.fewest_local_workers if is_here else 1)
+        is_useful = workers >= (policy.fewest_local_workers if self._backend.is_local else 1)
         is_worth_it = plain >= policy.shortest_pass_seconds and self._length != 1
         builder = self._pack() if is_useful and is_worth_it and not history.objects() else None
         if not builder:
@@ -150,7 +136,8 @@ class _Pass:
             return
         session = self._cleanup.enter_context(self._sessions.borrowed(kind))
         profiler_of(self._queue).leave_room()
-        dispatcher = self._dispatcher = self._new_dispatcher(builder)
+        dispatcher = self._backend.dispatcher(builder, self._board, history, self._length)
+        self._dispatcher = dispatcher
         self._weights = WeightsCheck(outermost_modules(self._function.reached()))
         self._cleanup.callback(dispatcher.close)
         self._board.result_bytes = history.result_bytes
@@ -164,20 +151,9 @@ class _Pass:
         dispatcher.start(session, delay)
         self._watch_first_batch(builder)
 
-    def _new_dispatcher(self, builder: JobBuilder) -> Dispatcher | ExecutorDispatcher:
-        queue, warnings = self._queue, self._sessions.warnings
-        if isinstance(queue, ExecutorTransport):
-            return ExecutorDispatcher(queue, builder, self._board, warnings)
-        return Dispatcher(queue, builder, self._board, self._history, warnings, self._length)
-
     def _pack(self) -> JobBuilder | None:
         try:
-            if isinstance(self._executor, TaskExecutor):
-                registry = self._executor._registry
-                data = DataPayload(self._loader, registry.queue)
-                modules = registry.codec.modules(is_idle=True)
-            else:
-                data, modules = DataPayload(self._loader, None), Blob([])
+            data, modules = self._backend.pack(self._loader)
             return JobBuilder(self._function, data, modules, self._may_skip)
         except CannotTravel as error:
             self._give_up(f"{str(error)[0].lower()}{str(error)[1:]}")
@@ -259,8 +235,8 @@ class _Pass:
             raise outcome
         if isinstance(outcome, Redo):
             skipped, computed = self._local.skipped, self._local.compute(indices)
-            if self._local.skipped == skipped or isinstance(self._queue, MasterQueue):
-                outcome.blame()  # Other systems' workers skip no samples, and so fail on them.
+            if self._local.skipped == skipped or self._backend.skips_samples:
+                outcome.blame()
             return computed
         if done.blame and outcome.skipped and not self._local.confirms(outcome.skipped):
             done.blame()

@@ -4,7 +4,7 @@ That spares each of them a new tensor, and keeps a tile in the cache.
 """
 
 import weakref
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 
@@ -19,17 +19,36 @@ _NAMES = ("relu", "leaky_relu", "silu", "hardswish", "add", "mul")
 # operand, and so does a BatchNorm that was folded into the convolution before it.
 _ALWAYS_NEW = ("conv", "linear", "normalize")
 
-_found: weakref.WeakKeyDictionary[Program, Shortcuts] = weakref.WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class _InPlace:
+    """The kernel of an op that overwrites one of its operands."""
+
+    name: str
+    operand: int
+
+    def __call__(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        args, kwargs = arguments_of(node.attrs[0], [part.tensor for part in parts])
+        op = getattr(torch.ops.aten, f"{self.name}_")
+        return op(*(reversed(args) if self.operand else args), **kwargs)
+
+
+_found: weakref.WeakKeyDictionary[Program, dict[int, _InPlace]] = weakref.WeakKeyDictionary()
 _found_for_training: weakref.WeakKeyDictionary[Program, Shortcuts] = weakref.WeakKeyDictionary()
 
 
 def in_place_kernels(program: Program) -> Shortcuts:
+    """Returns the kernels for a program without a backward pass."""
+    return Shortcuts(_overwriting(program))
+
+
+def _overwriting(program: Program) -> dict[int, _InPlace]:
     """Returns a kernel for each such op that is the only reader of a value that this program makes.
 
     Inputs are never overwritten, since other tiles may read them too.
     """
     if program not in _found:
-        graph, new, kernels = program.graph, set[int](), Shortcuts()
+        graph, new, kernels = program.graph, set[int](), dict[int, _InPlace]()
         for value, node in enumerate(graph):
             free = [
                 place
@@ -39,7 +58,7 @@ def in_place_kernels(program: Program) -> Shortcuts:
             if name := _name(node):
                 forms = {(graph[arg].shape, graph[arg].dtype) for arg in node.args}
                 if free and forms == {(node.shape, node.dtype)}:
-                    kernels[value] = partial(_run, name, free[0] > 0)
+                    kernels[value] = _InPlace(name, free[0])
             if name or node.op in _ALWAYS_NEW or (node.op == "batch_norm" and 0 in free):
                 new.add(value)
         _found[program] = kernels
@@ -52,14 +71,14 @@ def in_place_training_kernels(program: Program) -> Shortcuts:
     if program not in _found_for_training:
         graph, stage_of = program.graph, {v: i for i, own in enumerate(program.stages) for v in own}
 
-        def is_allowed(value: int, is_swapped: bool) -> bool:
-            arg = graph[value].args[is_swapped]
+        def is_allowed(value: int, kernel: _InPlace) -> bool:
+            arg = graph[value].args[kernel.operand]
             is_unsaved = graph[arg].op == "normalize" or _name(graph[arg]) == "add"
             is_here = stage_of[arg] == stage_of[value] and graph[arg].grad == graph[value].grad
-            return _name(graph[value]) in ("relu", "add") and is_unsaved and is_here
+            return kernel.name in ("relu", "add") and is_unsaved and is_here
 
-        kernels = in_place_kernels(program).items()
-        _found_for_training[program] = {v: k for v, k in kernels if is_allowed(v, k.args[1])}  # type: ignore[attr-defined]
+        kernels = _overwriting(program).items()
+        _found_for_training[program] = {v: k for v, k in kernels if is_allowed(v, k)}
     return _found_for_training[program]
 
 
@@ -73,8 +92,3 @@ def _name(node: Node) -> str | None:
     # A second argument of the others is `inplace`.
     is_simple &= len(args) == 1 or name in ("leaky_relu", "add", "mul")
     return name if name in _NAMES and is_simple and args and isinstance(args[0], tuple) else None
-
-
-def _run(name: str, is_swapped: bool, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-    args, kwargs = arguments_of(node.attrs[0], [part.tensor for part in parts])
-    return getattr(torch.ops.aten, f"{name}_")(*(reversed(args) if is_swapped else args), **kwargs)

@@ -44,14 +44,24 @@ class _Idle(NamedTuple):
     since: float
 
 
+class _Silence(NamedTuple):
+    """Until when a port is left alone, and how long that pause is."""
+
+    until: float = 0.0
+    pause: float = 0.0
+    # A master that had answered there. It may have ended, so the pause is not held against others.
+    only_for: Endpoint | None = None
+
+
 class DataClient:
     """Keeps a worker's connections to its masters. All of its threads may use it at once."""
 
     def __init__(self, address: Address, worker_id: str) -> None:
         self._address, self._id = address, worker_id
         self._idle: list[_Idle] = []
-        # By host and port: when to try again, and how long that pause was.
-        self._silent: dict[tuple[str, int], tuple[float, float]] = {}
+        # These two are by host and port.
+        self._silent: dict[tuple[str, int], _Silence] = {}
+        self._reached: dict[tuple[str, int], Endpoint] = {}
         self._followed: set[Endpoint] = set()
         self._lock = threading.Lock()
 
@@ -124,7 +134,7 @@ class DataClient:
         """Lends a connection. One that has failed is not used again."""
         route = read_route(self._address.route_file)
         place = route.host if route else self._address.host, endpoint.port
-        if time.monotonic() < self._silent.get(place, (0.0, 0.0))[0]:
+        if time.monotonic() < self._silence(place, endpoint).until:
             raise TimeoutError
         self.sweep()
         with self._lock:
@@ -137,18 +147,25 @@ class DataClient:
         except BaseException as error:
             stream.close()
             if isinstance(error, TimeoutError) and not may_idle:
-                self._leave_alone(place, error)
+                self._leave_alone(place, endpoint, error)
             raise
         self._silent.pop(place, None)
+        self._reached[place] = endpoint
         with self._lock:
             self._idle.append(_Idle(stream, endpoint, route, time.monotonic()))
 
-    def _leave_alone(self, place: tuple[str, int], error: OSError) -> None:
+    def _silence(self, place: tuple[str, int], endpoint: Endpoint) -> _Silence:
+        silence = self._silent.get(place, _Silence())
+        return silence if silence.only_for in (None, endpoint) else _Silence()
+
+    def _leave_alone(self, place: tuple[str, int], endpoint: Endpoint, error: OSError) -> None:
         """Pauses the use of a port, so that not every transfer waits for it."""
-        retry_at, pause = self._silent.get(place, (0.0, 0.0))
-        if time.monotonic() < retry_at:
+        until, pause, _ = self._silence(place, endpoint)
+        if time.monotonic() < until:
             return  # Another thread has met the same silence.
-        if not pause:
+        # Windows may be as silent about a closed port as about a blocked one.
+        has_answered = self._reached.get(place) == endpoint
+        if not (pause or has_answered):
             log.warning(
                 "Port %d of the center does not answer (%s), so large values go through Redis, "
                 "which is slower. If that lasts, allow Python in the center's firewall, or %s.",
@@ -157,7 +174,8 @@ class DataClient:
                 f"open TCP port {place[1]}",
             )
         pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
-        self._silent[place] = time.monotonic() + pause, pause
+        only_for = endpoint if has_answered else None
+        self._silent[place] = _Silence(time.monotonic() + pause, pause, only_for)
 
     def _connect(self, place: tuple[str, int], endpoint: Endpoint) -> SecureStream:
         try:
@@ -165,7 +183,7 @@ class DataClient:
         except ConnectionRefusedError:
             raise  # That costs no wait, and the next master on this port may listen.
         except OSError as error:
-            self._leave_alone(place, error)
+            self._leave_alone(place, endpoint, error)
             raise
         try:
             connection.settimeout(_STALL_SECONDS)
@@ -174,6 +192,6 @@ class DataClient:
         except BaseException as error:
             hang_up(connection)
             if isinstance(error, TimeoutError):
-                self._leave_alone(place, error)
+                self._leave_alone(place, endpoint, error)
             raise
         return stream

@@ -84,11 +84,15 @@ class DataServer:
             except OSError:
                 time.sleep(0.1)  # The process may be out of file descriptors for now.
                 continue
-            if self._strangers.acquire(blocking=False):
-                self._sockets.add(connection)
-                _start(self._serve, connection)
-            else:
+            if not self._strangers.acquire(blocking=False):
                 hang_up(connection)
+                continue
+            self._sockets.add(connection)
+            try:
+                _start(self._serve, connection)
+            except RuntimeError:  # Or out of threads.
+                self._strangers.release()
+                self._drop(connection)
 
     def _serve(self, connection: socket.socket) -> None:
         """Answers requests. After any failure the worker turns to Redis, which reports it."""
@@ -103,6 +107,9 @@ class DataServer:
                     self._take_in(stream, request)
                 else:
                     self._follow_ups.serve(stream, worker, self.take)
+        self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
         self._sockets.discard(connection)
         hang_up(connection)
 
