@@ -54,12 +54,16 @@ class _SnapshotValue(torch.autograd.Function):
         return gradients[0], None
 
 
-def run_checkpointed(program: Program, leaves: dict[int, Leaf]) -> Tensors:
+def run_checkpointed(
+    program: Program, leaves: dict[int, Leaf], timer: MasterTimer | None = None
+) -> Tensors:
     """Does as `run_on_master`, but keeps no activation: backward computes them again."""
     trained = [value for value in leaves if program.graph[value].grad]
     outputs = _Checkpointed.apply(
         program, leaves, trained, *(leaves[value].tensor for value in trained)
     )
+    if timer:
+        timer.note_forward(outputs, ())
     return dict(zip(program.outputs, outputs, strict=True))
 
 

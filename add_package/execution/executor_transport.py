@@ -42,6 +42,8 @@ class ExecutorTransport(Transport):
         self.executor, self._name = executor, type(executor).__name__
         client = getattr(executor, "_client", None)
         self._dask: Any = client if hasattr(client, "scatter") else None
+        # What stays the same from call to call. A Dask Client makes a new executor for each.
+        self.system: object = self._dask or executor
         count = (
             sum(self._dask.nthreads().values())
             if self._dask

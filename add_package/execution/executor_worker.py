@@ -1,5 +1,6 @@
 """Runs a tile job as a plain function, on a worker of another system such as Dask."""
 
+import multiprocessing
 import os
 import socket
 import threading
@@ -7,6 +8,8 @@ import time
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+
+import torch
 
 from add_package.broker.messages import Times
 from add_package.execution.messages import TileJob
@@ -39,10 +42,22 @@ class _GivenInputs(JobInputs):
             raise _MissingBlob from None
 
 
+def own_device() -> Device:
+    """Opens the device of this process of the other system."""
+    if type(multiprocessing.current_process()).__name__ == "ForkProcess":
+        torch.set_num_threads(1)  # OpenMP would wait for threads that the fork has left behind.
+    name = str(context.device())
+    return Device(name) if name == "cpu" else open_device(name)[0]
+
+
+def own_process() -> str:
+    """Returns a name for this process."""
+    return f"{socket.gethostname()}-{os.getpid()}"
+
+
 @cache
 def _handler() -> TileHandler:
-    name = str(context.device())
-    device = Device(name) if name == "cpu" else open_device(name)[0]
+    device = own_device()
     return TileHandler(device, MemoryShare(device, _MEMORY_BYTES), keeps_state=False)
 
 
@@ -62,5 +77,5 @@ def run_tile(packed: bytes, digests: bytes, blobs: list[Any]) -> tuple[str, byte
     computed = time.perf_counter()
     data = handler.encode(payload).join().obj if payload else b""
     times = Times(started, fetched, fetched, computed, computed, time.perf_counter())
-    name = f"{socket.gethostname()}-{os.getpid()}-{threading.current_thread().name}"
+    name = f"{own_process()}-{threading.current_thread().name}"
     return name, pack((result, times)), data

@@ -95,7 +95,7 @@ class Feedback:
         if not plan:
             return
         whole = plan.overhead + total_seconds(plan.placements) * self._seconds / placement.seconds
-        plan.record.note_spread(whole, self._profiler.profiles())
+        plan.record.note_spread(whole, self._profiler.profiles(), is_disturbed=self.is_disturbed)
         computed = max(self._took.values(), default=0)
         allowed = _LATE_RATIO * (placement.seconds - self._forecast.compute + computed)
         if is_warm and self._seconds > allowed + _LATE_SECONDS:

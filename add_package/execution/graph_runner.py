@@ -83,8 +83,8 @@ class GraphRunner:
                 timer = MasterTimer(self._plan, placement, self._devices[origins[-1]])
             recomputes = context.is_checkpointed and needs_inputs_later
             with context.report._trace.span("on the master"):
-                run = run_checkpointed if recomputes else partial(run_on_master, timer=timer)
-                outputs = run(program, leaves)
+                run = run_checkpointed if recomputes else run_on_master
+                outputs = run(program, leaves, timer)
             return outputs if are_views else _in_own_memory(outputs, strides, leaves)
 
         guards = {v: self._guards.get(origin, []) for v, origin in enumerate(origins)}

@@ -92,6 +92,10 @@ class Lineage:
             pin=self.holders.get(tile),
         )
 
+    @property
+    def program_digest(self) -> bytes:
+        return self._blobs.program.ref.digest
+
     def preload_jobs(self, phase: int) -> list[Submission]:
         """Returns jobs that bring each worker some later weights, while it computes this phase.
 

@@ -27,6 +27,8 @@ _QUICK_PHASE_SECONDS, _LONGEST_PHASE_SECONDS = 0.3, 4.0
 
 # Tiles whose way to a worker takes this share of their computing are always sent ahead.
 _NOTABLE_FETCH_SHARE = 0.2
+# Calls that lack some workers are not judged, for this many times as long as weights should take.
+_WARM_UP_RATIO = 3
 
 
 class TileOutput(NamedTuple):
@@ -101,6 +103,7 @@ class StageRunner:
         dispatcher = self._dispatcher = Dispatcher(
             self._transport, self._report, job_bytes, patience
         )
+        self._send_weights_ahead()
         scheduler = self._scheduler = self._new_scheduler()
         # The tile of each job in flight, and the worker that it was meant for.
         self._assigned: dict[Submission, tuple[Tile, str | None]] = {}
@@ -147,17 +150,23 @@ class StageRunner:
         are_alike = self._profiler.are_alike(self._forecast.tile_seconds.values())
         # From one list, the last tiles go to workers that are free, which then wait for them.
         are_alike &= self._forecast.fetch_share < _NOTABLE_FETCH_SHARE
-        if self._warm_up:
-            for worker in self._remote - self._warm_up.warm(self._manifest):
-                preload = self._lineage.preload_job(worker, self._program.tiles[0], 1)
-                self._warm_up.send(self._manifest, preload)
-                are_alike, self._feedback.lacks_workers = False, True
-        return Scheduler(self._forecast, self._live(), are_alike)
+        return Scheduler(self._forecast, self._live(), are_alike and not self._cold())
+
+    def _send_weights_ahead(self) -> None:
+        """Starts the background transfer to the workers that lack this run's weights."""
+        if warm_up := self._warm_up:
+            lineage, tile = self._lineage, self._program.tiles[0]
+            preloads = [lineage.preload_job(worker, tile, 1) for worker in self._cold()]
+            waited = warm_up.send(lineage.program_digest, self._manifest, preloads)
+            is_excused = waited < _WARM_UP_RATIO * self._patience
+            self._feedback.lacks_workers = bool(preloads) and is_excused
+
+    def _cold(self) -> set[str]:
+        """Returns the workers that still wait for their weights."""
+        return self._remote - self._warm_up.warm(self._manifest) if self._warm_up else set()
 
     def _able(self) -> set[str]:
-        """Returns the live workers, without those that still wait for their weights."""
-        cold = self._remote - self._warm_up.warm(self._manifest) if self._warm_up else ()
-        return self._live().difference(cold)
+        return self._live() - self._cold()
 
     def _live(self) -> set[str]:
         return {w.id for w in self._transport.workers if w.ready and not w.is_relief}

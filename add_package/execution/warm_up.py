@@ -5,7 +5,11 @@ and their transfer goes on between calls, for as long as the distributed model l
 """
 
 import queue
+import time
 import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
@@ -15,28 +19,50 @@ from add_package.recording.snapshots import WeightSnapshots
 # A model has a set of weights for each of its runs. Beyond this many, the oldest is forgotten.
 _MOST_SETS = 32
 
-_warm_ups = weakref.WeakKeyDictionary[WeightSnapshots, dict[Transport, "WarmUp"]]()
+# Each model's, with the function that ends it.
+_warm_ups = weakref.WeakKeyDictionary[WeightSnapshots, tuple["WarmUp", Callable[[], object]]]()
+
+
+class _Transfer(NamedTuple):
+    program: bytes
+    manifest: bytes
+    worker: str
 
 
 class WarmUp:
     """Knows which workers have which weights of one model. A set is named by its manifest."""
 
     def __init__(self, transport: Transport) -> None:
-        self._transport, self._completions = transport, Completions()
+        self.transport, self._completions = transport, Completions()
         self._warm: dict[bytes, set[str]] = {}
-        # Each transfer, with its set and its worker.
-        self._under_way: dict[Submission, tuple[bytes, str]] = {}
+        self._under_way: dict[Submission, _Transfer] = {}
+        # The sets whose transfer has been stopped.
+        self._stopped = deque[bytes](maxlen=_MOST_SETS)
+        # By program: since when its runs have lacked some worker.
+        self._cold_since: dict[bytes, float] = {}
 
-    def send(self, manifest: bytes, preload: Submission) -> None:
-        """Submits a job that brings a worker these weights, unless it has or awaits them."""
-        assert preload.pin
-        is_known = preload.pin in self.warm(manifest)
-        if not (is_known or (manifest, preload.pin) in list(self._under_way.values())):
-            # Trained weights are outdated by the next ones for the same program.
-            alike = (s for s in list(self._under_way) if s.pin == preload.pin)
-            self.cancel([s for s in alike if s.job.program == preload.job.program])  # type: ignore[attr-defined]
-            self._under_way[preload] = manifest, preload.pin
-            self._transport.submit(preload, self._completions)
+    def send(self, program: bytes, manifest: bytes, preloads: list[Submission]) -> float:
+        """Submits the jobs that bring a run's weights to the workers that lack them.
+
+        Returns for how many seconds the program's runs have lacked some worker.
+        """
+        # New weights for a program outdate the old, unless those have come back, as twins' do.
+        alike = ((s, t) for s, t in list(self._under_way.items()) if t.program == program)
+        others = {s: t.manifest for s, t in alike if t.manifest != manifest}
+        outdated = {s: digest for s, digest in others.items() if digest not in self._stopped}
+        self._stopped.extend(set(outdated.values()))
+        self._stop(list(outdated))
+        for preload in preloads:
+            assert preload.pin
+            if (
+                transfer := _Transfer(program, manifest, preload.pin)
+            ) not in self._under_way.values():
+                self._under_way[preload] = transfer
+                self.transport.submit(preload, self._completions)
+        since = self._cold_since.pop(program, time.monotonic())
+        if preloads:
+            self._cold_since[program] = since
+        return time.monotonic() - since
 
     def warm(self, manifest: bytes) -> set[str]:
         """Returns the ids of the workers that have these weights by now."""
@@ -47,25 +73,31 @@ class WarmUp:
                 break
             if sent := self._under_way.pop(submission, None):
                 # After an error, the worker's first tile will meet it again, and report it.
-                worker = outcome.worker_id if isinstance(outcome, Reply) else sent[1]
-                self._warm.setdefault(sent[0], set()).add(worker)
+                worker = outcome.worker_id if isinstance(outcome, Reply) else sent.worker
+                self._warm.setdefault(sent.manifest, set()).add(worker)
                 if len(self._warm) > _MOST_SETS:
                     self._warm.pop(next(iter(self._warm)), None)
         return set(self._warm.get(manifest, ()))
 
-    def cancel(self, which: list[Submission] | None = None) -> None:
-        """Stops these transfers, or else all."""
-        if chosen := list(self._under_way) if which is None else which:
-            self._transport.cancel(chosen)
-            for submission in chosen:
-                self._under_way.pop(submission, None)
+    def cancel(self) -> None:
+        """Stops all transfers."""
+        self._stop(list(self._under_way))
+
+    def _stop(self, transfers: list[Submission]) -> None:
+        if transfers:
+            self.transport.cancel(transfers)
+        for submission in transfers:
+            self._under_way.pop(submission, None)
 
 
 def warm_up_of(context: Context) -> WarmUp:
     """Returns the one for this call's model and cluster."""
-    by_cluster = _warm_ups.setdefault(context.weights, {})
-    if context.transport not in by_cluster:
-        by_cluster.clear()
-        by_cluster[context.transport] = warm_up = WarmUp(context.transport)
-        weakref.finalize(context.weights, warm_up.cancel).atexit = False
-    return by_cluster[context.transport]
+    warm_up, end = _warm_ups.get(context.weights, (None, None))
+    if not warm_up or warm_up.transport is not context.transport:
+        if end:
+            end()
+        warm_up = WarmUp(context.transport)
+        end = weakref.finalize(context.weights, warm_up.cancel)
+        end.atexit = False
+        _warm_ups[context.weights] = warm_up, end
+    return warm_up

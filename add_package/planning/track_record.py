@@ -36,9 +36,16 @@ class TrackRecord:
     def __init__(self) -> None:
         self.spread, self.local = deque[float](maxlen=_CALLS), deque[float](maxlen=_CALLS)
         self._profiles: Sequence[WorkerProfile] = ()
-        self._noted_at = 0.0
+        self._noted_at, self._was_disturbed = 0.0, False
 
-    def note_spread(self, seconds: float, profiles: Sequence[WorkerProfile]) -> None:
+    def note_spread(
+        self, seconds: float, profiles: Sequence[WorkerProfile], *, is_disturbed: bool = False
+    ) -> None:
+        """Enters a call on the workers. A single fault is not held against them."""
+        is_accident = is_disturbed and self.spread and not self._was_disturbed
+        self._was_disturbed = is_disturbed
+        if is_accident:
+            return
         self.spread.append(seconds)
         self._profiles, self._noted_at = profiles, time.monotonic()
 

@@ -40,7 +40,8 @@ class _ExecutorBackend:
     skips_samples = is_local = False
 
     def __init__(self, executor: Executor) -> None:
-        self.transport, self.sessions = ExecutorTransport(executor), sessions_of(executor)
+        self.transport = ExecutorTransport(executor)
+        self.sessions = sessions_of(self.transport.system)
 
     def pack(self, loader: Any) -> tuple[DataPayload, Blob]:
         return DataPayload(loader, None), Blob([])

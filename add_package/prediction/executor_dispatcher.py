@@ -4,7 +4,6 @@ That system schedules them, and deals with its lost workers. No thread of ours r
 hands out more batches whenever it looks for a result.
 """
 
-import os
 from collections import Counter
 from concurrent.futures import Future
 from functools import partial
@@ -12,9 +11,10 @@ from typing import Any
 
 from add_package import torch_compat
 from add_package.execution.executor_transport import ExecutorTransport
+from add_package.execution.executor_worker import own_process
 from add_package.prediction.batch_board import BatchBoard, Done, Redo
 from add_package.prediction.dispatcher import DRAWS_RANDOM_NUMBERS, describe_side_effects
-from add_package.prediction.executor_worker import Answer, Parcel, compute_batch
+from add_package.prediction.executor_worker import Answer, InMastersProcess, Parcel, compute_batch
 from add_package.prediction.job_builder import JobBuilder
 from add_package.prediction.messages import Computed
 from add_package.prediction.sessions import Session
@@ -78,7 +78,9 @@ class ExecutorDispatcher:
             try:
                 indices = b"".join(pickling.dumps(board.indices[position]).buffers)
                 parcel = self._transport.argument(self._parcel, position in self._bounced)
-                future = self._transport.executor.submit(compute_batch, self._call, indices, parcel)
+                future = self._transport.executor.submit(
+                    compute_batch, self._call, position, indices, parcel
+                )
             except Exception as error:
                 self.objection = f"the executor takes no batch ({error!r})"
                 return
@@ -91,6 +93,8 @@ class ExecutorDispatcher:
         try:
             if answer := future.result():
                 done = self._done(answer)
+        except InMastersProcess:
+            self.objection = "the executor's workers are threads of this process. Use processes"
         except BaseException as error:
             done = Done(Redo(partial(self._blame, error)), 1)
         with self._board.changed:
@@ -136,6 +140,6 @@ def _packed(builder: JobBuilder) -> Blob:
         dtypes=function.dtypes,
         autocast=function.autocast,
         master_device=function.device,
-        master_pid=os.getpid(),
+        master_process=own_process(),
     )
     return pickling.dumps(parcel).snapshot()

@@ -1,7 +1,6 @@
 """Computes one batch of a `predict` as a plain function, on a worker of a system such as Dask."""
 
 import os
-import socket
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +9,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from add_package.data import rng
+from add_package.execution.executor_worker import own_device, own_process
 from add_package.prediction.local_function import PurityCheck
 from add_package.replication import device_names, function_payload
 from add_package.replication.batches import autocast_to
-from add_package.tasks import context
 from add_package.tiling import precision
 from add_package.wire import pickling
-from add_package.worker.devices import Device, open_device
 
 
 class Parcel(NamedTuple):
@@ -34,7 +32,11 @@ class Parcel(NamedTuple):
     dtypes: frozenset[torch.dtype]
     autocast: torch.dtype | None
     master_device: torch.device
-    master_pid: int
+    master_process: str
+
+
+class InMastersProcess(Exception):
+    """The worker is a thread of the master, where a copy would replace the user's own variables."""
 
 
 class Answer(NamedTuple):
@@ -49,25 +51,27 @@ class Answer(NamedTuple):
 
 
 class _Copy:
-    """The function and the data set of one call, for one thread."""
+    """The function and the data set of one call, for one process."""
 
-    def __init__(self, call: str, packed: bytes) -> None:
+    def __init__(self, call: str, packed: bytes, worker_id: int) -> None:
         parcel: Parcel = pickling.loads(bytearray(packed))
-        self.call, self._parcel, name = call, parcel, str(context.device())
+        if parcel.master_process == own_process():
+            raise InMastersProcess
+        self.call, self._parcel = call, parcel
         for file in parcel.required:
             Path(file).stat()
-        device = Device(name) if name == "cpu" else open_device(name)[0]
-        self._device = device = device.for_dtypes(parcel.dtypes)
+        self._device = device = own_device().for_dtypes(parcel.dtypes)
         slots = function_payload.load_tensors(bytearray(parcel.tensors), device.torch)[1]
-        with rng.seeded(int.from_bytes(os.urandom(7))):
+        with rng.seeded(seed := int.from_bytes(os.urandom(7))):
             self._dataset, self._collate, initialize, *_ = pickling.loads(
                 bytearray(parcel.dataset), parcel.tables.__getitem__
             )
             self._function, _ = function_payload.load_function(
                 bytearray(parcel.function), slots, device.torch, None
             )
+        rng.seed_globals(seed)
         if initialize:
-            initialize(0)
+            initialize(worker_id)
         reached = self._function.reached()
         self._redirect = device_names.follow_worker(reached, parcel.master_device, device.torch)
         self._purity = PurityCheck(self._function)
@@ -85,25 +89,26 @@ class _Copy:
             (batch,) = loader
             with device.computing(), self._redirect(), autocast_to(parcel.autocast, device.torch):
                 result = self._function(batch)
-        name = f"{socket.gethostname()}-{os.getpid()}-{threading.current_thread().name}"
         pickled = b"".join(pickling.dumps(result, is_reply=True).buffers)
-        # A thread of the master cannot tell its own draws from those of the user's loop.
-        has_drawn = self._purity.has_drawn and os.getpid() != parcel.master_pid
-        return Answer(name, pickled, self._purity.changed()[:20], has_drawn)
+        return Answer(own_process(), pickled, self._purity.changed()[:20], self._purity.has_drawn)
 
 
-# Each thread keeps the copy of the latest call, since a data set may not be shared between threads.
-_kept = threading.local()
+# A copy sets the variables of the user's modules, so a process has one, and its threads take turns.
+_copy: _Copy | None = None
+_turn = threading.Lock()
 
 
-def compute_batch(call: str, indices: bytes, parcel: bytes | None) -> Answer | None:
+def compute_batch(call: str, position: int, indices: bytes, parcel: bytes | None) -> Answer | None:
     """Returns None if this worker lacks the call's parcel.
 
-    The indices are pickled, so that the other system's scheduler does not look into them.
+    The indices are pickled, so that the other system's scheduler does not look into them. The
+    `position` of a worker's first batch is its id for `worker_init_fn`.
     """
-    if not (getattr(_kept, "copy", None) and _kept.copy.call == call):
-        if parcel is None:
-            return None
-        _kept.copy = None  # Its memory is free for the next.
-        _kept.copy = _Copy(call, parcel)
-    return _kept.copy.compute(pickling.loads(bytearray(indices)))
+    global _copy
+    with _turn:
+        if not (_copy and _copy.call == call):
+            if parcel is None:
+                return None
+            _copy = None  # Its memory is free for the next.
+            _copy = _Copy(call, parcel, position)
+        return _copy.compute(pickling.loads(bytearray(indices)))

@@ -11,7 +11,7 @@ import pytest
 from add_package.broker.address import Address
 from add_package.broker.data_plane import client, server
 from add_package.broker.data_plane.follow_ups import FollowUps
-from add_package.broker.data_plane.messages import Hello
+from add_package.broker.data_plane.messages import Endpoint, Hello
 from add_package.broker.data_plane.stream import SecureStream
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Submission
@@ -119,6 +119,21 @@ def test_a_port_that_a_firewall_drops_is_named_once_and_left_alone(served, monke
     worker = client.DataClient(address, "worker")
     assert not any(worker.put(plane.endpoint, [(job.id, "token", Blob([b"x"]))]) for _ in range(3))
     assert len(tries) == 1 and caplog.text.count(f"open TCP port {plane.endpoint.port}") == 1
+
+
+def test_the_silence_of_a_master_that_has_ended_is_not_held_against_the_next(
+    served, monkeypatch, caplog
+):
+    plane, job, address = served
+    worker, result = client.DataClient(address, "worker"), [(job.id, "token", Blob([b"x"]))]
+    assert worker.put(plane.endpoint, result)
+    monkeypatch.setattr(client, "_IDLE_SECONDS", -1)
+    connect = mock.Mock(side_effect=TimeoutError("timed out"))
+    monkeypatch.setattr(client.system, "connect", connect)
+    assert not any(worker.put(plane.endpoint, result) for _ in range(2))
+    assert connect.call_count == 1 and "firewall" not in caplog.text
+    worker.put(Endpoint(plane.endpoint.port, os.urandom(32)), result)
+    assert connect.call_count == 2
 
 
 @pytest.mark.parametrize("stalls_in", ["_greet", "_take_in"])

@@ -8,9 +8,12 @@ from torch import nn
 
 import add_package as ap
 from add_package.broker.master_queue import MasterQueue
+from add_package.execution import stage_runner
+from add_package.execution.feedback import Feedback
 from add_package.execution.messages import PreloadJob
+from faults import before
 from fixed_profiler import FixedProfiler
-from support import EXACT, check, conv, randn, wait_until
+from support import EXACT, Net, check, conv, randn, wait_until
 
 
 def photographs(count, side):
@@ -96,3 +99,30 @@ def test_weights_stop_travelling_when_they_are_outdated_or_their_model_is_gone(
     del fast
     gc.collect()
     wait_until(lambda: new.is_withdrawn)
+
+
+@torch.no_grad()
+def test_twins_with_one_program_both_get_their_weights_across(master, link, held_back):
+    link(2e5, workers=(1e6, 1e6), master=1e6)
+    model = Net(lambda self, x, i: self.twins[i](x), twins=nn.ModuleList())
+    model.twins.extend([heavy_weights(), heavy_weights()])
+    fast, x = ap.distribute(model, master), randn(16, 3, 16, 16)
+    for twin in (0, 1) * 4:
+        torch.testing.assert_close(fast(x, twin), model(x, twin), **EXACT)
+    assert len(held_back) == 4
+    wait_until(lambda: [job.is_withdrawn for job, _ in held_back] == [True, True, False, False])
+
+
+@torch.no_grad()
+def test_calls_are_judged_after_all_if_the_weights_never_arrive(
+    master, link, held_back, monkeypatch
+):
+    link(2e5, workers=(1e6, 1e6), master=1e6)
+    fast, x, judged = ap.distribute(heavy_weights(), master), randn(16, 3, 16, 16), []
+    before(monkeypatch, Feedback, "_learn", None, judged.append)
+    fast(x)
+    assert held_back and not judged
+    monkeypatch.setattr(FixedProfiler, "straggler_seconds", lambda *_: 60)
+    monkeypatch.setattr(stage_runner, "_WARM_UP_RATIO", 0)
+    fast(x)
+    assert judged

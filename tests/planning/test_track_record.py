@@ -6,8 +6,10 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
+from add_package.execution.master_timer import MasterTimer
 from add_package.execution.stage_runner import StageRunner
 from add_package.planning import planner, track_record
 from add_package.planning.profiler import NOMINAL_WORKER
@@ -41,6 +43,29 @@ def record(*spread, local=()):
 )
 def test_two_calls_decide_and_a_small_gain_is_checked(spread, local, expected):
     assert record(*spread, local=local).objection(10, 10) == expected
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [([0, 1], None), ([1, 1], Objection.SLOWER), ([0, 1, 1], Objection.SLOWER)],
+)
+def test_a_single_fault_is_not_held_against_the_workers(faults, expected):
+    found = TrackRecord()
+    for fault in faults:
+        found.note_spread(30, WORKERS, is_disturbed=bool(fault))
+    assert found.objection(10, 10) == expected
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_master_is_timed_once_for_each_call_that_stays(
+    master, pin_plan, monkeypatch, is_checkpointed
+):
+    pin_plan(workers=(1e3, 1e3), master=1e9)
+    fast, timers = ap.distribute(nn.Sequential(conv(3, 64), conv(64, 64)), master), []
+    before(monkeypatch, MasterTimer, "note_forward", None, lambda timer, *_: timers.append(timer))
+    x = randn(8, 3, 64, 64).requires_grad_()
+    (checkpoint(fast, x, use_reentrant=False) if is_checkpointed else fast(x)).sum().backward()
+    assert timers and len(timers[0]._plan.record.local) == len(timers)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,31 @@
 """`predict` on Dask, and on any other Executor."""
 
+import multiprocessing
 import os
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import add_package as ap
-from support import EXACT, randn, randomize, small_cnn
+from support import EXACT, python, randn, randomize, small_cnn
 
 pytestmark = pytest.mark.usefixtures("predicting")
 
 
-@pytest.fixture(params=["dask", "threads"])
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture(params=["dask", "processes"])
 def executor(request):
-    if request.param == "dask":
-        yield request.getfixturevalue("dask")
-    else:
-        with ThreadPoolExecutor(2) as threads:
-            yield threads
+    return request.getfixturevalue(request.param)
 
 
 def numbers(fails_at=lambda index: False, count=24):
@@ -96,3 +101,59 @@ def test_an_executor_that_was_shut_down_leaves_the_plain_loop(caplog):
         pass
     assert len(list(ap.predict(torch.Tensor.tolist, numbers(), threads))) == 12
     assert "takes no batch" in caplog.text
+
+
+def test_threads_of_the_master_leave_its_modules_and_its_seed_alone(tmp_path, monkeypatch, caplog):
+    code = "import torch\nmodel = torch.nn.Linear(2, 1)\ndef score(x): return model(x.float())"
+    (tmp_path / "scoring.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    scoring = __import__("scoring")
+    model, seed = scoring.model, torch.initial_seed()
+    with ThreadPoolExecutor(2) as threads:
+        results = list(ap.predict(scoring.score, numbers(), threads))
+    del sys.modules["scoring"]
+    torch.testing.assert_close(results, [model(batch.float()).detach() for batch in numbers()])
+    assert scoring.model is model and torch.initial_seed() == seed
+    assert "threads of this process" in caplog.text
+
+
+def test_workers_draw_other_numbers_and_a_warning_comes_once(executor, caplog):
+    class Draws(Dataset):
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            return numpy.random.rand()
+
+    def function(batch):
+        return batch.item() + 0 * torch.rand(()).item()
+
+    for initialize in (None, lambda worker: numpy.random.seed(worker)):
+        loader = DataLoader(Draws(), worker_init_fn=initialize)
+        assert len(set(ap.predict(function, loader, executor))) == 24
+    assert caplog.text.count("random numbers") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there do pools fork")
+def test_a_pool_that_forks_after_torch_has_used_threads_does_not_hang():
+    script = python("""
+        import multiprocessing, os, torch, add_package as ap
+        from concurrent.futures import ProcessPoolExecutor
+        from add_package.prediction import predict_policy
+        torch.set_num_threads(2)
+        model, x = torch.nn.Conv2d(3, 32, 3), torch.randn(16, 3, 64, 64)
+        expected, loader = model(x).detach(), torch.utils.data.DataLoader(x, 4)
+        class Eager(predict_policy.PredictPolicy):
+            shortest_pass_seconds = 0
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+            torch.testing.assert_close(ap.distribute(model, pool, split="batch")(x), expected)
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+            with predict_policy.decided_by(Eager()):
+                results, pids = zip(*ap.predict(lambda b: (model(b), os.getpid()), loader, pool))
+        torch.testing.assert_close(torch.cat(results), expected)
+        print(os.getpid() not in pids[1:])
+    """)
+    try:
+        assert script.communicate(timeout=120)[0].strip() == "True"
+    finally:
+        script.kill()
