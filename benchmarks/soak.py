@@ -59,7 +59,7 @@ class Processes:
         if fault == "connections broken":
             with contextlib.closing(RedisConnection(self._cluster._address)) as link:
                 link.call("CLIENT", "KILL", "TYPE", "normal")
-            for connection in list(self._cluster._queue._jobs.blobs.data_server._sockets):
+            for connection in list(self._cluster._queue.data_server._sockets):
                 if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     hang_up(connection)
             return

@@ -124,12 +124,15 @@ def _describe(placement: Placement) -> str:
     else:
         shares = ", ".join(f"{p.name} {len(tiles)}" for p, tiles in forecast.tiles.items())
         cut, barriers = f"{_counted(len(program.tiles), 'tile')} ({shares})", len(program.barriers)
+    correction = ""
+    if abs(forecast.excess) > _NOTABLE_SHARE * forecast.seconds:
+        correction = f" Earlier calls correct that by {forecast.excess:+.3g} s."
     return (
         f"  {sum(not node.is_leaf for node in program.graph)} ops, split by {segment.split} into "
         f"{cut}, with {_counted(barriers, 'barrier')} and {readable_size(size.weights)} of "
         f"weights. A tile needs {readable_size(size.peak)}.\n"
         f"    {forecast.compute:.3g} s computing, {forecast.activations + forecast.weights:.3g} s "
-        f"waiting for the link, {forecast.round_trips:.3g} s of round trips."
+        f"waiting for the link, {forecast.round_trips:.3g} s of round trips.{correction}"
     )
 
 
@@ -152,8 +155,10 @@ def _advice(context: _DryRun, placements: Sequence[Placement]) -> Iterator[str]:
     is_link_bound = matters("activations", "weights") or any(p.name in idle for p in links)
     if slowest and is_link_bound and slowest.bytes_per_second < _SLOW_BYTES_PER_SECOND:
         rate = slowest.bytes_per_second * 8 / 1e6
-        yield f"The link to {slowest.host} carries {rate:.0f} Mbit/s. A cable would help most."
-    if matters("activations") and not context.options.wire:
+        yield f"The link to {slowest.host} carries {rate:.0f} Mbit/s. A cable would help."
+    # Rounding gains nothing on a photograph that travels with a palette.
+    is_compressed = all(forecast.input_share < 0.5 for forecast in forecasts)
+    if matters("activations") and not (context.options.wire or is_compressed):
         yield "wire=torch.bfloat16 halves the traffic of activations, and rounds them."
     if matters("weights") and is_training:
         yield "Every step moves all weights and gradients. A larger batch makes that rarer."

@@ -7,6 +7,8 @@ from add_package.planning.plan import Placement
 from add_package.reporting.last_run import readable_size
 
 _OUT, _BACK, _ACROSS = "To the workers", "To the master", "Between the workers"
+# The input is called compressed if less than this share of it is left.
+_WORTH_TELLING = 0.9
 
 
 def traffic_lines(runs: Sequence[Placement]) -> Iterator[str]:
@@ -24,8 +26,10 @@ def _causes(run: Placement, is_first: bool, is_last: bool) -> Iterator[tuple[str
     assert run.forecast
     traffic, size = run.forecast.traffic, run.forecast.footprint
     between = "activations between runs of layers"
-    yield _OUT, "input" if is_first else between, traffic.inputs - traffic.halos
-    yield _OUT, "halos that tiles compute again", traffic.halos
+    left = run.forecast.input_share
+    given = "compressed input" if left < _WORTH_TELLING else "input"
+    yield _OUT, given if is_first else between, (traffic.inputs - traffic.halos) * left
+    yield _OUT, "halos that tiles compute again", traffic.halos * left
     yield _BACK, "output" if is_last else between, traffic.outputs
     yield _OUT, "gradients of activations", traffic.output_gradients
     yield _BACK, "gradients of activations", traffic.input_gradients

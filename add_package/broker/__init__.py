@@ -45,6 +45,7 @@ address        a cluster's address, secrets and URL
 connection     one connection, with TLS and clear errors
 server         finds and runs a Redis server
 server_checks  checks a server that the user runs
+switches       the environment variables that turn a use of the network off
 tls_proxy      adds TLS to a server that lacks it
 discovery      announces the center by mDNS, and finds it
 route          where a center that has moved is now, and the socket that notices a move

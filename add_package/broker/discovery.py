@@ -8,7 +8,6 @@ zeroconf is imported on first use, since a host may lack it.
 
 import contextlib
 import logging
-import os
 import queue
 import sys
 import time
@@ -16,7 +15,8 @@ from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from add_package import system
-from add_package.errors import BadOption, Error
+from add_package.broker.switches import is_on
+from add_package.errors import Error
 
 if TYPE_CHECKING:
     from zeroconf import Zeroconf
@@ -47,10 +47,7 @@ class Announcement(NamedTuple):
 
 def is_enabled() -> bool:
     """Says whether mDNS may be used, which ADD_PACKAGE_DISCOVERY=off forbids."""
-    text = os.environ.get("ADD_PACKAGE_DISCOVERY") or "on"
-    if text.lower() not in ("on", "off"):
-        raise BadOption(f"ADD_PACKAGE_DISCOVERY is {text!r}. Set it to on or off.")
-    return text.lower() == "on"
+    return is_on("ADD_PACKAGE_DISCOVERY")
 
 
 def network_addresses() -> tuple[str, ...]:

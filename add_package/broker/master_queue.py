@@ -22,6 +22,7 @@ from add_package.broker.audit import Auditor
 from add_package.broker.availability import Availability
 from add_package.broker.blob_store import read_budget
 from add_package.broker.connection import CommandRefused, RedisConnection
+from add_package.broker.data_plane import server
 from add_package.broker.data_plane.follow_ups import FollowUps
 from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
 from add_package.broker.keys import PROTOCOL
@@ -52,6 +53,7 @@ class MasterQueue(Transport):
     """Carries one master's jobs through Redis. Any thread may call its public methods."""
 
     def __init__(self, address: Address) -> None:
+        server.is_enabled()  # A mistyped switch raises here, and not on the queue's thread.
         self.address, self.is_at_center = address, address.is_loopback
         self.id, self._pid = new_id(), os.getpid()
         # Both are as of the latest heartbeat.
@@ -80,6 +82,11 @@ class MasterQueue(Transport):
     def host_cache(self) -> HostCache | None:
         """The files that this master shares with the workers on its own computer, if any."""
         return self._jobs.blobs.host_cache
+
+    @property
+    def data_server(self) -> server.DataServer | None:
+        """This master's end of the data plane, if it listens."""
+        return self._jobs.blobs.data_server
 
     def submit(self, submission: Submission, reply_to: Completions) -> None:
         if os.getpid() != self._pid:

@@ -15,7 +15,7 @@ from add_package.broker.messages import Times
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Completions, Reply, Submission
 from add_package.broker.transport import Transport
-from add_package.errors import BadType, WorkerError, kind_of
+from add_package.errors import BadOption, BadType, WorkerError, kind_of
 from add_package.execution import executor_worker
 from add_package.execution.messages import NoMemory, TileResult
 from add_package.wire.blob import Blob
@@ -25,6 +25,8 @@ from add_package.wire.packing import pack, unpack
 def as_executor(cluster: Any) -> Executor | None:
     """Returns a call's `cluster` as an Executor, or raises. Dask's Client gives one."""
     if hasattr(cluster, "get_executor"):
+        if getattr(cluster, "status", "") in ("closing", "closed"):
+            raise BadOption("cluster is a Dask Client that has been closed. Make a new one.")
         cluster = cluster.get_executor(pure=False)
     if cluster is not None and not isinstance(cluster, Executor):
         raise BadType(

@@ -10,4 +10,5 @@ plan               the result, and the calibration that corrects its forecasts f
 track_record       gives up a plan that real calls show to be slower than staying
 link_compression   decides how far tensors are compressed
 profiler           measures the speed of workers and links
+master_speed       measures the master's
 """

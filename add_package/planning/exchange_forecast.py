@@ -112,6 +112,7 @@ def forecast(
         loads={(band,): 1 for band in range(len(workers))},
         traffic=traffic._replace(borders=border_bytes * passes),
         compression=conditions.compression,
+        input_share=conditions.input_share,
     )
 
 

@@ -37,7 +37,7 @@ _MOST_WEIGHED_TILES = 64
 _LIMITS = {
     "compute": "the workers' arithmetic",
     "activations": "the link, which carries activations",
-    "weights": "the link, which carries weights and gradients",
+    "weights": "the link, which carries weights",
     "round_trips": "round trips",
     "replays": "recomputing tiles that do not fit in memory",
 }
@@ -126,6 +126,8 @@ class Forecast(NamedTuple):
     warms_up: bool = False
     # The longest that a tile takes to reach a remote worker, as a share of its computing there.
     fetch_share: float = 0.0
+    # The share of its inputs' bytes that compression leaves.
+    input_share: float = 1.0
 
     @property
     def seconds(self) -> float:
@@ -199,7 +201,8 @@ def forecast(
     level = conditions.compression if remote else Compression.NONE
     fetch = max(((p.latency + transfer[p]) / max(compute[p], 1e-9) for p in remote), default=0)
     found = Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
-    return found._replace(compression=level, warms_up=warms_up, fetch_share=fetch)
+    left = conditions.input_share if level else 1.0
+    return found._replace(compression=level, warms_up=warms_up, fetch_share=fetch, input_share=left)
 
 
 def _assign(

@@ -18,12 +18,10 @@ from add_package.broker.keys import PROTOCOL
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Reply
 from add_package.broker.transport import Transport
-from add_package.interrupts import shielded
+from add_package.planning import master_speed
 from add_package.tiling import cost
-from add_package.worker.devices import Device
 from add_package.worker.devices.memory import empty_cache, free_memory, usage
 from add_package.worker.probe import LinkSpeed, is_shared_medium, measure_link, probe
-from add_package.worker.probe_handler import measure_speed
 
 # A worker's speed is forgotten after this long without work, in which a laptop may have cooled
 # down or gone on battery. Probing again costs a fraction of a second.
@@ -205,7 +203,7 @@ class Profiler:
 
     def master_flops(self, device: torch.device, threads: int) -> float:
         """Returns the FLOP per second of the master itself."""
-        return _measure_master(device, threads)
+        return master_speed.master_flops(device, threads)
 
     def master_memory(self, device: torch.device) -> int:
         """Returns the bytes that the master could still get on a device."""
@@ -341,14 +339,6 @@ _usable_cores = cache(system.usable_cores)
 def _name_of(device: torch.device) -> str:
     """Returns what a worker on this device calls it."""
     return "mps" if device.type == "mps" else str(device)
-
-
-@cache
-@shielded
-def _measure_master(device: torch.device, threads: int) -> float:
-    """Measures the master's FLOP per second, once for each device and number of threads."""
-    with torch.autocast(device.type, enabled=False):
-        return measure_speed(Device(str(device))) * 1e9
 
 
 _make_profiler: Callable[[Transport], Profiler] = Profiler

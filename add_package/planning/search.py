@@ -15,7 +15,7 @@ from itertools import product
 import torch
 
 from add_package.errors import OutOfMemory
-from add_package.planning import exchange_forecast, forecast, link_compression
+from add_package.planning import exchange_forecast, forecast, link_compression, master_speed
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
 from add_package.planning.track_record import TrackRecord, have_other_links
@@ -102,6 +102,8 @@ class Search:
         self._local_flops, self._overhead = math.inf, 0.0
         if measure or (request.split is None and not self._is_trivial):
             profiler.probe()
+            if last and last.may_stay and not self._record.local:  # No call has tested the figure.
+                master_speed.recheck(device, torch.get_num_threads())
             flops = profiler.master_flops(device, torch.get_num_threads())
             self._local_flops = flops / calibration.local_factor
             weights = sum(node.nbytes for node in graph if node.op == WEIGHT)

@@ -34,7 +34,7 @@ with ap.connect() as cluster:
             ours, plain = outcome(twin, fast, [x]), outcome(model, model, [x])
             torch.testing.assert_close(ours, plain, **EXACT)
             assert list(cluster.map(abs, range(-50, 0))) == list(range(50, 0, -1))
-            unreached = cluster._queue._jobs.blobs.data_server.unreached
+            unreached = cluster._queue.data_server.unreached
             print(json.dumps([len(fast.last_run.jobs_by_worker), len(unreached)]), flush=True)
 """
 
@@ -77,3 +77,5 @@ def test_a_bad_link_and_a_firewall_before_the_data_plane_cost_time_and_nothing_e
         assert step() == [3, 2]
         master.communicate()
         assert master.returncode == 0
+        doctor = hosts.output(0, sys.executable, "-m", "add_package", "doctor")
+        assert doctor.count("cannot reach port 6391") == 2

@@ -2,6 +2,7 @@
 
 import copy
 import socket
+import threading
 import time
 from itertools import pairwise
 
@@ -25,10 +26,18 @@ from support import EXACT, SPLITS, check, conv, kill, randn, randomize, wait_unt
 
 @pytest.fixture
 def plane(cluster, monkeypatch, dealt):
-    """A master whose data plane listens on loopback."""
-    monkeypatch.setattr(server, "listen_for", lambda _: socket.create_server(("127.0.0.1", 0)))
+    """A master whose data plane listens on loopback. Older masters serve later tests, and must not."""
+    older = set(threading.enumerate()) - {threading.current_thread()}
+
+    def listen(workers):
+        return (
+            None if threading.current_thread() in older else socket.create_server(("127.0.0.1", 0))
+        )
+
+    monkeypatch.setattr(server, "listen_for", listen)
     with ap.connect(cluster._address.url()) as master:
         yield master
+    assert not cluster._queue.data_server
 
 
 @pytest.fixture
@@ -94,7 +103,7 @@ def test_large_arguments_results_and_stored_values_of_tasks_take_it_too(plane, t
 @pytest.mark.parametrize("phase", [1, 3, 4, 6])
 @pytest.mark.parametrize("fault", ["connections broken", "server gone", "worker killed"])
 def test_a_fault_at_any_phase_changes_no_number(plane, monkeypatch, traffic, fault, phase):
-    data_server = connected(plane)._queue._jobs.blobs.data_server
+    data_server = connected(plane)._queue.data_server
 
     def harm():
         if fault == "worker killed":
@@ -147,7 +156,13 @@ def test_a_follow_up_does_not_wait_behind_a_task(plane, monkeypatch, tmp_path):
 
 
 def test_closing_the_master_closes_its_port(plane):
-    port = plane._queue._jobs.blobs.data_server.endpoint.port
+    port = plane._queue.data_server.endpoint.port
     connected(plane).shutdown()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port), 5)
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused(cluster, monkeypatch):
+    monkeypatch.setenv("ADD_PACKAGE_DATA_PLANE", "0")
+    with pytest.raises(ap.Error, match=r"ADD_PACKAGE_DATA_PLANE is '0'.*Set it to on or off"):
+        ap.connect(cluster._address.url())

@@ -45,6 +45,7 @@ def test_photographs_are_compressed_only_where_that_pays(master, link, split, ra
         fast = ap.distribute(model, master, split=split)
         torch.testing.assert_close(fast(x), model(x), **EXACT)
     assert least <= fast.last_run.bytes_sent / x.nbytes < most
+    assert ("of compressed input" in ap.explain(fast, x)) == (not least)
     assert (fast.last_run.bytes_received < 0.9 * x.nbytes) == (rate == 1e6)
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import add_package as ap
 from add_package.execution.master_timer import MasterTimer
 from add_package.execution.stage_runner import StageRunner
-from add_package.planning import planner, track_record
+from add_package.planning import master_speed, planner, track_record
 from add_package.planning.profiler import NOMINAL_WORKER
 from add_package.planning.track_record import Objection, TrackRecord
 from faults import before
@@ -127,3 +127,18 @@ def test_a_link_that_only_real_calls_show_to_be_slow_is_left_from_the_third_call
     assert fast.last_run.jobs
     gradients = [[p.grad for p in each.parameters()] for each in (twin, model)]
     torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-7)
+
+
+@torch.no_grad()
+def test_a_master_that_was_busy_when_it_was_probed_is_probed_again(master, pin_plan, monkeypatch):
+    speeds = iter([1e3, 1e13])
+    monkeypatch.setattr(master_speed, "_speeds", {})
+    monkeypatch.setattr(master_speed, "_measure", lambda device: next(speeds, 1e13))
+    monkeypatch.setattr(master_speed, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(planner, "_REPLAN_SECONDS", 0)
+    pin_plan(workers=(1e11, 1e11))
+    fast, jobs = ap.distribute(nn.Sequential(conv(3, 64), conv(64, 64)), master), []
+    for _ in range(2):
+        fast(randn(8, 3, 64, 64))
+        jobs.append(fast.last_run.jobs)
+    assert jobs[0] and not jobs[1]

@@ -157,3 +157,9 @@ def test_a_pool_that_forks_after_torch_has_used_threads_does_not_hang():
         assert script.communicate(timeout=120)[0].strip() == "True"
     finally:
         script.kill()
+
+
+def test_a_dask_client_that_was_closed_is_refused(dask, monkeypatch):
+    monkeypatch.setattr(dask, "status", "closed")
+    with pytest.raises(ap.Error, match="has been closed"):
+        ap.predict(torch.Tensor.tolist, numbers(), dask)

@@ -127,8 +127,9 @@ def test_norm_tile_has_the_statistics_of_each_group_of_samples(in_process, pinne
 
     fast = ap.distribute(twin, in_process, split=split, norm="tile", tile=4)
     actual, expected = outcome(twin, fast, [x]), outcome(model, by_groups, [x])
+    sizes = [len(group) for group in x.split(4)]
     for name in ("running_mean", "running_var", "num_batches_tracked"):
-        mean = sum(getattr(norm, name) for norm in norms) / 3
+        mean = sum(getattr(norm, name) * n for norm, n in zip(norms, sizes, strict=True)) / len(x)
         expected["buffers"][f"1.{name}"] = mean.to(getattr(model[1], name))
     torch.testing.assert_close(actual, expected, **EXACT)
     assert fast.last_run.jobs == (6 if split == "batch" else 0)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zlib
 from functools import partial
 
 import numpy as np
@@ -218,3 +219,12 @@ def test_hosts_train_over_a_slow_link_and_keep_their_data_for_the_next_cluster(p
             hosts.down()
             listings.append(cached_files(hosts))
     assert len(listings[0]) == 2 * 8 and listings[1] == listings[0]
+
+
+def test_a_block_is_compressed_once_for_all_hosts_while_there_is_room(monkeypatch):
+    monkeypatch.setattr(data_payload, "_KEPT_BLOCK_BYTES", 1)
+    payload = data_payload.DataPayload(DataLoader(TensorDataset(torch.ones(2048, 64))), None)
+    kept, other = (payload.block(number, compress=True) for number in (0, 1))
+    assert payload.block(0, compress=True) is kept and payload.block(1, compress=True) is not other
+    whole = payload.block(0, compress=False)
+    assert len(kept) < len(whole) / 10 and zlib.decompress(kept) == zlib.decompress(whole)

@@ -1,7 +1,6 @@
 """The master's end of the data plane: it sends the blobs of open jobs, and takes in results."""
 
 import contextlib
-import os
 import secrets
 import socket
 import threading
@@ -15,6 +14,7 @@ from add_package.broker.data_plane.messages import Accepted, Endpoint, Follow, G
 from add_package.broker.data_plane.stream import SecureStream, hang_up
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Submission
+from add_package.broker.switches import is_on
 from add_package.errors import Malformed
 from add_package.wire.blob import Blob, allocate
 
@@ -27,10 +27,15 @@ _HELLO_SECONDS, _MOST_STRANGERS = 5.0, 64
 _SILENT_SECONDS = 60.0
 
 
+def is_enabled() -> bool:
+    """Says whether a master may listen, which ADD_PACKAGE_DATA_PLANE=off forbids."""
+    return is_on("ADD_PACKAGE_DATA_PLANE")
+
+
 def listen_for(workers: Iterable[Worker]) -> socket.socket | None:
     """Opens a port to the network, if another computer would use it and the user allows it."""
     is_useful = any(worker.has_data_plane and not worker.is_at_center for worker in workers)
-    for port in _PORTS if is_useful and os.environ.get("ADD_PACKAGE_DATA_PLANE") != "off" else ():
+    for port in _PORTS if is_useful and is_enabled() else ():
         with contextlib.suppress(OSError):
             return system.listen_to_network(port)
     return None

@@ -10,6 +10,10 @@ from add_package.worker.probe import measure_link, probe
 
 _SLOW_MBIT = 50
 _PROBE_SECONDS = 30
+_BLOCKED = (
+    "it cannot reach port {} of the center, so large values go through Redis, which is slower. "
+    "Allow Python in the center's firewall, or open TCP ports 6391 to 6394 there."
+)
 
 
 class Finding(NamedTuple):
@@ -43,6 +47,10 @@ def check_speed(
             advice = ". A cable or a nearer router would help most." if speed < _SLOW_MBIT else ""
             text = f"{host.link}, {speed:.0f} Mbit/s{advice}"
             findings.append(found("link", "warning" if advice else "ok", text))
+            if (server := master.data_server) and worker.id in server.unreached:
+                findings.append(
+                    found("data port", "warning", _BLOCKED.format(server.endpoint.port))
+                )
         text = f"right on {worker.name} ({worker.device}), at {outcome.result.gflops:.0f} GFLOP/s"
         findings.append(found("convolution", "ok", text))
     return findings

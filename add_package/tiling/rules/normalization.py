@@ -130,11 +130,17 @@ def prelu(call: Call, input: Operand, weight: Operand) -> Operand:
 def update_running_stats(
     stats: RunningStats, moments: torch.Tensor, mean: torch.Tensor, var: torch.Tensor
 ) -> None:
-    """Updates the buffers as PyTorch does, with the unbiased variance, averaged over the groups."""
+    """Updates the buffers as PyTorch does, with the unbiased variance, averaged over the groups.
+
+    Each group counts by its size.
+    """
     unbias = moments.new_tensor([count / max(count - 1, 1) for count in stats.counts])
+    shares = moments.new_tensor([count / (sum(stats.counts) or 1) for count in stats.counts])[
+        :, None
+    ]
     for buffer, latest in ((mean, moments[0]), (var, moments[1] * unbias[:, None])):
         # Through `data`, because PyTorch's own update does not count as a change for autograd.
-        buffer.data.copy_(stats.momentum * latest.mean(0) + (1 - stats.momentum) * buffer)
+        buffer.data.copy_(stats.momentum * (shares * latest).sum(0) + (1 - stats.momentum) * buffer)
 
 
 def _optional(parts: Iterable[Part], present: Iterable[bool]) -> list[torch.Tensor | None]:
