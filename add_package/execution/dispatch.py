@@ -102,6 +102,9 @@ class Dispatcher:
             self._transport.cancel(chosen)
             for submission in chosen:
                 del self._rivals[submission]
+        # An unread answer refers to its own queue, and would keep its job's weights in a cycle.
+        while not (self._rivals or self._completions.empty()):
+            self._completions.get()
 
     def race_stragglers(self) -> None:
         """Gives each late job a backup on a worker that is free, as MapReduce does."""

@@ -90,8 +90,12 @@ class Feedback:
         plan, placement = self._plan, self._placement
         is_warm = not plan or plan.calibration.is_warm(placement)
         # New shapes of tiles cost each worker another time, which would unsettle their shares.
-        if not self.is_disturbed and (is_warm or (plan and not plan.record.spread)):
+        if not self.is_disturbed and is_warm:
             self._profiler.note(timings)
+        elif not self.is_disturbed and plan and not plan.record.spread:
+            # In a first call, the center's workers share its cores with the hashing of weights.
+            remote = {profile: own for profile, own in timings.items() if profile.is_remote}
+            self._profiler.note(remote or timings)
         if not plan:
             return
         whole = plan.overhead + total_seconds(plan.placements) * self._seconds / placement.seconds

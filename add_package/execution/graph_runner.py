@@ -20,6 +20,7 @@ from add_package.tiling.execute import Tensors
 from add_package.tiling.graph import Shape
 from add_package.tiling.partition import Request, Segment
 from add_package.torch_compat import memory
+from add_package.wire.tensors import private_copy
 
 
 class GraphRunner:
@@ -75,7 +76,7 @@ class GraphRunner:
         if needs_inputs_later := program.has_backward and not are_views:
             # The user may change these in place before the backward pass.
             exposed = (value for value in leaves if origins[value] in self._exposed)
-            leaves |= {value: Leaf(leaves[value].tensor.clone()) for value in exposed}
+            leaves |= {value: Leaf(private_copy(leaves[value].tensor)) for value in exposed}
         is_longest = placement is max(self._plan.placements, key=lambda other: other.seconds)
         if not placement.forecast:
             timer = None

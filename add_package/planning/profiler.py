@@ -113,6 +113,8 @@ class Profiler:
         # By host.
         self._links: dict[str, LinkSpeed] = {}
         self._is_medium_shared = self.doubts_links = False
+        # A slow link, with its worker's id, on which `probe_medium` has yet to find that out.
+        self._untested: tuple[str, LinkSpeed] | None = None
         self._links_measured_at = 0.0
         self._probing = threading.Lock()
 
@@ -302,7 +304,7 @@ class Profiler:
             self._measure_links(by_host)
 
     def _measure_links(self, by_host: dict[str, WorkerProfile]) -> None:
-        """Times the link to each of these workers, and tells whether slow ones share a medium."""
+        """Times the link to each of these workers."""
         transport, slow, last = self._transport(), [], None
         assert transport
         for host, profile in by_host.items():
@@ -310,9 +312,15 @@ class Profiler:
                 self._links[host], last = link, link if profile.is_remote else last
                 if profile.is_remote and link.bytes_per_second < _FASTEST_WIFI:
                     slow.append((profile.id, link))
-        if slow:
-            self._is_medium_shared = is_shared_medium(transport, *slow[0], _PROBE_WAIT_SECONDS)
+        self._untested = next(iter(slow), self._untested)
         self._links_measured_at, self.doubts_links = time.monotonic(), False
+
+    def probe_medium(self) -> None:
+        """Finds out whether the slow links that `probe` has met carry one direction at a time."""
+        with self._probing:
+            if (untested := self._untested) and (transport := self._transport()):
+                self._is_medium_shared = is_shared_medium(transport, *untested, _PROBE_WAIT_SECONDS)
+                self._untested = None
 
     def recheck_links(self) -> None:
         """Times the links again, and keeps the better figures, because noise only ever slows."""

@@ -102,6 +102,8 @@ class Search:
         self._local_flops, self._overhead = math.inf, 0.0
         if measure or (request.split is None and not self._is_trivial):
             profiler.probe()
+            if not any(node.grad for node in graph):  # In training, the directions take turns.
+                profiler.probe_medium()
             if last and last.may_stay and not self._record.local:  # No call has tested the figure.
                 master_speed.recheck(device, torch.get_num_threads())
             flops = profiler.master_flops(device, torch.get_num_threads())

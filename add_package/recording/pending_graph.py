@@ -24,7 +24,7 @@ from add_package.tiling.capture import NoRule, RunningStats, Template
 from add_package.tiling.graph import INPUT, WEIGHT, Node, Shape
 from add_package.tiling.rule import RULES
 from add_package.torch_compat import memory
-from add_package.wire.tensors import can_travel
+from add_package.wire.tensors import can_travel, private_copy
 
 if TYPE_CHECKING:
     from add_package.recording.recorder import Recorder
@@ -285,7 +285,7 @@ class PendingGraph:
         value, snapshot = len(self.graph), self.recorder.snapshot_if_weight(tensor)
         # A later change in place would move the tensor in autograd's graph; a copy stays put.
         is_stable = snapshot is not None and (tensor.is_leaf or not node.grad)
-        self.leaves[value] = Leaf(tensor if is_stable else tensor.clone(), snapshot)
+        self.leaves[value] = Leaf(tensor if is_stable else private_copy(tensor), snapshot)
         self.graph.append(node._replace(op=WEIGHT if snapshot else INPUT))
         self.devices[value] = tensor.device
         self._leaf_of[key] = Guard(tensor, version), value

@@ -10,7 +10,7 @@ from collections import deque
 from typing import Any
 
 # The buffers that are kept. These hold a training step of a ResNet-18 on three workers.
-_MOST_BYTES = 256 << 20
+_MOST_BYTES = 384 << 20
 _ALIGNMENT = 64
 # A size that nobody has asked for during this long is not kept. A validation takes less.
 _UNUSED_SECONDS = 90.0

@@ -75,6 +75,13 @@ def pooled_copy(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return in_memory_order(torch.frombuffer(room, dtype=tensor.dtype), tensor.shape, order)
 
 
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Does as `clone`. A batch without a gradient goes into the pages that the last one had."""
+    if tensor.requires_grad or not is_worth_pooling(tensor):
+        return tensor.clone()
+    return pooled_copy(tensor, memory_order(tensor))
+
+
 def is_worth_pooling(tensor: torch.Tensor) -> bool:
     """Says whether `pooled_copy` takes the tensor, and is quicker for it than PyTorch."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu

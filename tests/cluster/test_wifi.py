@@ -23,6 +23,7 @@ from fixed_profiler import FixedProfiler
 from support import EXACT, outcome
 with ap.connect() as cluster:
     (profiler := profiler_of(cluster._queue)).probe()
+    profiler.probe_medium()
     remote = [p for p in profiler.profiles() if p.is_remote]
     print(json.dumps([[p.bytes_per_second, p.is_half_duplex] for p in remote]), flush=True)
     model = resnet18(width=4).double()

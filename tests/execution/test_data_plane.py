@@ -1,9 +1,11 @@
 """Tiles, tasks and faults with real workers, whose master serves them past Redis."""
 
 import copy
+import gc
 import socket
 import threading
 import time
+import weakref
 from itertools import pairwise
 
 import numpy as np
@@ -18,6 +20,7 @@ from add_package.broker.data_plane import server
 from add_package.broker.data_plane.follow_ups import FollowUps
 from add_package.broker.data_plane.stream import hang_up
 from add_package.execution import stage_runner
+from add_package.execution.lineage import Lineage
 from add_package.planning.profiler import Profiler
 from faults import at_phase, before
 from fixed_profiler import FixedProfiler
@@ -26,7 +29,7 @@ from support import EXACT, SPLITS, check, conv, kill, randn, randomize, wait_unt
 
 @pytest.fixture
 def plane(cluster, monkeypatch, dealt):
-    """A master whose data plane listens on loopback. Older masters serve later tests, and must not."""
+    """A master whose data plane listens on loopback. Older ones, which tests share, do not."""
     older = set(threading.enumerate()) - {threading.current_thread()}
 
     def listen(workers):
@@ -87,6 +90,37 @@ def test_training_is_exact_and_no_blob_goes_through_redis(plane, traffic, split,
     assert [p.grad.stride() for p in twin.parameters()] == [p.stride() for p in model.parameters()]
     assert fast.last_run.remote_fraction == 1 and len(fast.last_run.jobs_by_worker) == 2
     assert traffic["follow-ups"] and not traffic["uploads"]
+
+
+def test_the_weights_of_earlier_steps_go_without_the_garbage_collector(master, dealt, monkeypatch):
+    model, copies = normalised_network(), []
+    fast, optimizer = (
+        ap.distribute(model, master, split="batch"),
+        torch.optim.SGD(model.parameters()),
+    )
+    before(
+        monkeypatch,
+        Lineage,
+        "preload_job",
+        None,
+        lambda lineage, _, tile, __: copies.extend(
+            map(weakref.ref, lineage.weights[tile].blobs.values())
+        ),
+    )
+
+    def step():
+        fast(randn(4, 3, 8, 8)).square().mean().backward()
+        optimizer.step()
+
+    gc.disable()
+    try:
+        step()
+        first = [blob for blob in copies if blob() and blob().size > 10_000]
+        step()
+        assert first
+        wait_until(lambda: not any(blob() for blob in first))
+    finally:
+        gc.enable()
 
 
 def test_large_arguments_results_and_stored_values_of_tasks_take_it_too(plane, traffic):

@@ -275,9 +275,9 @@ class Normalize(Rule, op="normalize"):
             is_block = first % samples == 0 and last == min(first + samples, node.shape[0])
             if is_trained and channels == 1 and is_block and sizes(out)[2:] == node.shape[2:]:
                 # All that the statistics depend on is here, so one kernel gives the whole gradient.
-                return torch.batch_norm(
-                    _dense(x), weight, bias, None, None, True, 0, eps, x.is_cuda
-                )
+                if x.is_cuda:
+                    return torch.batch_norm(_dense(x), weight, bias, None, None, True, 0, eps, True)
+                return _KnownMomentsNorm.apply(_dense(x), weight, bias, moments[:, 0].detach(), eps)
             return _with_live_statistics(x, moments[:, 0].expand(2, x.shape[1]), weight, bias, eps)
         scale = (moments[1] + eps).rsqrt() * (1 if weight is None else weight)
         space = (..., *[None] * (x.dim() - 2))
@@ -288,6 +288,27 @@ class Normalize(Rule, op="normalize"):
 
     def roles(self, node: Node) -> Roles:
         return Roles(batch=0)
+
+
+class _KnownMomentsNorm(torch.autograd.Function):
+    """BatchNorm in training, without another pass over `x` for its moments."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, moments: torch.Tensor, eps: float
+    ) -> torch.Tensor:
+        mean, var = moments.contiguous()
+        ctx.save_for_backward(x, weight, mean, (var + eps).rsqrt())
+        ctx.eps = eps
+        return torch.batch_norm(x, weight, bias, mean, var, False, 0, eps, False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        x, weight, *saved = ctx.saved_tensors
+        found = torch.ops.aten.native_batch_norm_backward(
+            gradients[0], x, weight, None, None, *saved, True, ctx.eps, ctx.needs_input_grad[:3]
+        )
+        return *found, None, None
 
 
 def _with_live_statistics(
