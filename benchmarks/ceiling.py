@@ -1,15 +1,18 @@
 """The most that one master and one Redis can move, and the workers that this can feed.
 
 Tiles that compute nothing give the CPU time of each job and each byte, in the master and in Redis.
-Each of the two has one thread, so the dearer one sets the ceiling, unless the link is slower.
+Each of the two uses about one core, so the dearer one sets the ceiling, unless the link is slower.
 """
 
+import socket
 import time
+from unittest import mock
 
 import psutil
 import torch
 
 import add_package as ap
+from add_package.broker.data_plane import server
 from peers.task_systems import own_redis
 
 LINKS = {"100 Mbit/s": 12.5e6, "1 Gbit/s": 125e6, "10 Gbit/s": 1250e6}
@@ -24,8 +27,8 @@ TILES = {
 
 @torch.no_grad()
 def cpu_seconds_per_job(cluster: ap.Cluster, floats: int, jobs: int) -> dict[str, float]:
-    (server,) = (child for child in psutil.Process().children() if "server" in child.name())
-    processes = {"master": psutil.Process(), "Redis": server}
+    (redis,) = (child for child in psutil.Process().children() if "server" in child.name())
+    processes = {"master": psutil.Process(), "Redis": redis}
     fast = ap.distribute(torch.nn.ReLU(), cluster, split="batch", tile=1)
     x = torch.randn(jobs, floats)
     fast(x)
@@ -37,8 +40,8 @@ def cpu_seconds_per_job(cluster: ap.Cluster, floats: int, jobs: int) -> dict[str
     return {n: (sum(p.cpu_times()[:2]) - before[n]) / jobs / 3 for n, p in processes.items()}
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def cpu_costs(way: str) -> dict[str, tuple[float, float]]:
+    """Returns each process's seconds for a job, and for a byte."""
     # With a Redis of the user's, nothing takes the short cut through files.
     with own_redis() as url, ap.local(2, device="cpu", redis_url=url) as cluster:
         small, large = (
@@ -46,11 +49,20 @@ def main() -> None:
             cpu_seconds_per_job(cluster, 1 << 18, 200),
         )
     costs = {
-        name: (small[name], (large[name] - small[name]) / (8 * ((1 << 18) - 8192)))
+        name: (small[name], max(large[name] - small[name], 0) / (8 * ((1 << 18) - 8192)))
         for name in small
     }
     for name, (per_job, per_byte) in costs.items():
-        print(f"{name}: {per_job * 1e3:.2f} ms a job, and {per_byte * 1e9:.2f} ms a MB")
+        print(f"{way}, {name}: {per_job * 1e3:.2f} ms a job, and {per_byte * 1e9:.2f} ms a MB")
+    return costs
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    cpu_costs("Through Redis")
+    # A master opens its data plane only for other computers.
+    with mock.patch.object(server, "listen_for", lambda _: socket.create_server(("127.0.0.1", 0))):
+        costs = cpu_costs("On the data plane")
     print(f"Predicted speed-up over one worker, with {WORKERS} workers:")
     for tile, (flops, out, back) in TILES.items():
         center = max(per_job + per_byte * (out + back) for per_job, per_byte in costs.values())

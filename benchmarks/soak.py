@@ -158,15 +158,17 @@ def run_the_other_kinds(cluster: ap.Cluster, is_over: Callable[[], bool]) -> Cou
         optimizer.step()
         return loss.item()
 
+    def score(batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
+        time.sleep(0.02)  # A quicker pass would stay on the master.
+        return small(batch[0]), os.getpid()
+
     while not is_over():
         with torch.no_grad():
             x = torch.randint(256, (3, 3, 128, 128)).double() / 255
             torch.testing.assert_close(tiles(x), small(x), **_EXACT)
             torch.testing.assert_close(bands(strip), expected, **_EXACT)
-            results, pids = zip(
-                *ap.predict(lambda b: (small(b[0]), os.getpid()), loader, cluster), strict=True
-            )
-            torch.testing.assert_close(torch.cat(results), small(images), **_EXACT)
+            results, pids = zip(*ap.predict(score, loader, cluster), strict=True)
+            torch.testing.assert_close(results, tuple(small(b[0]) for b in loader), **_EXACT)
         steps = ap.train_steps(lambda batch: (step(batch), os.getpid()), loader, cluster)
         assert len(steps) == len(loader) and steps[-1][0] < 1
         counts["calls of compressed tiles"] += tiles.last_run.bytes_sent < x.nbytes / 2
