@@ -32,13 +32,13 @@ JOINS = {
 @pytest.mark.parametrize("split", ["batch", "space"])
 @pytest.mark.parametrize("join", JOINS)
 def test_outputs_and_gradients_equal_plain_pytorch(in_process, monkeypatch, join, split):
-    overwrites, run = [], in_place._run
+    overwrites, run = [], in_place._InPlace.__call__
 
     def counted(*args):
         overwrites.append(torch.is_grad_enabled())
         return run(*args)
 
-    monkeypatch.setattr(in_place, "_run", counted)
+    monkeypatch.setattr(in_place._InPlace, "__call__", counted)
     monkeypatch.setattr(in_place, "_found", {})
     monkeypatch.setattr(in_place, "_found_for_training", {})
     x = torch.randn(4, 3, 12, 12, dtype=torch.float64)
