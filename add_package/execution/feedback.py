@@ -9,6 +9,7 @@ from add_package.broker.submission import Reply
 from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context
 from add_package.planning.plan import Placement, Plan, total_seconds
+from add_package.wire.compression import Compression
 
 # A worker that dies of a tile which needs more than this share of its memory was most likely killed
 # for that memory.
@@ -16,6 +17,9 @@ _SUSPICIOUS_SHARE = 1 / 8
 # The links are timed again once a run takes this many times what its forecast allows for the
 # computing that it did, and this much longer.
 _LATE_RATIO, _LATE_SECONDS = 1.5, 0.3
+# Workers that compute in less than this share of their forecast were busy when they were probed.
+# Their links then looked slow too, and zlib would waste the master's time.
+_EARLY_SHARE = 0.75
 
 
 class TileTooLarge(Error):
@@ -104,5 +108,8 @@ class Feedback:
         allowed = _LATE_RATIO * (placement.seconds - self._forecast.compute + computed)
         if is_warm and self._seconds > allowed + _LATE_SECONDS:
             self._profiler.doubt_links()
+        is_early = computed < _EARLY_SHARE * self._forecast.compute and not plan.calibration.compute
+        if is_early and self._forecast.compression == Compression.DEFLATE:
+            self._profiler.doubt_links(at_once=True)
         if not self.is_disturbed:
             plan.calibration.note(placement, self._seconds, timings)

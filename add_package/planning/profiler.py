@@ -188,9 +188,9 @@ class Profiler:
         """Counts a worker as slow for a while, because a backup has overtaken its job."""
         self._slow_until[worker_id] = time.monotonic() + _STRAGGLER_SECONDS
 
-    def doubt_links(self) -> None:
-        """Has the next `probe` time the links again, because a call has waited long for them."""
-        is_due = time.monotonic() - self._links_measured_at > _RECHECK_SECONDS
+    def doubt_links(self, *, at_once: bool = False) -> None:
+        """Has the next `probe` time the links again, because a call has not matched them."""
+        is_due = at_once or time.monotonic() - self._links_measured_at > _RECHECK_SECONDS
         self.doubts_links |= is_due and bool(self._links)
 
     def limit_memory(self, name: str, size: int) -> None:

@@ -3,6 +3,7 @@
 That is not the queue's thread, because unpickling and callbacks are the user's code.
 """
 
+import _thread
 import contextlib
 import dataclasses
 import logging
@@ -30,11 +31,30 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 
 
+class _LeanCondition(_thread.RLock):  # type: ignore[misc]
+    """What a `Future` needs of its `Condition`, which is made only once somebody waits.
+
+    A `Condition` is eight objects, and collecting those was the largest cost of a quick task.
+    """
+
+    _real: threading.Condition | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._real = self._real or threading.Condition(self)
+        return self._real.wait(timeout)
+
+    def notify_all(self) -> None:
+        if real := self._real:
+            self._real = None  # All its waiters wake, and it would be in a cycle with this lock.
+            real.notify_all()
+
+
 class TaskFuture(Future[Any]):
     """A task's future. Only Redis knows whether a worker has started it, so two methods ask."""
 
     def __init__(self, registry: "FutureRegistry", job: Submission, owner: object) -> None:
         super().__init__()
+        self._condition = _LeanCondition()  # type: ignore[assignment]
         self._registry = registry
         # Both are dropped once it is done. Until then, its executor must not be collected.
         self._job: Submission | None = job

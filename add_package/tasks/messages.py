@@ -26,7 +26,7 @@ class LacksFiles(Result, frozen=True):
         return self.cause
 
 
-class TaskJob(Job, frozen=True):
+class TaskJob(Job, frozen=True, gc=False):
     """Asks a worker to call a pickled function with pickled arguments."""
 
     kind, result_type = "task", TaskResult | LacksFiles

@@ -69,7 +69,7 @@ class Blob:
 
     def __init__(self, buffers: Iterable[bytes | memoryview]) -> None:
         self.buffers = [memoryview(buffer) for buffer in buffers]
-        self._starts = [0, *accumulate(map(len, self.buffers))]
+        self._starts = (0, *accumulate(map(len, self.buffers)))
         self.size = self._starts[-1]
         self._ref: Ref | None = None
 

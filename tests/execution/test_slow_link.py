@@ -127,3 +127,18 @@ def test_calls_are_judged_after_all_if_the_weights_never_arrive(
     monkeypatch.setattr(stage_runner, "_WARM_UP_RATIO", 0)
     fast(x)
     assert judged
+
+
+@pytest.mark.parametrize(("rate", "is_doubted"), [(1e6, True), (1e9, False)])
+@torch.no_grad()
+def test_a_link_that_was_probed_on_busy_computers_is_probed_again_before_more_zlib(
+    master, link, monkeypatch, rate, is_doubted
+):
+    link(rate, workers=(1e3, 1e3), master=1e3)
+    doubts = []
+    monkeypatch.setattr(
+        FixedProfiler, "doubt_links", lambda _, at_once=False: doubts.append(at_once)
+    )
+    fast = ap.distribute(heavy_weights().append(nn.Flatten()), master, split="batch")
+    fast(randn(16, 3, 16, 16))
+    assert any(doubts) == is_doubted

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from concurrent import futures
 from pathlib import Path
 
@@ -194,3 +195,20 @@ def test_a_task_that_needs_a_gpu_says_that_there_is_none(cluster):
 def test_a_wrong_option_is_named(cluster, mistake):
     with pytest.raises(ValueError, match=r"(retries|time_limit|gpu|chunksize) is "):
         mistake(cluster)
+
+
+def test_several_threads_wait_for_one_future_and_a_timeout_disturbs_none(cluster, tmp_path):
+    def task(file):
+        while not file.exists():
+            time.sleep(0.01)
+        return 7
+
+    future = cluster.submit(task, tmp_path / "go")
+    with futures.ThreadPoolExecutor(3) as threads:
+        waiting = [threads.submit(future.result, 60) for _ in range(3)]
+        try:
+            with pytest.raises(TimeoutError):
+                future.result(0.1)
+        finally:
+            (tmp_path / "go").touch()
+        assert [each.result() for each in waiting] == [7] * 3
