@@ -52,6 +52,7 @@ def contestant(who: str, name: str, cluster: ap.Cluster):
 
         ray.init(f"{ADDRESSES[0]}:6400", logging_level="ERROR", _node_ip_address=ADDRESSES[0])
         forward = on_actors(name)
+        work.call(model, forward)()  # Its actors start now, and not while we probe the hosts.
     elif who == "MONAI sliding window":
         from monai.inferers import sliding_window_inference as slide
 

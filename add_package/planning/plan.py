@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from add_package.planning.forecast import Forecast
 from add_package.planning.profiler import WorkerProfile
-from add_package.planning.track_record import Objection, TrackRecord
+from add_package.planning.track_record import FIRST_CALL_RATIO, Objection, TrackRecord
 from add_package.tiling.partition import Segment
 from add_package.tiling.program import Program
 
@@ -31,6 +31,8 @@ _CALLS_EXPONENT = 0.2
 # A local plan is final at once if the workers would take this many times as long. A closer one is
 # final once the master has been timed this often.
 _CLEAR_LOSS, _SETTLING_CALLS = 1.5, 2
+# Neither is, if the master has taken this many times as long as the plan supposed.
+_SURPRISE = 1.3
 
 
 class Placement(NamedTuple):
@@ -68,9 +70,11 @@ class Calibration:
 
     @property
     def local_factor(self) -> float:
-        # The master's first timing is of a first call, and so can only lower the guess.
-        guess = [self.compute_factor**_COMMON_ERROR] if len(self.local) < _SETTLING_CALLS else []
-        return median_low([*self.local, *guess])
+        if len(self.local) >= _SETTLING_CALLS:
+            return median_low(self.local)
+        # The master's first timing is of a first call, and so only bounds the guess.
+        guess: float = self.compute_factor**_COMMON_ERROR
+        return next((min(max(guess, one / FIRST_CALL_RATIO), one) for one in self.local), guess)
 
     @property
     def expected_calls(self) -> int:
@@ -171,6 +175,8 @@ class Plan:
     @property
     def is_settled(self) -> bool:
         """Says whether the call stays local, and timing it again would not change that."""
+        if self.refused and self.calibration.local_factor > _SURPRISE * self.basis[1]:
+            return False
         is_close = self.refused and total_seconds(self.refused) <= _CLEAR_LOSS * self.local_seconds
         is_timed = len(self.calibration.local) >= _SETTLING_CALLS
         return self.is_local and (is_timed or not is_close) and self.objection != Objection.UNSURE

@@ -17,7 +17,7 @@ _WORTH_KEEPING = 0.93
 # A forecast for the master may be off by this ratio. Where the workers gain less, it is timed.
 _CLEAR_GAIN = 2.0
 # The master's first call may be slower than its later ones by this ratio.
-_FIRST_CALL_RATIO = 1.5
+FIRST_CALL_RATIO = 1.5
 # Workers that have lost are tried again after this long, or after so many times what they lost, so
 # that the tries cost about 3%. They are at once if a speed changes by that ratio.
 _RETRY_SECONDS, _RETRY_RATIO, _REAL_CHANGE = 60.0, 30, 1.6
@@ -68,7 +68,7 @@ class TrackRecord:
         if (spread := min(self.spread)) > _WORTH_KEEPING * local:
             return Objection.SLOWER
         quickest = min(self.local, default=math.nan)
-        is_sure = len(self.local) == _CALLS or quickest > _FIRST_CALL_RATIO * spread
+        is_sure = len(self.local) == _CALLS or quickest > FIRST_CALL_RATIO * spread
         return None if is_sure or spread * _CLEAR_GAIN < min(local, unproven) else Objection.UNSURE
 
 

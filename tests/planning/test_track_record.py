@@ -12,6 +12,7 @@ import add_package as ap
 from add_package.execution.master_timer import MasterTimer
 from add_package.execution.stage_runner import StageRunner
 from add_package.planning import master_speed, planner, track_record
+from add_package.planning.plan import Calibration, Placement, Plan
 from add_package.planning.profiler import NOMINAL_WORKER
 from add_package.planning.track_record import Objection, TrackRecord
 from faults import before
@@ -142,3 +143,21 @@ def test_a_master_that_was_busy_when_it_was_probed_is_probed_again(master, pin_p
         fast(randn(8, 3, 64, 64))
         jobs.append(fast.last_run.jobs)
     assert jobs[0] and not jobs[1]
+
+
+@pytest.mark.parametrize(
+    ("timings", "factor", "is_settled"),
+    [
+        ([0.5], 0.5, False),
+        ([1.4], 1, False),
+        ([3], 2, False),
+        ([3, 3], 3, False),
+        ([1, 1], 1, True),
+    ],
+)
+def test_a_master_that_turns_out_slow_does_not_keep_the_call(timings, factor, is_settled):
+    calibration = Calibration()
+    refused = [Placement(None, None, 1.0)]
+    plan = Plan([], calibration, calibration.basis, TrackRecord(), WORKERS, 0, 1.0, refused)
+    calibration.local.extend(timings)
+    assert (calibration.local_factor, plan.is_settled) == (factor, is_settled)
