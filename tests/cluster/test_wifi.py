@@ -65,9 +65,10 @@ def test_a_bad_link_and_a_firewall_before_the_data_plane_cost_time_and_nothing_e
             hosts.set_air(loss=0.02)
 
         assert step() == [3, 0]
-        assert step(stall)[0] == 3
+        # The script checks every number. A delayed worker may lose its tiles to another.
+        assert step(stall)[0] >= 1
         hosts.set_air(loss=0, bits_per_second=200e6)
-        assert step(lambda: (time.sleep(0.3), hosts.set_air(bits_per_second=20e6)))[0] == 3
+        assert step(lambda: (time.sleep(0.3), hosts.set_air(bits_per_second=20e6)))[0] >= 1
         master.communicate()
         assert master.returncode == 0
 
