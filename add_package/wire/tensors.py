@@ -77,9 +77,12 @@ def pooled_copy(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Does as `clone`. A batch without a gradient goes into the pages that the last one had."""
-    if tensor.requires_grad or not is_worth_pooling(tensor):
-        return tensor.clone()
-    return pooled_copy(tensor, memory_order(tensor))
+    if not tensor.requires_grad and is_worth_pooling(tensor):
+        order = memory_order(tensor)
+        # The strides of an expanded tensor say nothing of the order that `clone` gives it.
+        if tensor.permute(order).is_contiguous():
+            return pooled_copy(tensor, order)
+    return tensor.clone()
 
 
 def is_worth_pooling(tensor: torch.Tensor) -> bool:

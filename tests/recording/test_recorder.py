@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import add_package as ap
@@ -172,13 +173,25 @@ def test_a_scripted_model_gives_the_right_answer(in_process):
         assert report.remote_fraction == remote
 
 
-def test_vmap_and_forward_mode_run_on_the_master_and_say_so(in_process):
-    model, x = small_cnn(), randn(2, 2, 3, 8, 8)
+@pytest.mark.parametrize("size", [8, 80])
+def test_vmap_and_forward_mode_run_on_the_master_and_say_so(in_process, size):
+    model, x = small_cnn(), randn(2, 2, 3, size, size)
     fast = ap.distribute(model, in_process, split="batch")
     torch.testing.assert_close(torch.vmap(fast)(x), torch.vmap(model)(x), **EXACT)
     assert "torch.func" in fast.last_run.on_master["forward"]
     actual, expected = (torch.func.jvp(f, (x[0],), (x[1],)) for f in (fast, model))
     torch.testing.assert_close(actual, expected, **EXACT)
+    with forward_ad.dual_level():
+        dual = fast(forward_ad.make_dual(*x))
+        torch.testing.assert_close(tuple(forward_ad.unpack_dual(dual)), expected, **EXACT)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 64, 64), (8, 1, 64, 64)])
+def test_a_large_expanded_input_gives_plain_pytorchs_values_and_layout(in_process, shape):
+    model, x = small_cnn(), randn(*shape).expand(8, 3, 64, 64)
+    fast = ap.distribute(model, in_process, split="batch")
+    torch.testing.assert_close(fast(x), model(x), check_stride=True, **EXACT)
+    assert fast.last_run.remote_fraction == 1
 
 
 def test_an_error_in_forward_leaves_pytorch_as_it_was(in_process):

@@ -135,6 +135,22 @@ def test_norm_tile_has_the_statistics_of_each_group_of_samples(in_process, pinne
     assert fast.last_run.jobs == (6 if split == "batch" else 0)
 
 
+def test_norm_tile_has_the_second_derivative_of_each_group_of_samples(in_process):
+    model, images = randomize(small_cnn(norm=True)), randn(8, 3, 8, 8)
+    twin = copy.deepcopy(model)
+    fast = ap.distribute(twin, in_process, split="batch", norm="tile", tile=4)
+
+    def penalized(net, forward):
+        x = images.clone().requires_grad_()
+        (slope,) = torch.autograd.grad((y := forward(x).tanh()).sum(), x, create_graph=True)
+        (slope.square().sum() + y.sum()).backward()
+        return x.grad, [p.grad for p in net.parameters()]
+
+    expected = penalized(model, lambda x: torch.cat([model(group) for group in x.split(4)]))
+    torch.testing.assert_close(penalized(twin, fast), expected, **EXACT)
+    assert fast.last_run.jobs
+
+
 DROPOUTS = [nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout]
 
 
