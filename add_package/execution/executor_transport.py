@@ -103,11 +103,11 @@ class ExecutorTransport(Transport):
 
         It cannot make scattered data again once that is lost.
         """
-        held = (b for b, future in self._scattered.items() if future.status == "finished")
-        new = list(set(blobs).difference(held))
+        futures = {blob: self._scattered.get(blob) for blob in blobs}
+        new = [blob for blob, held in futures.items() if held is None or held.status != "finished"]
         data = [bytes(blob.join()) for blob in new]
-        futures = self._dask.scatter(data, broadcast=True, hash=False) if new else []
-        self._scattered.update(zip(new, futures, strict=True))
+        scattered = self._dask.scatter(data, broadcast=True, hash=False) if new else []
+        self._scattered.update(zip(new, scattered, strict=True))
         return sum(map(len, data))
 
     def cancel(self, submissions: Iterable[Submission]) -> None:

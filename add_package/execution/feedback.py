@@ -9,6 +9,7 @@ from add_package.broker.submission import Reply
 from add_package.errors import Error, WorkerLost
 from add_package.execution.context import Context
 from add_package.planning.plan import Placement, Plan, total_seconds
+from add_package.planning.profiler import WorkerProfile
 from add_package.wire.compression import Compression
 
 # A worker that dies of a tile which needs more than this share of its memory was most likely killed
@@ -93,23 +94,33 @@ class Feedback:
         }
         plan, placement = self._plan, self._placement
         is_warm = not plan or plan.calibration.is_warm(placement)
-        # New shapes of tiles cost each worker another time, which would unsettle their shares.
-        if not self.is_disturbed and is_warm:
-            self._profiler.note(timings)
-        elif not self.is_disturbed and plan and not plan.record.spread:
-            # In a first call, the center's workers share its cores with the hashing of weights.
-            remote = {profile: own for profile, own in timings.items() if profile.is_remote}
-            self._profiler.note(remote or timings)
+        if not self.is_disturbed:
+            self._correct_speeds(timings, is_warm)
         if not plan:
             return
         whole = plan.overhead + total_seconds(plan.placements) * self._seconds / placement.seconds
         plan.record.note_spread(whole, self._profiler.profiles(), is_disturbed=self.is_disturbed)
-        computed = max(self._took.values(), default=0)
-        allowed = _LATE_RATIO * (placement.seconds - self._forecast.compute + computed)
-        if is_warm and self._seconds > allowed + _LATE_SECONDS:
-            self._profiler.doubt_links()
-        is_early = computed < _EARLY_SHARE * self._forecast.compute and not plan.calibration.compute
-        if is_early and self._forecast.compression == Compression.DEFLATE:
-            self._profiler.doubt_links(at_once=True)
+        self._question_links(is_warm, is_calibrated=bool(plan.calibration.compute))
         if not self.is_disturbed:
             plan.calibration.note(placement, self._seconds, timings)
+
+    def _correct_speeds(
+        self, timings: dict[WorkerProfile, tuple[float, float]], is_warm: bool
+    ) -> None:
+        """Skips new shapes of tiles, whose one-time costs would unsettle the workers' shares."""
+        if is_warm:
+            self._profiler.note(timings)
+        elif self._plan and not self._plan.record.spread:
+            # In a first call, the center's workers share its cores with the hashing of weights.
+            remote = {profile: own for profile, own in timings.items() if profile.is_remote}
+            self._profiler.note(remote or timings)
+
+    def _question_links(self, is_warm: bool, is_calibrated: bool) -> None:
+        """Has the links timed again, if this run suggests that they are slower or faster."""
+        forecast, computed = self._forecast, max(self._took.values(), default=0)
+        allowed = _LATE_RATIO * (forecast.seconds - forecast.compute + computed)
+        if is_warm and self._seconds > allowed + _LATE_SECONDS:
+            self._profiler.doubt_links()
+        is_early = computed < _EARLY_SHARE * forecast.compute and not is_calibrated
+        if is_early and forecast.compression == Compression.DEFLATE:
+            self._profiler.doubt_links(at_once=True)

@@ -157,9 +157,9 @@ class StageRunner:
         if warm_up := self._warm_up:
             lineage, tile = self._lineage, self._program.tiles[0]
             preloads = [lineage.preload_job(worker, tile, 1) for worker in self._cold()]
-            waited = warm_up.send(lineage.program_digest, self._manifest, preloads)
-            is_excused = waited < _WARM_UP_RATIO * self._patience
-            self._feedback.lacks_workers = bool(preloads) and is_excused
+            warm_up.send(lineage.program_digest, self._manifest, preloads)
+            excused = _WARM_UP_RATIO * self._patience
+            self._feedback.lacks_workers = warm_up.has_waited_less(lineage.program_digest, excused)
 
     def _cold(self) -> set[str]:
         """Returns the workers that still wait for their weights."""

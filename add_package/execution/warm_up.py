@@ -41,11 +41,8 @@ class WarmUp:
         # By program: since when its runs have lacked some worker.
         self._cold_since: dict[bytes, float] = {}
 
-    def send(self, program: bytes, manifest: bytes, preloads: list[Submission]) -> float:
-        """Submits the jobs that bring a run's weights to the workers that lack them.
-
-        Returns for how many seconds the program's runs have lacked some worker.
-        """
+    def send(self, program: bytes, manifest: bytes, preloads: list[Submission]) -> None:
+        """Submits the jobs that bring a run's weights to the workers that lack them."""
         # New weights for a program outdate the old, unless those have come back, as twins' do.
         alike = ((s, t) for s, t in list(self._under_way.items()) if t.program == program)
         others = {s: t.manifest for s, t in alike if t.manifest != manifest}
@@ -59,10 +56,15 @@ class WarmUp:
             ) not in self._under_way.values():
                 self._under_way[preload] = transfer
                 self.transport.submit(preload, self._completions)
-        since = self._cold_since.pop(program, time.monotonic())
         if preloads:
-            self._cold_since[program] = since
-        return time.monotonic() - since
+            self._cold_since.setdefault(program, time.monotonic())
+        else:
+            self._cold_since.pop(program, None)
+
+    def has_waited_less(self, program: bytes, seconds: float) -> bool:
+        """Says whether the program's runs lack some worker, but not yet for this long."""
+        since = self._cold_since.get(program)
+        return since is not None and time.monotonic() - since < seconds
 
     def warm(self, manifest: bytes) -> set[str]:
         """Returns the ids of the workers that have these weights by now."""

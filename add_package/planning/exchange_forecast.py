@@ -98,6 +98,7 @@ def forecast(
     own = [
         [s for by_band in tile_seconds.values() for s in by_band[b]] for b in range(len(workers))
     ]
+    level, left = conditions.compression_for(workers)
     return Forecast(
         compute=computing,
         activations=waiting + sum(moved),
@@ -111,8 +112,8 @@ def forecast(
         footprint=size,
         loads={(band,): 1 for band in range(len(workers))},
         traffic=traffic._replace(borders=border_bytes * passes),
-        compression=conditions.compression,
-        input_share=conditions.input_share,
+        compression=level,
+        input_share=left,
     )
 
 

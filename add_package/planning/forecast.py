@@ -59,6 +59,12 @@ class Conditions(NamedTuple):
     compression: Compression = Compression.NONE
     input_share: float = 1.0
 
+    def compression_for(self, workers: Iterable[WorkerProfile]) -> tuple[Compression, float]:
+        """Returns the level and `input_share` of a run. Within one host nothing is compressed."""
+        if any(worker.is_remote for worker in workers):
+            return self.compression, self.input_share
+        return Compression.NONE, 1.0
+
 
 class Traffic(NamedTuple):
     """The bytes of activations that one call moves, by direction and cause."""
@@ -198,10 +204,9 @@ def forecast(
     seconds = computing, activations, weights, round_trips, replays
     count, used = sum(loads.values()), {p: each[p] for p in tiles}
     traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire)
-    level = conditions.compression if remote else Compression.NONE
+    level, left = conditions.compression_for(tiles)
     fetch = max(((p.latency + transfer[p]) / max(compute[p], 1e-9) for p in remote), default=0)
     found = Forecast(*seconds, tiles, used, compute, factor, size, loads, traffic)
-    left = conditions.input_share if level else 1.0
     return found._replace(compression=level, warms_up=warms_up, fetch_share=fetch, input_share=left)
 
 

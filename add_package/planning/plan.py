@@ -72,9 +72,11 @@ class Calibration:
     def local_factor(self) -> float:
         if len(self.local) >= _SETTLING_CALLS:
             return median_low(self.local)
-        # The master's first timing is of a first call, and so only bounds the guess.
         guess: float = self.compute_factor**_COMMON_ERROR
-        return next((min(max(guess, one / FIRST_CALL_RATIO), one) for one in self.local), guess)
+        if not self.local:
+            return guess
+        # The master's first timing is of a first call, and so only bounds the guess.
+        return min(max(guess, self.local[0] / FIRST_CALL_RATIO), self.local[0])
 
     @property
     def expected_calls(self) -> int:
