@@ -123,6 +123,11 @@ class InProcessLoader:
         self._copy: DatasetCopy | None = None
         self._in_use: DatasetCopy | None = None
 
+    @property
+    def has_lent_tables(self) -> bool:
+        """Says whether the user's code could have written to the tables since `begin`."""
+        return bool(self._copy and self._copy.has_lent_tables)
+
     def begin(self, source: Source, tables: Tables) -> None:
         """Begins an epoch: later requests are loaded from a new copy of this data set."""
         self._copy = DatasetCopy(source, lambda is_complete: tables.memory)

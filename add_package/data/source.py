@@ -92,6 +92,8 @@ class DatasetCopy:
         self._parts: tuple[Any, Any] | None = None
         self._partial_tables: list[PartialTable] = []
         self._copies = 0
+        # Whether the user's code has been given the tables, or views of them, and could write.
+        self.has_lent_tables = False
 
     def open(self, arrived: int) -> tuple[Any, Any]:
         """Returns the data set and `collate_fn`, for the blocks that have arrived by now."""
@@ -132,9 +134,11 @@ class DatasetCopy:
     def _load(self, indices: Any, available: Available, on_sample: Callable[[], None]) -> Any:
         dataset, collate = self.open(available.blocks)
         is_batched = self.source.options.is_batched
+        is_usual = is_batched and collate is default_collate and not available.may_skip
+        if is_usual and (rows := _rows(dataset, indices)):
+            return rows
+        self.has_lent_tables = True
         if not available.may_skip:
-            if is_batched and collate is default_collate and (rows := _rows(dataset, indices)):
-                return rows
             return collate(
                 _samples(dataset, indices, on_sample) if is_batched else dataset[indices]
             )
@@ -171,7 +175,7 @@ class DatasetCopy:
 
 
 def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
-    """Returns the batch of a plain `TensorDataset` at once, which is many times as fast."""
+    """Copies the batch of a plain `TensorDataset` at once, which is many times as fast."""
     while type(dataset) is Subset and type(dataset.indices) is list and _are_ints(indices):
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     if type(dataset) is not TensorDataset or not _are_ints(indices):

@@ -68,7 +68,7 @@ class DataFeed:
             folder = Path(tempfile.mkdtemp(dir=self._parent))
             self._processes = ProcessLoader(folder, self._waiting)
 
-        if not (self._tables and earlier and _can_reuse(self._tables, earlier, data)):
+        if not (self._tables and earlier and self._can_reuse(self._tables, earlier, data)):
             self._tables = None  # Its memory is free for the new ones.
             self._tables = Tables(layout, self._parent if self._processes else None)
         source = Source(self._pickled, layout, data.options, setup.seed, paths)
@@ -78,6 +78,17 @@ class DataFeed:
             self._processes.begin(source, self._tables, context, data.patience)
         else:
             self._in_process.begin(source, self._tables)
+
+    def _can_reuse(
+        self, tables: Tables, earlier: DatasetDescription, data: DatasetDescription
+    ) -> bool:
+        """Returns whether the last epoch's tables are still right.
+
+        The rest of a data set starts each epoch afresh, so what it did to its tables must go too.
+        Loader processes write only to copies of their own. To look means reading every byte.
+        """
+        were_lent = not earlier.options.num_workers and self._in_process.has_lent_tables
+        return earlier.digest == data.digest and not (were_lent and tables.were_changed())
 
     def load(self, batches: Iterable[Any], has_all_files: bool, may_skip: bool = False) -> JobData:
         """Starts loading the batches with these indices."""
@@ -127,16 +138,6 @@ class DataFeed:
 def _file_name(data: DatasetDescription, block: int) -> str:
     """Returns a block's name in the disk cache. It is part of the format `data-1`."""
     return f"{data.digest.hex()}-{block}"
-
-
-def _can_reuse(tables: Tables, earlier: DatasetDescription, data: DatasetDescription) -> bool:
-    """Returns whether the last epoch's tables are still right.
-
-    The rest of a data set starts each epoch afresh, so what it did to its tables must go too.
-    Loader processes write only to copies of their own.
-    """
-    is_same = earlier.digest == data.digest
-    return is_same and bool(earlier.options.num_workers or not tables.were_changed())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 import add_package as ap
 import dataset_fixtures
@@ -225,6 +225,37 @@ def test_what_a_data_set_writes_to_its_arrays_lasts_no_longer_than_the_rest(coun
     data.table, data.is_halved = 2 * table_of(120), np.zeros(120, bool)
     for _ in range(3):
         count(loader(data, 2, shuffle=False))
+
+
+@pytest.mark.parametrize("writer", ["step", "collate_fn"])
+def test_what_is_written_to_a_batch_of_a_tensor_data_set_is_gone_in_the_next_epoch(
+    cluster, spread, writer
+):
+    master, table = os.getpid(), torch.from_numpy(table_of(600))
+
+    def spoil(*tensors):
+        for tensor in tensors if os.getpid() != master else ():
+            tensor.zero_()
+
+    def collate(samples):
+        batch = default_collate(samples)
+        spoil(*(row for _, row in samples))
+        return batch
+
+    def loss_fn(output, rows):
+        loss = mean_target(output, rows)
+        spoil(rows)
+        return loss
+
+    model, options = (
+        training_fixtures.Counter(),
+        {"collate_fn": collate} if writer != "step" else {},
+    )
+    batches = loader(TensorDataset(torch.arange(600), table), **options)
+    for _ in range(4):
+        spread.clear()
+        loss = ap.train_epoch(model, batches, loss_fn, sgd(model), cluster)
+        assert spread and loss == pytest.approx(table.mean().item(), abs=1e-9)
 
 
 @pytest.fixture
