@@ -3,7 +3,7 @@
     pip install ray monai
     sudo python benchmarks/three_hosts.py [--only WORD ...]
 
-It takes about 30 minutes. Each row is saved as soon as it is done. Ray runs only during its own
+It takes about 40 minutes. Each row is saved as soon as it is done. Ray runs only during its own
 rows, because it uses some of each host's CPU quota even when idle.
 """
 
@@ -52,7 +52,7 @@ HEATS = [
     Heat("1gbit", "resnet-training", ["plain", OURS, TILE, DDP, LIMIT], rounds=5),
     Heat("1gbit", "resnet-training", [TILE, DDP], warm_ups=1, has_slow_host=True),
     Heat("1gbit", "wide-layers", ["plain", OURS], rounds=2, warm_ups=1),
-    Heat("wifi", "resnet-training", ["plain", OURS, LIMIT], explains=False),
+    Heat("wifi", "resnet-training", ["plain", OURS, LIMIT], rounds=9, explains=False),
     Heat("wifi", "photographs", ["tuned", OURS, LIMIT], rounds=5),
     Heat("10mbit", "photographs", ["tuned", OURS, LIMIT], rounds=5),
     Heat("100mbit", "denoiser", ["plain", "tuned", OURS], warm_ups=1),
