@@ -27,15 +27,17 @@ class MasterTimer:
         effort = cost.effort(self._placement.segment.program, cost.CPU_PLAIN)
         self._estimates = self._note(self._forward * effort.total / max(effort.forward, 1))
         # Autograd runs the newest nodes first, so it reaches those of the weights last.
-        last = next((output.grad_fn for output in outputs if output.grad_fn), None)
+        ends = [output.grad_fn for output in outputs if output.grad_fn]
         first = next((weight.grad_fn for weight in weights if weight.grad_fn), None)
-        if first and last:
+        if first and ends:
             self._started = 0
-            last.register_prehook(self._begin_backward)
+            for end in ends:
+                end.register_prehook(self._begin_backward)
             first.register_prehook(self._end_backward)
 
     def _begin_backward(self, _: object) -> None:
-        self._started = self._now()
+        """Counts from the first output that is reached. A BatchNorm's moments are outputs too."""
+        self._started = self._started or self._now()
 
     def _end_backward(self, _: object) -> None:
         if self._started and self._estimates:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import add_package as ap
 from add_package.execution.master_timer import MasterTimer
@@ -67,6 +68,19 @@ def test_the_master_is_timed_once_for_each_call_that_stays(
     x = randn(8, 3, 64, 64).requires_grad_()
     (checkpoint(fast, x, use_reentrant=False) if is_checkpointed else fast(x)).sum().backward()
     assert timers and len(timers[0]._plan.record.local) == len(timers)
+
+
+@pytest.mark.parametrize("norm", ["exact", "tile"])
+def test_the_masters_time_covers_all_of_the_backward_pass(master, pin_plan, monkeypatch, norm):
+    pin_plan(workers=(1e3, 1e3), master=1e9)
+    model = nn.Sequential(conv(3, 64), nn.BatchNorm2d(64), conv(64, 64)).double()
+    fast, flops, noted = ap.distribute(model, master, norm=norm), FlopCounterMode(display=False), []
+    monkeypatch.setattr(MasterTimer, "_now", lambda _: 1 + flops.get_total_flops())
+    before(monkeypatch, MasterTimer, "_note", None, lambda _, seconds: noted.append(seconds))
+    loss = fast(randn(32, 3, 16, 16)).square().sum()
+    with flops:
+        loss.backward()
+    assert noted[-1] == flops.get_total_flops() > 0
 
 
 @pytest.mark.parametrize(
