@@ -178,6 +178,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         names = "test_up", "test_ssh", "test_network", "test_installing", "test_join", "test_doctor"
         apart = "test_ssh_config", "test_join_network"
+        names += ("test_remote_hosts",)
         uses_ports = item.path.stem.startswith(names) and item.path.stem not in apart
         group = "ports" if uses_ports or "logs" in item.name else item.path.stem
         if item.path.parent.name == "compatibility":  # They share one cluster.

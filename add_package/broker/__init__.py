@@ -33,9 +33,11 @@ roster         the list of live workers
 hosts          the list of live hosts, their logs, and requests to stop
 
 For the dashboard:
-telemetry      a master's reports of its jobs
+telemetry      what a master's heartbeat carries: its status, and what each worker did when
+master_status  the totals of its runs and jobs, and its last errors
+rate           how quickly jobs, or a run's items, end
 tile_map       which worker did which tile
-watcher        reads those reports and the state of the cluster
+watcher        reads all that, and the state of the cluster
 
 Redis itself:
 keys           every key, and how long each lasts

@@ -14,6 +14,16 @@ from add_package.wire.signing import new_id, seal, unseal
 
 
 @dataclass(frozen=True)
+class GpuLoad:
+    """How busy and how full one GPU is, with all programs on it. None stands for unknown."""
+
+    name: str
+    percent: int | None
+    used_bytes: int | None
+    total_bytes: int | None
+
+
+@dataclass(frozen=True)
 class Host:
     """A computer in the cluster, as its supervisor describes it."""
 
@@ -33,6 +43,8 @@ class Host:
     protocol: int = PROTOCOL
     cpu_percent: float = 0
     memory_percent: float = 0
+    # It is empty unless a dashboard is open.
+    gpus: Sequence[GpuLoad] = ()
     # The latest warnings in its log, such as of a worker that died.
     errors: Sequence[str] = ()
     # How many seconds ago each of those was logged.
@@ -51,6 +63,8 @@ class HeartbeatReply(NamedTuple):
     is_center_alive: bool
     # The id of a request to empty its caches, or "".
     clearing: str
+    # Whether a dashboard is open.
+    is_watched: bool
 
 
 def join(connection: RedisConnection, host: Host) -> str:
@@ -60,7 +74,7 @@ def join(connection: RedisConnection, host: Host) -> str:
     """
     while True:
         seen = connection.run("host_ids")
-        # The workers of `ap.local()` have no host record.
+        # A host's workers may announce themselves before it does.
         taken = {worker.host for worker in roster.read(connection)}
         taken |= {other.name for other in read(connection)}
         names = (host.name if number == 1 else f"{host.name}.{number}" for number in count(1))
@@ -78,9 +92,9 @@ def heartbeat(
     record = "" if leaving else seal(key, "host", host.id, host)
     is_center = int(host.link == "local" and not leaving)
     reply = connection.run("host_heartbeat", host.id, host.name, record, is_center, *log)
-    stop, center, clear = reply
+    stop, center, clear, watched = reply
     must_stop = _subject(key, "stop", stop) == host.id
-    return HeartbeatReply(must_stop, bool(center), _subject(key, "clear", clear))
+    return HeartbeatReply(must_stop, bool(center), _subject(key, "clear", clear), bool(watched))
 
 
 def _subject(key: bytes, context: str, request: bytes) -> str:

@@ -1,7 +1,7 @@
 """Names every Redis key, and the times that govern them. The Lua scripts get both from here."""
 
 # Raise this whenever a record, a key or a tile program changes its meaning.
-PROTOCOL = 8
+PROTOCOL = 9
 # A worker or a master that was silent for this long is gone, and its leases or jobs do not count.
 # Less would take a busy computer or a Wi-Fi hiccup for dead. More would hold up a dead one's jobs.
 LEASE_MS = 10_000
@@ -48,6 +48,10 @@ KEYS = {
     "watched": "watched",
     # Stream: the latest signed reports of what the masters do. Written only while `watched`.
     "telemetry": f"telemetry:{PROTOCOL}",
+    # Hash and sorted set: master id -> its latest signed status, and when that came. They also hold
+    # the last masters that have gone, and last for as long as the cluster has workers.
+    "statuses": f"statuses:{PROTOCOL}",
+    "status_times": f"status-times:{PROTOCOL}",
     # List of job records for any worker that serves the lane (see lanes.py).
     "lane": "master:{master}:{lane}",
     # List of job records for the worker that holds their state.

@@ -27,6 +27,7 @@ from add_package.broker.data_plane.follow_ups import FollowUps
 from add_package.broker.inbox import Inbox, InboxItem, Received, ReceiveFailure
 from add_package.broker.keys import PROTOCOL
 from add_package.broker.lanes import TILES
+from add_package.broker.master_status import StatusCollector
 from add_package.broker.messages import MARK
 from add_package.broker.open_jobs import OpenJobs
 from add_package.broker.outage import Outage, configured_wait
@@ -61,6 +62,7 @@ class MasterQueue(Transport):
         self._connection = RedisConnection(address, timeout=8)
         self._follow_ups = FollowUps(self._redirect, self._note_answer)
         self._jobs = OpenJobs(self._connection, self.id, self._follow_ups)
+        self.status: StatusCollector = self._jobs.telemetry.status
         self._auditor, self._availability = Auditor(self._jobs), Availability(address)
         self._no_redis, self._no_inbox = Outage(configured_wait()), Outage(configured_wait())
         # The thread's work: what the inbox has read, and what other threads want it to call.
@@ -105,6 +107,7 @@ class MasterQueue(Transport):
 
     def _note_answer(self, submission: Submission, reply: Reply) -> None:
         """Completes a follow-up. The queue's thread is woken only for a dashboard."""
+        self.status.note_job(submission.job.kind, has_failed=False)
         if self._jobs.telemetry.is_watched:
             self._events.put(partial(self._report_answer, submission, reply))
         submission.complete(reply)
@@ -112,7 +115,7 @@ class MasterQueue(Transport):
     def _report_answer(self, submission: Submission, reply: Reply) -> None:
         telemetry, self._last_busy = self._jobs.telemetry, time.monotonic()
         telemetry.tile_map = submission.tile_map or telemetry.tile_map
-        telemetry.note(submission, reply)
+        telemetry.note_times(submission, reply)
 
     def _enqueue(self, submission: Submission) -> None:
         with self._lock:
@@ -142,6 +145,7 @@ class MasterQueue(Transport):
     def close(self) -> None:
         """Fails the unanswered jobs, and frees this master's keys."""
         text = "The cluster was shut down. Open another with ap.local() or ap.connect()."
+        self.status.note_leaving()
         self._refuse(ShutDown(text))
         self._events.put([])  # Wakes the thread.
         if threading.current_thread() is not self._thread:  # The garbage collector may call.
@@ -189,8 +193,8 @@ class MasterQueue(Transport):
             self._handle_events(0)
             self._fail(self._closed or Error("The master's queue was interrupted."))
             with contextlib.suppress(RedisUnavailable):
-                last_report = jobs.telemetry.report((), 0, is_last=True)
-                self._connection.run("master_leave", self.id, *self._lists(), last_report)
+                records = jobs.telemetry.records((), 0, is_last=True)
+                self._connection.run("master_leave", self.id, *self._lists(), *records)
             self._connection.close()
             POOL.trim(is_last=True)
 
@@ -256,13 +260,13 @@ class MasterQueue(Transport):
         # The share of the budget outlasts the short pauses between the calls of a loop.
         is_busy = time.monotonic() - self._last_busy < _IDLE_HEARTBEAT_SECONDS
         room = self._budget, jobs.blobs.stored, self._budget if is_busy else jobs.blobs.stored
-        report = jobs.telemetry.report(
+        records = jobs.telemetry.records(
             jobs.by_id.values(), len(jobs.backlog) + len(self._follow_ups.by_id)
         )
         must_wait = " ".join(s.id for s in jobs.by_id.values() if not s.job.policy.may_be_stolen)
-        arguments = self.id, mark, int(jobs.needs_recall), *room, *self._lists(), report, must_wait
-        reply = self._connection.run("master_heartbeat", *arguments)
-        was_known, has_live, jobs.blobs.granted, queued, watched_at, *job_ids, workers = reply
+        arguments = self.id, mark, int(jobs.needs_recall), *room, *self._lists(), *records
+        reply = self._connection.run("master_heartbeat", *arguments, must_wait)
+        was_known, has_live, jobs.blobs.granted, queued, now, watched, *job_ids, workers = reply
         leased, revoked, vanished, recalled = (
             {job_id.decode(errors="replace") for job_id in ids} for ids in job_ids
         )
@@ -274,7 +278,7 @@ class MasterQueue(Transport):
         self._next_heartbeat = time.monotonic() + pause
         if not jobs.outbox:
             self._no_redis.end()
-        jobs.telemetry.note_watched(watched_at)
+        jobs.telemetry.note_heartbeat(now, is_watched=bool(watched))
         jobs.blobs.evict(republish=not has_live)
         for job_id in () if was_known else jobs.sent:
             jobs.by_id[job_id].retries += 1
@@ -317,7 +321,4 @@ class MasterQueue(Transport):
     def _fail(self, error: Error, which: Iterable[Submission] | None = None) -> None:
         """Fails these jobs, or else all that have no answer."""
         jobs = self._jobs
-        failing = [*jobs.by_id.values(), *jobs.backlog] if which is None else list(which)
-        if failing and jobs.telemetry.is_watched and not self._closed:
-            jobs.telemetry.note(failing[0], error)
-        jobs.fail(failing, error)
+        jobs.fail([*jobs.by_id.values(), *jobs.backlog] if which is None else list(which), error)

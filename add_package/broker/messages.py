@@ -64,9 +64,10 @@ class Job(Message, frozen=True):
 class Result(Message, frozen=True):
     """What a worker answers to a job. Each kind is a subclass."""
 
-    def describe_error(self) -> str | None:
-        """Returns the exception that the user's code raised, if it did, for the dashboard."""
-        return None
+    @property
+    def has_failed(self) -> bool:
+        """Whether the user's code has raised, for the dashboard."""
+        return False
 
 
 class JobRecord(Message, frozen=True):

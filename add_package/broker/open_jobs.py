@@ -26,7 +26,7 @@ from add_package.broker.messages import (
 from add_package.broker.outbox import Outbox
 from add_package.broker.submission import Reply, Submission
 from add_package.broker.telemetry import TelemetryCollector
-from add_package.errors import Error, Malformed, TimeLimit, WorkerError, WorkerLost
+from add_package.errors import Error, Malformed, ShutDown, TimeLimit, WorkerError, WorkerLost
 from add_package.wire.blob import CHUNK_BYTES
 from add_package.wire.limits import RECORD_BYTES
 from add_package.wire.packing import unpack
@@ -63,6 +63,8 @@ class OpenJobs:
     def open(self, submission: Submission) -> None:
         """Takes a job whose blobs have been admitted, and sends it."""
         self.lanes[submission.lane] = None
+        if not self.by_id:
+            self.telemetry.status.note_busy()
         if submission.tile_map:
             self.telemetry.tile_map = submission.tile_map
         self.by_id[submission.id] = submission
@@ -182,8 +184,7 @@ class OpenJobs:
         if submission.lane == TILES:
             self.tiles_moved = time.monotonic()
         self._close(submission)
-        if self.telemetry.is_watched:
-            self.telemetry.note(submission, outcome)
+        self.telemetry.note(submission, outcome)
         submission.complete(outcome)
 
     def _close(self, submission: Submission) -> None:
@@ -224,4 +225,6 @@ class OpenJobs:
         """Withdraws jobs, and completes each with its own copy of the error."""
         self.withdraw(submissions)
         for submission in submissions:
+            if not isinstance(error, ShutDown):
+                self.telemetry.note(submission, error)
             submission.complete(type(error)(str(error)))  # One object would mix the tracebacks.

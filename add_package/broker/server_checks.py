@@ -33,7 +33,7 @@ def concerns(address: Address) -> list[str]:
             connection.call("XRANGE", connection.keys("telemetry"), "-", "+", "COUNT", 1)
         except CommandRefused:
             found.append(
-                f"Redis at {address} refuses streams, so the dashboard will show no jobs. "
+                f"Redis at {address} refuses streams, so the dashboard will have no timeline. "
                 "Allow this user XADD and XRANGE."
             )
         policy = memory.get("maxmemory_policy", "noeviction")

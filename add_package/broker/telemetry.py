@@ -1,21 +1,20 @@
-"""Collects a master's reports for dashboards. They ride on its heartbeat, while one is open.
+"""Collects what a master's heartbeat carries for dashboards.
 
+That is always its status. While a dashboard is open, it is also a report of what each worker did.
 The master adds its jobs' times up into ticks, so a report is as small, and as cheap to show, at
 ten thousand jobs a second as at one.
 """
 
-import os
-import sys
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Sequence
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from add_package import system
+from add_package.broker.master_status import StatusCollector
 from add_package.broker.messages import Times
-from add_package.broker.submission import Reply, Submission, clock_offset
+from add_package.broker.submission import TILE_FAMILY, Reply, Submission, clock_offset
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.signing import seal
@@ -27,8 +26,6 @@ TICK_SECONDS = 0.25
 TICKS = 240
 # The least time between reports. A busy master thus sends one with every second heartbeat.
 _PAUSE_SECONDS = 0.4
-# An error is cut to a few lines of a dashboard. Whoever submitted the job gets all of it.
-_EXCERPT_CHARACTERS = 400
 
 # Seconds of work, by worker name and then by tick.
 Ticks = dict[str, dict[int, float]]
@@ -39,18 +36,11 @@ class TelemetryReport:
     """What a master's jobs have done since its last report."""
 
     master: str
-    # The script, its process and its computer, in words.
-    program: str
-    # How many of its jobs are in Redis, on workers or in its backlog.
-    unanswered: int
-    # How many jobs of each kind have ended.
-    done: dict[str, int]
     # The time spent on computing, and on fetching and sending.
     computing: Ticks
     transferring: Ticks
     # The bytes of each worker's jobs and their results, by its name.
     traffic: dict[str, int]
-    errors: Sequence[str]
     # What `TileMap.as_report` returns, or None if that has not changed.
     tile_map: dict[str, Any] | None
     # When it was made, in seconds on the server's clock.
@@ -62,72 +52,79 @@ class TelemetryReport:
 
 
 class TelemetryCollector:
-    """Sums up finished jobs on the queue's thread, for as long as a dashboard is open."""
+    """Sums up finished jobs. Only the queue's thread may use it, apart from its `status`."""
 
     def __init__(self, key: bytes, master: str) -> None:
         self._key, self._master = key, master
+        self.status = StatusCollector(key, master)
         self.is_watched = False
         self.tile_map: TileMap | None = None
         # The tile map that was last reported, and how many of its tiles were done then.
         self._shown: tuple[TileMap, int] | None = None
         # The offset is what to add to our `perf_counter` to get the server's time.
         self._server_offset = self._next_report = 0.0
-        self._done: Counter[str] = Counter()
+        self._has_probed = False
         self._traffic: Counter[str] = Counter()
         # By worker name and id: each job's times, and when its result arrived.
         self._times: dict[tuple[str, str], list[tuple[Times, float]]] = defaultdict(list)
-        self._errors: deque[str] = deque(maxlen=5)
 
-    def note_watched(self, server_ms: int) -> None:
-        """Takes a heartbeat's answer: the server's time if a dashboard is open, and else 0."""
-        self.is_watched = server_ms > 0
+    def note_heartbeat(self, server_ms: int, *, is_watched: bool) -> None:
+        """Takes a heartbeat's answer: the server's time, and whether a dashboard is open."""
+        self.is_watched = is_watched
         self._server_offset = server_ms / 1000 - time.perf_counter()
-        if not self.is_watched:
+        if not is_watched:
             self._clear()
             self._shown = None
 
     def note(self, submission: Submission, outcome: Reply | Error) -> None:
-        """Adds a job that has ended to the next report."""
-        self._done[submission.job.kind] += 1
-        if isinstance(outcome, Error):
-            self._errors.append(str(outcome))
-            return
-        name = outcome.worker_name
-        self._traffic[name] += submission.bytes_sent + outcome.bytes_received
-        self._times[name, outcome.worker_id].append((outcome.times, outcome.arrived))
-        if error := outcome.result.describe_error():
-            self._errors.append(f"{submission.name} raised on {name}: {error}")
+        """Counts a job that has ended."""
+        has_failed = isinstance(outcome, Error) or outcome.result.has_failed
+        self.status.note_job(submission.job.kind, has_failed=has_failed)
+        # A task's error is noted with its future.
+        if isinstance(outcome, Error) and submission.family == TILE_FAMILY:
+            message = "".join(traceback.format_exception_only(outcome))
+            self.status.note_error(submission.name, message, message)
+        if self.is_watched and isinstance(outcome, Reply):
+            self.note_times(submission, outcome)
 
-    def report(
+    def note_times(self, submission: Submission, reply: Reply) -> None:
+        """Adds a job to the next report."""
+        self._has_probed |= submission.job.kind == "probe"
+        self._traffic[reply.worker_name] += submission.bytes_sent + reply.bytes_received
+        self._times[reply.worker_name, reply.worker_id].append((reply.times, reply.arrived))
+
+    def records(
         self, sent: Collection[Submission], held_back: int, *, is_last: bool = False
-    ) -> bytes:
-        """Returns a signed report, or no bytes if none is due. `sent` are the open jobs."""
-        now = time.perf_counter()
-        if not self.is_watched or (now < self._next_report and not is_last):
-            return b""
-        self._next_report = now + _PAUSE_SECONDS
-        script = Path(sys.argv[0]).name if sys.argv else ""
-        program = f"{script or 'python'} ({os.getpid()} on {system.host_name()})"
-        report = TelemetryReport(
+    ) -> tuple[bytes, bytes]:
+        """Returns the signed status and the signed report, or no bytes for one that is not due.
+
+        `sent` are the open jobs, and `held_back` counts the other unanswered ones.
+        """
+        now, status, report = time.perf_counter(), b"", b""
+        server_time = now + self._server_offset
+        if self._server_offset and (is_last or self.status.is_due(is_watched=self.is_watched)):
+            status = self.status.report(server_time, len(sent) + held_back, has_left=is_last)
+        if self.is_watched and (is_last or now >= self._next_report):
+            self._next_report = now + _PAUSE_SECONDS
+            report = seal(self._key, "telemetry", self._master, self._report(sent, server_time))
+            self._clear()
+        return status, report
+
+    def _report(self, sent: Collection[Submission], server_time: float) -> TelemetryReport:
+        return TelemetryReport(
             self._master,
-            excerpt(program),
-            len(sent) + held_back,
-            self._done,
-            *self._ticks(now + self._server_offset),
+            *self._ticks(server_time),
             self._traffic,
-            [excerpt(text) for text in self._errors],
             self._changed_tile_map(),
-            now + self._server_offset,
-            "probe" in self._done or {submission.job.kind for submission in sent} == {"probe"},
-            now - self.tile_map.changed_at if self.tile_map else 0.0,
+            server_time,
+            self._has_probed or {submission.job.kind for submission in sent} == {"probe"},
+            time.perf_counter() - self.tile_map.changed_at if self.tile_map else 0.0,
         )
-        record = seal(self._key, "telemetry", self._master, report)
-        self._clear()
-        return record
 
     def _clear(self) -> None:
-        for collected in (self._done, self._traffic, self._times, self._errors):
-            collected.clear()
+        self._has_probed = False
+        self._traffic.clear()
+        self._times.clear()
 
     def _changed_tile_map(self) -> dict[str, Any] | None:
         if not self.tile_map or self._shown == (self.tile_map, len(self.tile_map.done)):
@@ -167,11 +164,3 @@ def _add_span(ticks: dict[int, float], start: float, end: float, oldest: float) 
         stop = min(end, (tick + 1) * TICK_SECONDS)
         ticks[tick] += stop - start
         start = stop
-
-
-def excerpt(text: str) -> str:
-    """Returns a short, valid UTF-8 text. It keeps both ends, as a traceback needs."""
-    if len(text) > _EXCERPT_CHARACTERS:
-        half = _EXCERPT_CHARACTERS // 2
-        text = f"{text[:half]} [...] {text[-half:]}"
-    return text.encode(errors="replace").decode()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from add_package.broker.master_status import StatusCollector
 from add_package.broker.roster import Worker
 from add_package.broker.submission import Completions, Submission
 
@@ -17,6 +18,8 @@ class Transport(ABC):
     keeps_state = True
     # Whether this master runs on the center, so that the center's workers are not across a link.
     is_at_center = True
+    # Where runs are listed for a dashboard, if one can see this transport.
+    status: StatusCollector | None = None
 
     @abstractmethod
     def submit(self, submission: Submission, reply_to: Completions) -> None:

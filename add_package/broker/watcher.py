@@ -5,6 +5,7 @@ from typing import NamedTuple
 from add_package.broker import hosts, roster
 from add_package.broker.address import Address
 from add_package.broker.connection import RedisConnection
+from add_package.broker.master_status import MasterStatus
 from add_package.broker.telemetry import TelemetryReport
 
 
@@ -19,6 +20,8 @@ class ClusterSnapshot(NamedTuple):
     holders: dict[str, list[str]]
     # The masters' reports since the last snapshot, oldest first.
     reports: list[TelemetryReport]
+    # The statuses that have changed since then, of masters that have gone too.
+    statuses: list[MasterStatus]
 
 
 class Watcher:
@@ -27,12 +30,13 @@ class Watcher:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._connection = RedisConnection(address, timeout=4)
-        self._last_report_id = b"0"
+        self._last_report_id, self._last_ms = b"0", 0
 
     def snapshot(self) -> ClusterSnapshot:
         """Returns a snapshot, and has the masters send reports for the next `keys.WATCH_MS`."""
-        key, reply = self.address.key, self._connection.run("watch", self._last_report_id)
-        now, host_records, worker_records, masters, entries = reply
+        reply = self._connection.run("watch", self._last_report_id, self._last_ms)
+        now, host_records, worker_records, masters, entries, statuses = reply
+        key, self._last_ms = self.address.key, now
         if entries:
             self._last_report_id = entries[-1][0]
         reports = [fields[-1] for _, fields in entries]
@@ -42,6 +46,7 @@ class Watcher:
             [worker for worker in roster.parse(key, worker_records) if not worker.failure],
             {_text(master): list(map(_text, holders)) for master, holders in masters},
             roster.descriptions(TelemetryReport, key, "telemetry", reports),
+            roster.descriptions(MasterStatus, key, "status", statuses),
         )
 
     def close(self) -> None:

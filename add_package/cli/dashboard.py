@@ -1,11 +1,11 @@
-"""Serve a live page of the hosts, the queue, the tiles, and what limits the run."""
+"""Serve a live page of each run's progress, the hosts, and what limits the speed."""
 
 import argparse
 import contextlib
 import sys
 
 from add_package.cli.output import as_json
-from add_package.errors import BadOption, Error
+from add_package.errors import BadOption, Error, NotRunning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from add_package.cluster import local_registry
     from add_package.cluster.commands.status import current_cluster
-    from add_package.dashboard.monitor import describe_error
     from add_package.dashboard.server import Dashboard
 
     notes = []
@@ -30,8 +30,11 @@ def run(options: argparse.Namespace) -> int:
         current_cluster()
     except BadOption:
         raise  # Waiting would not mend a bad ADD_PACKAGE_URL.
+    except NotRunning:
+        if not any(cluster.is_running for cluster in local_registry.read()):
+            notes.append("No cluster is running. The page will show one once it runs.")
     except Error as error:
-        notes.append(f"{describe_error(error)} The page will show the cluster once it runs.")
+        notes.append(str(error))
     with Dashboard(options.host, options.port) as server, contextlib.suppress(KeyboardInterrupt):
         if server.token:
             notes.append("Whoever has this URL can watch the cluster. It is not encrypted.")

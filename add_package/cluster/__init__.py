@@ -3,6 +3,7 @@
 client         `Cluster`
 connect        `local`, `connect`, and the cluster for calls that name none
 local_daemon   the supervisor process behind `local`
+local_registry the files through which a dashboard finds such clusters
 host_list      parses the hosts that the user types
 state          cluster.json, which `up` leaves on the center
 json_lines     messages between our own processes

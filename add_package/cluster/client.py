@@ -50,7 +50,8 @@ class Cluster(TaskExecutor):
         # Once it is in a `with` block: the thread that entered it, and a number that tells when.
         self._block: tuple[int, int] | None = None
         self._queue = MasterQueue(address)
-        codec = TaskCodec(self._queue.id, self._queue.host_cache if is_private else None)
+        host_cache = self._queue.host_cache if is_private else None
+        codec = TaskCodec(self._queue.id, self._queue.status, host_cache)
         super().__init__(FutureRegistry(self._queue, codec), TaskOptions(), parent=None)
         self._pid = os.getpid()
         self._closer = weakref.finalize(self, _close, self._registry, daemon, self._pid)

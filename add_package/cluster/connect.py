@@ -62,7 +62,9 @@ def local(
     daemon = system.start_module("add_package.cluster.local_daemon", **pipes)
     try:
         settings = {"url": url, "workers": workers and int(workers), "devices": devices}
-        system.send_settings(daemon, {**settings, "owner": os.getpid()})
+        system.send_settings(
+            daemon, settings | {"owner": os.getpid(), "program": system.program_name()}
+        )
         assert daemon.stdout
         if (answer := json_lines.receive(daemon.stdout)) is None:
             ending = system.describe_exit(daemon.wait())

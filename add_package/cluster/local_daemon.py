@@ -8,20 +8,26 @@ import json
 import logging
 import math
 import os
+import platform
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from add_package import system
+from add_package.broker import hosts
 from add_package.broker.address import Address
+from add_package.broker.connection import RedisConnection
 from add_package.broker.server import RedisServer, new_address
-from add_package.cluster import json_lines
+from add_package.cluster import json_lines, local_registry
 from add_package.errors import Error, RedisUnavailable
-from add_package.worker.supervisor import Supervisor
+from add_package.wire.signing import new_id
+from add_package.worker.host_load import HostLoad
+from add_package.worker.supervisor import HEARTBEAT_SECONDS, Supervisor
 from add_package.worker.supervisor_loop import SupervisorLoop
 
 # The computer stays awake for this long after a job. That spans the master's own work between two
@@ -43,6 +49,34 @@ class _SleepGuard:
             system.stay_awake()
         else:
             system.allow_sleep()
+
+
+class _HostReporter:
+    """Describes this computer and its load to dashboards, as an agent does in other clusters."""
+
+    def __init__(self, address: Address) -> None:
+        self._connection, self._load = RedisConnection(address, timeout=1), HostLoad()
+        link = "local" if address.is_loopback else "direct"
+        self._host = hosts.Host(system.host_name(), new_id(), link, ready=True)
+        self._next_heartbeat, self._is_watched = 0.0, False
+
+    def tick(self, supervisor: Supervisor) -> None:
+        if time.monotonic() < self._next_heartbeat:
+            return
+        self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+        host = replace(
+            self._load.added_to(self._host, is_watched=self._is_watched),
+            system=platform.system(),
+            python=platform.python_version(),
+            torch=supervisor.facts.get("torch", ""),
+        )
+        with contextlib.suppress(RedisUnavailable):
+            self._is_watched = hosts.heartbeat(self._connection, host, []).is_watched
+
+    def close(self) -> None:
+        with contextlib.suppress(RedisUnavailable):
+            hosts.heartbeat(self._connection, self._host, [], leaving=True)
+        self._connection.close()
 
 
 def main() -> None:
@@ -68,6 +102,7 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
     else:
         address, server = _start_redis(Path(cleanup.enter_context(system.temporary_folder())))
         cleanup.callback(server.stop)
+    cleanup.enter_context(local_registry.registered(address, settings["program"]))
     supervisor = Supervisor(
         address,
         system.host_name(),
@@ -77,6 +112,7 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
         shares_host_cache=server is not None,
     )
     cleanup.callback(supervisor.stop)
+    reporter = cleanup.enter_context(contextlib.closing(_HostReporter(address)))
 
     has_answered, sleep_guard = False, _SleepGuard()
     for _ in loop.ticks(supervisor.tick):
@@ -85,6 +121,7 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
         sleep_guard.tick(supervisor)
         if server:
             server.keep_running()
+        reporter.tick(supervisor)
         if not has_answered and supervisor.failure:
             raise Error(supervisor.failure)
         if not has_answered and supervisor.is_ready:

@@ -70,7 +70,7 @@ def _why_quiet(
     if seconds_since_probes < _MEASURING_SECONDS:
         return "The workers and their links are being measured."
     if any(program["waiting"] or program["running"] for program in queue):
-        return "Jobs are in the queue, and no worker has reported on one yet."
+        return "Jobs are under way. What limits them shows once a few have ended."
     if not queue:
         return "Nothing is running: the workers wait for jobs."
     who = f"{len(queue)} programs are connected and send"

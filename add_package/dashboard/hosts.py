@@ -1,6 +1,6 @@
 """Tracks the hosts and their workers. Redis forgets those that fall silent, and this does not."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
@@ -128,7 +128,6 @@ class HostTracker:
             "errors": [] if is_live else [f"{name} is lost: {why_lost}"],
             "logged": [],
         }
-        # The workers of `ap.local()` have no host that describes itself.
         if host := self._hosts.get(name):
             software = host.system, f"Python {host.python}", host.torch and f"torch {host.torch}"
             described["software"] = ", ".join(filter(None, software))
@@ -142,6 +141,7 @@ class HostTracker:
             ]
         if host and is_live:
             described |= {"cpu_percent": host.cpu_percent, "memory_percent": host.memory_percent}
+            described["gpus"] = list(map(asdict, host.gpus))
             if not host.ready:
                 described["state"] = "failing" if host.failure else "starting"
         return described

@@ -1,116 +1,110 @@
-"""Tracks the masters that use the cluster: their queues, their errors and the latest tile map.
+"""Tracks the masters that use the cluster, or lately did: their runs, queues and errors.
 
 The page calls a master a program, because that is what its user started.
 """
 
-import math
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from add_package.broker.telemetry import TelemetryReport
+from add_package.broker.master_status import MAX_ERRORS, MasterStatus, RunStatus
 from add_package.broker.watcher import ClusterSnapshot
-from add_package.dashboard.timeline import RecentRate
 
-# The tile map stays with one master until that has sent none for this long, which is a few
-# refreshes of the page. With two masters at work, it would otherwise jump between them.
-_TILE_MAP_SECONDS = 3.0
-# More would push the rest of the page out of sight.
-_MAX_ERRORS = 5
-
-
-@dataclass
-class _MasterHistory:
-    """What one master has reported while a page was open."""
-
-    program: str
-    unanswered: int = 0
-    # The jobs that have ended, by kind.
-    done: Counter[str] = field(default_factory=Counter)
-    rate: RecentRate = field(default_factory=RecentRate)
+# How many programs stay on the page after they have gone.
+_MAX_DEPARTED = 4
 
 
 class MasterTracker:
-    """Builds the fields `queue`, `errors` and `board` of the page's state from snapshots."""
+    """Builds the fields `programs`, `queue` and `errors` of the page's state from snapshots."""
 
     def __init__(self) -> None:
         # These two go by master id. The second has the worker of each job that is claimed.
-        self._masters: dict[str, _MasterHistory] = {}
+        self._statuses: dict[str, MasterStatus] = {}
         self._holders: dict[str, list[str]] = {}
-        self._last_probe = -math.inf
-        # The latest time and program of each error's text, oldest first.
-        self._errors: dict[str, tuple[float, str]] = {}
-        # The report whose tile map is shown, and each master's latest one that has not been.
-        self._shown: TelemetryReport | None = None
-        self._unshown: dict[str, TelemetryReport] = {}
         # The time of the latest snapshot.
         self._time = 0.0
 
     def update(self, snapshot: ClusterSnapshot) -> None:
         self._time, self._holders = snapshot.time, snapshot.holders
-        for report in snapshot.reports:
-            self._add_report(report)
-        self._masters = {m: history for m, history in self._masters.items() if m in self._holders}
-        self._errors = dict(list(self._errors.items())[-_MAX_ERRORS:])
-        if self._shown:
-            self._shown = self._unshown.pop(self._shown.master, self._shown)
-        is_fresh = self._shown and _changed_at(self._shown) > self._time - _TILE_MAP_SECONDS
-        if self._unshown and not is_fresh:
-            self._shown = max(filter(None, [*self._unshown.values(), self._shown]), key=_changed_at)
-            self._unshown.clear()
+        self._statuses |= {status.master: status for status in snapshot.statuses}
+        departed = self._departed()
+        worth_showing = [status for status in departed if status.runs or status.errors]
+        for status in departed:
+            if status not in worth_showing[:_MAX_DEPARTED]:
+                del self._statuses[status.master]
 
-    def _add_report(self, report: TelemetryReport) -> None:
-        history = self._masters.setdefault(report.master, _MasterHistory(report.program))
-        history.unanswered = report.unanswered
-        history.done.update(report.done)
-        history.rate.add(report.time, sum(report.done.values()))
-        if report.is_measuring:
-            self._last_probe = report.time
-        for text in report.errors:
-            self._errors.pop(text, None)
-            self._errors[text] = report.time, report.program
-        if report.tile_map:
-            self._unshown[report.master] = report
+    def _connected(self) -> list[MasterStatus]:
+        return [s for s in self._statuses.values() if self._state(s) == "connected"]
+
+    def _departed(self) -> list[MasterStatus]:
+        """Returns those that have left or are lost, the latest first."""
+        departed = (s for s in self._statuses.values() if self._state(s) != "connected")
+        return sorted(departed, key=lambda status: -status.time)
+
+    def _state(self, status: MasterStatus) -> str:
+        if status.has_left:
+            return "left"
+        return "connected" if status.master in self._holders else "lost"
+
+    def name(self, master: str) -> str:
+        return self._statuses[master].program if master in self._statuses else "A program"
+
+    def programs(self) -> list[dict[str, Any]]:
+        """Describes each program that has runs, the connected ones first."""
+        return [
+            {
+                "program": status.program,
+                "state": (state := self._state(status)),
+                "exception": status.exception,
+                "minutes_ago": minutes(self._time - status.time),
+                "runs": [_describe_run(run, state) for run in status.runs],
+            }
+            for status in (*self._connected(), *self._departed())
+            if status.runs
+        ]
 
     def queue(self) -> list[dict[str, Any]]:
         """Counts the jobs of each live master. A worker runs one, and holds any others ahead."""
         return [
             {
-                "program": history.program,
-                "waiting": max(history.unanswered - len(self._holders[master]), 0),
-                "running": len(set(self._holders[master])),
-                "ahead": len(self._holders[master]) - len(set(self._holders[master])),
-                "done": dict(history.done),
-                "per_second": history.rate.per_second(self._time),
+                "program": status.program,
+                "waiting": max(status.unanswered - len(holders), 0),
+                "running": len(set(holders)),
+                "ahead": len(holders) - len(set(holders)),
+                "done": status.done,
+                "failed": status.failed,
+                "per_second": status.per_second,
             }
-            for master, history in self._masters.items()
+            for status in self._connected()
+            for holders in [self._holders[status.master]]
         ]
-
-    def seconds_since_probes(self) -> float:
-        return max(self._time - self._last_probe, 0)
 
     def errors(self) -> list[dict[str, Any]]:
-        """Describes the last few errors of jobs, the latest first."""
+        """Describes the last few errors, the latest first."""
+        aged = [
+            (self._time - status.time + error.seconds_ago, status, error)
+            for status in self._statuses.values()
+            for error in status.errors
+        ]
         return [
-            {"text": text, "program": program, "minutes_ago": self._minutes_since(time)}
-            for text, (time, program) in reversed(self._errors.items())
+            {
+                "text": f"{error.origin}: {error.message}",
+                "traceback": "" if error.traceback == error.message else error.traceback,
+                "program": status.program,
+                "minutes_ago": minutes(age),
+            }
+            for age, status, error in sorted(aged, key=lambda item: item[0])[:MAX_ERRORS]
         ]
 
-    def tile_map(self) -> dict[str, Any] | None:
-        """Returns the `TileMap.as_report` to show, with its master and its age, if there is one."""
-        if not (self._shown and self._shown.tile_map):
-            return None
-        return {
-            **self._shown.tile_map,
-            "program": self._shown.program,
-            "has_left": self._shown.master not in self._holders,
-            "minutes_ago": self._minutes_since(_changed_at(self._shown)),
-        }
 
-    def _minutes_since(self, time: float) -> int:
-        return max(int(self._time - time) // 60, 0)
+def _describe_run(run: RunStatus, program_state: str) -> dict[str, Any]:
+    """A run that was going on when its program went is "cancelled", or "lost" with the program."""
+    described = asdict(run)
+    if run.state == "running" and program_state != "connected":
+        state = "cancelled" if program_state == "left" else "lost"
+        described |= {"state": state, "seconds_left": None, "seconds_left_in_all": None}
+    return described
 
 
-def _changed_at(report: TelemetryReport) -> float:
-    """Returns when the report's tile map last changed, on the server's clock."""
-    return report.time - report.tile_map_age
+def minutes(seconds: float) -> int:
+    """Returns an age in whole minutes."""
+    return max(int(seconds) // 60, 0)

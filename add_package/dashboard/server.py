@@ -18,6 +18,9 @@ from urllib.parse import parse_qs, urlsplit
 from add_package.dashboard.monitor import Monitor
 from add_package.errors import BadOption, Error
 
+# The files in `page/` that go into each of these tags, in order.
+_PARTS = {"style": ["style.css"], "script": ["dom.js", "progress.js", "cluster.js", "main.js"]}
+
 
 class Dashboard(socketserver.ThreadingTCPServer):
     """The server at `url`. If other computers can reach it, every request needs its `token`."""
@@ -65,10 +68,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _assemble_page() -> tuple[bytes, str]:
     """Returns the page as one document, and a Content-Security-Policy that allows nothing else."""
-    page = (files(__package__) / "page.html").read_text("utf-8")
+    folder = files(__package__) / "page"
+    page = (folder / "index.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:"]
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        text = (files(__package__) / name).read_text("utf-8")
+    for tag, names in _PARTS.items():
+        text = "\n".join((folder / name).read_text("utf-8") for name in names)
         page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
         policy.append(f"{tag}-src 'sha256-{digest}'")
@@ -100,7 +104,8 @@ class _RequestHandler(BaseHTTPRequestHandler):
         elif path == "/":
             self._answer(HTTPStatus.OK, "text/html", self.server.page)
         elif path == "/state":
-            self._answer(HTTPStatus.OK, "application/json", self.server.monitor.state())
+            state = self.server.monitor.state(parse_qs(query).get("cluster", [""])[0])
+            self._answer(HTTPStatus.OK, "application/json", state)
         else:
             self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"The dashboard is at /.")
 

@@ -1,12 +1,12 @@
-"""The recent past, as the page draws it: a worker's timeline, and rates of bytes or jobs."""
+"""The recent past, as the page draws it: a worker's timeline, and its rate of bytes."""
 
 from collections import defaultdict, deque
 from typing import Any
 
 from add_package.broker.telemetry import TICK_SECONDS
 
-# What a worker was in one tick. `page.js` knows the same characters. A job reports its times only
-# when it ends, so until then its worker is known to hold it, and no more.
+# What a worker was in one tick. `page/cluster.js` knows the same characters. A job reports its
+# times only when it ends, so until then its worker is known to hold it, and no more.
 UNSEEN, PRESENT, HOLDING, LOST = " ", ".", "h", "x"
 # A rate is the mean over this time. It spans a dozen reports, so that the figure does not flicker,
 # and still falls to 0 soon after the work ends.

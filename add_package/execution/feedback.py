@@ -83,7 +83,7 @@ class Feedback:
         """Lowers a worker's memory. The planner uses half of that, so tiles will at least halve."""
         peak = self._forecast.footprint.peak
         self._profiler.limit_memory(worker, min(peak - 1, max(free, peak // 4)))
-        return TileTooLarge()
+        return TileTooLarge("A tile did not fit, so its run starts again in smaller tiles.")
 
     def _learn(self) -> None:
         """Gives the profiler and the calibration each worker's time, as forecast and as it was."""

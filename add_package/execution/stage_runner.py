@@ -16,7 +16,6 @@ from add_package.execution.messages import NoMemory
 from add_package.execution.scheduler import ANY_WORKER, Scheduler
 from add_package.execution.warm_up import warm_up_of
 from add_package.planning.plan import Placement, Plan
-from add_package.reporting.progress import Progress
 from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.wire.tensors import decode
@@ -52,7 +51,7 @@ class StageRunner:
     ) -> None:
         """`plan` is given if this run is the one whose timings should correct it."""
         assert placement.forecast
-        self._placement, self._lineage = placement, lineage
+        self._context, self._placement, self._lineage = context, placement, lineage
         self._feedback = Feedback(context, placement, plan)
         self._transport, self._report = context.transport, context.report
         self._profiler = context.planner.profiler
@@ -74,16 +73,15 @@ class StageRunner:
     @contextlib.contextmanager
     def one_pass(self, name: str, phases: int, *, is_last: bool) -> Iterator[None]:
         """Encloses the calls of `run` for one pass. An error or Ctrl-C cancels all its jobs."""
-        self._done = 0
-        self._progress = Progress(name, phases * len(self._program.tiles), "tile")
+        tiles = phases * len(self._program.tiles)
+        self._progress = self._context.progress(name, self._placement, tiles)
         self._preloads = self._dispatcher = Dispatcher(self._transport, self._report)
         try:
-            with self._feedback.one_pass(is_last):
+            with self._progress, self._feedback.one_pass(is_last):
                 yield
         finally:
             self._dispatcher.cancel()
             self._preloads.cancel()
-            self._progress.close()
 
     def run(
         self, phase: int, jobs: Iterator[Submission], meanwhile: Callable[[], None] | None = None
@@ -128,7 +126,7 @@ class StageRunner:
 
     def _receive(self) -> Iterator[TileOutput]:
         """Yields the next tile's output, if one comes within a moment."""
-        self._progress.show(self._done)
+        self._progress.show()
         for submission, reply, is_backup in self._dispatcher.receive():
             tile, pin = self._assigned.pop(submission)
             if isinstance(reply.result, NoMemory):
@@ -183,7 +181,7 @@ class StageRunner:
     def _note(self, tile: Tile, reply: Reply) -> None:
         """Enters a finished job in the report, the lineage and the timings."""
         worker, phases = reply.worker_id, len(self._program.schedule)
-        self._done += 1
+        self._progress.add(worker=reply.worker_name)
         self._tile_map.note_done(tile, reply.worker_name)
         self._feedback.count_job(reply, reply.compute_seconds)
         if reply.result.replayed:

@@ -31,7 +31,7 @@ from add_package.replication.local_loading import (
 )
 from add_package.replication.observation import called_weights
 from add_package.replication.reachable import outermost_modules
-from add_package.reporting.progress import Progress
+from add_package.reporting.progress import MASTER, Progress
 from add_package.tasks.futures import POLL_SECONDS
 from add_package.tasks.task_codec import name_of
 
@@ -90,11 +90,16 @@ class _Pass:
     def results(self) -> Iterator[Any]:
         loader = self._loader
         with contextlib.ExitStack() as self._cleanup:
-            progress = Progress("predict", self._length, "batch")
-            self._cleanup.callback(progress.close)
+            progress = Progress(
+                self._queue.status, "predict", self._length, "batch", key=self._kind()
+            )
+            self._cleanup.enter_context(progress)
             if reason := why_not_by_index(loader):
                 self._sessions.warnings.warn_of_plain_loop(reason)
-                yield from map(self._function, loader)
+                for result in map(self._function, loader):
+                    progress.add(worker=MASTER)
+                    progress.show()
+                    yield result
                 return
             self._local = LocalBatches(self._function, loader, self._board, self._may_skip)
             self._cleanup.callback(self._local.close, self._sessions.warnings)
@@ -103,10 +108,13 @@ class _Pass:
             while not self._board.is_over:
                 if computed := self._next():
                     self._seconds += time.perf_counter() - started
+                    progress.add()
+                    self._show(progress)
                     yield from computed.result
                     self._check_weights()
                     started = time.perf_counter()
-                progress.show(self._board.head, self._shares())
+                else:
+                    self._show(progress)
             self._remember()
 
     def _check_weights(self) -> None:
@@ -115,16 +123,23 @@ class _Pass:
             self._give_up(f"your loop changes {changed[0]} between two results")
             self._board.forget_results()
 
-    def _shares(self) -> str:
-        counts = dict(self._dispatcher.batches_by_worker) if self._dispatcher else {}
-        total = sum(counts.values()) + len(self._own_seconds)
-        return ", ".join(f"{name} {n / total:.0%}" for name, n in sorted(counts.items()) if n)
+    def _show(self, progress: Progress) -> None:
+        shares = progress.shares
+        shares.update(self._dispatcher.batches_by_worker.copy() if self._dispatcher else {})
+        shares[MASTER] = len(self._own_seconds)
+        total, workers = sum(shares.values()), sorted(shares.items())[1:]
+        progress.show(", ".join(f"{name} {n / total:.0%}" for name, n in workers if n))
+
+    def _kind(self) -> object:
+        """Identifies the calls that do the same work, such as each epoch's validation."""
+        function = self._function.function
+        code = getattr(function, "__code__", None) or name_of(function)
+        return code, type(getattr(self._loader, "dataset", None)), self._length
 
     def _begin(self) -> None:
         """Starts the workers, unless they are known not to pay, and watches a first batch here."""
-        loader, function, policy = self._loader, self._function.function, current_policy()
-        code = getattr(function, "__code__", None) or name_of(function)
-        kind = code, type(loader.dataset), self._length, loader.batch_size, loader.num_workers
+        loader, policy = self._loader, current_policy()
+        kind = self._kind(), loader.batch_size, loader.num_workers
         history = self._history = self._sessions.history(kind)
         plain = (history.plain_seconds or math.inf) * (self._length or math.inf)
         workers = sum(worker.ready and not worker.is_relief for worker in self._queue.workers)

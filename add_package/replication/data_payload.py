@@ -67,6 +67,7 @@ class DataPayload:
     def __init__(self, loader: DataLoader[Any], queue: MasterQueue | None) -> None:
         """Without a `queue`, it is for another system's workers, which get no shared files."""
         self._master, declared = (queue.id, shares.shared_by(queue.id)) if queue else ("", [])
+        self.status = queue.status if queue else None
         # It also sees the function's pickle, and so knows all folders that the call uses.
         self.paths = PathFinder(declared) if declared else None
         self.dataset, self.options = loader.dataset, source.LoaderOptions.of(loader)

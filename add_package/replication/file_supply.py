@@ -29,7 +29,7 @@ class FileSupply:
     ) -> None:
         """`is_safe` says that the function would notice a file that has not arrived."""
         listings = [share.listing(paths.shares) for share in paths.used]
-        self.shared, self.server = shares.describe(listings), FileServer(listings)
+        self.shared, self.server = shares.describe(listings), FileServer(listings, data.status)
         self._dataset_pieces = data.description.pieces
         sizes = [max(entry.size, 0) for listing in listings for entry in listing.entries]
         # The last item of this, and of each mask, belongs to `NO_NUMBER`.

@@ -1,58 +1,133 @@
-"""A progress bar for long work, on a terminal or in a notebook. In a pipe it is silent."""
+"""How far a run is, for a dashboard and for the bar on a terminal."""
 
-import sys
-import threading
+import contextlib
 import time
-from typing import Any
+import traceback
+from collections import defaultdict
+from typing import Self
 
-# Work that ends sooner gets no bar, which would only flicker. A longer wait would look like a hang.
-_DELAY_SECONDS = 1.0
+from add_package.broker.master_status import RunState, RunStatus, StatusCollector, excerpt
+from add_package.broker.rate import Rate
+from add_package.reporting.loss_curve import LossCurve
+from add_package.reporting.progress_bar import ProgressBar
+
+# Stands for a worker's name where the master has done the work.
+MASTER = ""
 
 
 class Progress:
-    """A tqdm bar on stderr, which appears only once the work has lasted for a while."""
+    """Counts one run's items. As a context manager, it ends in the way that its block does.
 
-    def __init__(self, name: str, total: int | None, unit: str) -> None:
-        self._options = {"desc": name, "total": total, "unit": unit, "unit_scale": unit == "B"}
-        self._started: float | None = time.monotonic()
-        self._bar: Any = None
+    The queue's thread reads it while others count. See `StatusCollector` for why it has no lock.
+    """
 
-    def show(self, done: int, note: str = "", *, total: int | None = None) -> None:
-        """Sets how many items are done, and perhaps a new total. It is cheap enough for each."""
-        if self._bar is None:
-            if self._started is None or time.monotonic() - self._started < _DELAY_SECONDS:
-                return
-            if not _is_interactive():
-                self._started = None
-                return
-            self._bar = _new_bar(initial=done, **self._options)
-        if total:
-            self._bar.total = total
-        if note:
-            self._bar.set_postfix_str(note, refresh=False)
-        self._bar.update(done - self._bar.n)
+    def __init__(
+        self,
+        status: StatusCollector | None,
+        name: str,
+        total: int | None,
+        unit: str,
+        *,
+        detail: str = "",
+        later: float = 0.0,
+        loss: LossCurve | None = None,
+        key: object = None,
+    ) -> None:
+        """Lists the run in `status`. Another system's Executor has none.
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = self._started = None
+        Args:
+            detail: Which one it is, such as "epoch 3". By default the calls are numbered.
+            later: The work that is known to follow, as a multiple of this run's.
+            key: The run replaces the last one with this key, which by default is its name.
+        """
+        self.name, self.total, self.number = name, total, 1
+        self.done = self.failed = self.cancelled = 0
+        self.shares = defaultdict[str, int](int)
+        self._status, self._unit, self._detail = status, unit, detail
+        self._later, self._loss = later, loss
+        self._rate, self._started = Rate(), time.monotonic()
+        self._state: RunState = "running"
+        self._ended_at: float | None = None
+        self._bar = ProgressBar(name, unit)
+        if status:
+            status.add_run(name if key is None else key, self)
 
+    @property
+    def state(self) -> RunState:
+        return self._state
 
-def _is_interactive() -> bool:
-    """Returns whether this is a notebook, or stderr is a terminal."""
-    if "IPython" in sys.modules:  # A task may call this on a host that has no rich.
-        from rich.console import Console
+    @property
+    def is_replaceable(self) -> bool:
+        return self.state != "running"
 
-        if Console().is_jupyter:
-            return True
-    return bool(sys.stderr and sys.stderr.isatty())
+    @property
+    def changed_at(self) -> float:
+        """When it ended, or else when its last item did, by `monotonic`."""
+        return self._ended_at or self._rate.changed_at
 
+    def add(self, count: int = 1, worker: str | None = None) -> None:
+        """Counts items that are done, and credits them to `worker` if that is known."""
+        if count > 0:
+            self.done += count
+            self._rate.add(count)
+            if worker is not None:
+                self.shares[worker] += count
 
-def _new_bar(**options: Any) -> Any:
-    from tqdm import tqdm
+    def show(self, note: str = "") -> None:
+        """Updates the bar. It is cheap enough for each item."""
+        self._bar.show(self.done + self.failed, self.total, note)
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0
+    def close_bar(self) -> None:
+        self._bar.close()
 
-    Bar.set_lock(threading.RLock())  # Its own lock would start a process.
-    return Bar(leave=False, miniters=0, dynamic_ncols=True, **options)
+    def end(self, state: RunState) -> None:
+        self._state, self._ended_at = state, time.monotonic()
+        self.close_bar()
+
+    def note_error(self, origin: str, error: BaseException, text: str | None = None) -> None:
+        """Shows an error on the dashboard. `text` is its traceback, if that is not its own."""
+        if not self._status:
+            return
+        with contextlib.suppress(Exception):  # It is the user's class, and may refuse to be shown.
+            message = "".join(traceback.format_exception_only(error))
+            text = "".join(traceback.format_exception(error)) if text is None else text
+            self._status.note_error(origin, message, text)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception):
+            self.end("failed")
+            self.note_error(self.name, error)
+        else:  # A reader may leave an iterator after its last item, and not ask for another.
+            is_whole = error is None or (kind is GeneratorExit and self.done == self.total)
+            self.end("finished" if is_whole else "cancelled")
+
+    def describe(self) -> RunStatus:
+        state, (per_second, quiet) = self.state, self._rate.estimate()
+        now, ended = time.monotonic(), self.done + self.failed
+        seconds = (now if state == "running" else self.changed_at) - self._started
+        left = left_in_all = None
+        if state != "running":
+            per_second, quiet = ended / seconds if seconds > 0 else 0.0, now - self.changed_at
+        elif per_second and self.total is not None:
+            left = max((self.total - ended - self.cancelled) / per_second - quiet, 0.0)
+            left_in_all = left + self._later * self.total / per_second if self._later else None
+        return RunStatus(
+            excerpt(self.name),
+            self._detail or (f"call {self.number}" if self.number > 1 else ""),
+            self._unit,
+            state,
+            self.total,
+            self.done,
+            self.failed,
+            self.cancelled,
+            dict(self.shares),
+            seconds,
+            per_second,
+            quiet,
+            left,
+            left_in_all,
+            self._loss.describe() if self._loss else None,
+        )

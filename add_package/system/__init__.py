@@ -9,7 +9,7 @@ gpu_memory     what happens when a GPU's memory runs out
 processes      starting, finding and ending processes
 job_object     tying processes to the life of this one, on Windows
 error_relay    showing what a child prints, on Windows
-this_process   signals, output and the terminal
+this_process   its name, signals, output and the terminal
 sleep          keeping the computer awake
 redis_install  where a Redis server may be, and how to get one
 """
@@ -80,6 +80,7 @@ from add_package.system.resources import (
 from add_package.system.sleep import allow_sleep, stay_awake
 from add_package.system.this_process import (
     on_termination,
+    program_name,
     raise_oom_score,
     restoring_terminal,
     write_errors_in_utf8,
@@ -118,6 +119,7 @@ __all__ = [
     "may_have_gpu",
     "on_termination",
     "own_addresses",
+    "program_name",
     "program_search_path",
     "raise_oom_score",
     "redis_install_command",

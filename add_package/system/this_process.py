@@ -1,11 +1,22 @@
-"""Sets up this process: its signals, its output and its terminal."""
+"""Names this process, and sets up its signals, its output and its terminal."""
 
 import contextlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from add_package.system.network import host_name
+
+
+def program_name() -> str:
+    """Returns this script, its process and its computer, in words."""
+    script = Path(sys.argv[0]) if sys.argv else Path()
+    name = script.parent.name if script.name == "__main__.py" else script.name
+    shown = "python" if name in ("", "-", "-c") else name.encode(errors="replace").decode()
+    return f"{shown} ({os.getpid()} on {host_name()})"
 
 
 def on_termination(action: Callable[[], None]) -> None:

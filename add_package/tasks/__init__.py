@@ -5,6 +5,7 @@ On the master:
 executor         `submit`, `map` and `shutdown`, with one set of options
 lazy_map         the iterator that `map` returns, which reads its input only some way ahead
 futures          the futures, and the thread that completes them
+sweep            counts the calls of a map, or of one function, for the bar and the dashboard
 task_codec       turns a call into a job, and the job's result into a value or an exception
 own_modules      bundles the sources of the user's modules, which no worker has installed
 

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from add_package.errors import BadOption, BadType, CannotTravel, ShutDown
 from add_package.tasks.futures import FutureRegistry, TaskFuture, failed_future
 from add_package.tasks.lazy_map import MapInput, MapResults, Sent, run_chunk
+from add_package.tasks.sweep import Calls, Sweep
 from add_package.tasks.task_codec import PickledFunction, TaskOptions, name_of
 
 _P = ParamSpec("_P")
@@ -35,7 +36,10 @@ class TaskExecutor(Executor):
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Runs `fn(*args, **kwargs)` on a worker, with the values that they have now."""
         self._check(fn)
-        return self._send(self._pickle(fn, name_of(fn)), args, kwargs).future
+        name = name_of(fn)
+        function = self._pickle(fn, name)
+        sweep = Sweep.for_submit(self._registry.queue.status, name)
+        return self._send(function, args, kwargs, Calls(sweep, 1)).future
 
     def map(
         self,
@@ -59,11 +63,13 @@ class TaskExecutor(Executor):
         name, is_chunked = name_of(fn), chunksize > 1
         function = self._pickle(partial(run_chunk, fn) if is_chunked else fn, name)
 
-        def send(chunk: list[tuple[Any, ...]]) -> Sent:
-            return self._send(function, (chunk,) if is_chunked else chunk[0], {})
+        def send(chunk: list[tuple[Any, ...]], sweep: Sweep) -> Sent:
+            args = (chunk,) if is_chunked else chunk[0]
+            return self._send(function, args, {}, Calls(sweep, len(chunk)))
 
-        source = MapInput(self._registry, send, iterables, chunksize, buffersize, self._open_maps)
-        results = MapResults(source, name, timeout)
+        limits = chunksize, buffersize
+        source = MapInput(self._registry, name, send, iterables, *limits, self._open_maps)
+        results = MapResults(source, timeout)
         if buffersize is None:  # A shutdown submits no more of a buffered map, as is standard.
             self._open_maps[source] = self
         try:
@@ -126,18 +132,27 @@ class TaskExecutor(Executor):
         except CannotTravel as error:
             return error
 
-    def _send(self, function: PickledFunction | CannotTravel, args: Any, kwargs: Any) -> Sent:
+    def _send(
+        self, function: PickledFunction | CannotTravel, args: Any, kwargs: Any, calls: Calls
+    ) -> Sent:
         """Submits one call. What cannot be pickled fails its future, and raises nothing here."""
         if isinstance(function, CannotTravel):
-            return Sent(failed_future(function), 0)
+            return _refused(function, calls)
         codec, is_idle = self._registry.codec, self._registry.is_idle
         try:
             submission, size = codec.encode(function, args, kwargs, self._options, is_idle=is_idle)
         except CannotTravel as error:
-            return Sent(failed_future(error), 0)
+            return _refused(error, calls)
         with self._lock:
             self._check()
-            return Sent(self._registry.submit(submission, self), size)
+            return Sent(self._registry.submit(submission, self, calls), size)
+
+
+def _refused(error: CannotTravel, calls: Calls) -> Sent:
+    calls.sweep.note_submitted(calls.number)
+    calls.sweep.note_failed(calls.number)
+    calls.sweep.note_error(calls.sweep.name, error, "")
+    return Sent(failed_future(error), 0)
 
 
 def check_options(retries: Any, time_limit: Any, gpu: Any) -> TaskOptions:

@@ -20,9 +20,10 @@ from add_package.broker.lanes import lanes_served
 from add_package.broker.master_queue import MasterQueue
 from add_package.broker.submission import Reply, Submission
 from add_package.data.folders import shares
-from add_package.errors import Error
+from add_package.errors import Error, ShutDown
 from add_package.tasks.messages import LacksFiles, TaskJob
-from add_package.tasks.task_codec import TaskCodec, decode
+from add_package.tasks.sweep import Calls
+from add_package.tasks.task_codec import RemoteTraceback, TaskCodec, decode
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,12 @@ class _LeanCondition(_thread.RLock):  # type: ignore[misc]
 class TaskFuture(Future[Any]):
     """A task's future. Only Redis knows whether a worker has started it, so two methods ask."""
 
-    def __init__(self, registry: "FutureRegistry", job: Submission, owner: object) -> None:
+    def __init__(
+        self, registry: "FutureRegistry", job: Submission, owner: object, calls: Calls
+    ) -> None:
         super().__init__()
         self._condition = _LeanCondition()  # type: ignore[assignment]
-        self._registry = registry
+        self._registry, self._calls = registry, calls
         # Both are dropped once it is done. Until then, its executor must not be collected.
         self._job: Submission | None = job
         self.owner = owner
@@ -95,14 +98,15 @@ class FutureRegistry:
         """Whether the caller is a future's callback, which must not wait for other futures."""
         return threading.current_thread() is self._thread
 
-    def submit(self, job: Submission, owner: object) -> TaskFuture:
+    def submit(self, job: Submission, owner: object, calls: Calls) -> TaskFuture:
         """Sends a task's job, and returns its future. `owner` is the task's executor."""
-        future = self._unanswered[job] = TaskFuture(self, job, owner)
+        future = self._unanswered[job] = TaskFuture(self, job, owner, calls)
+        calls.sweep.note_submitted(calls.number)
         self.unfinished.add(future)
         try:
             self.queue.submit(job, self._completions)
         except BaseException:
-            self._finish(job, Future.cancel)
+            self._finish(job, _cancel)
             raise
         return future
 
@@ -157,8 +161,9 @@ class FutureRegistry:
             self._finish(moved, partial(self._set_outcome, moved, error))
         return True
 
-    def _set_outcome(self, job: Submission, outcome: Reply | Error, future: Future[Any]) -> None:
+    def _set_outcome(self, job: Submission, outcome: Reply | Error, future: TaskFuture) -> None:
         value, error = (None, outcome) if isinstance(outcome, Error) else decode(job, outcome)
+        _count(future._calls, outcome, error)
         if error is None:
             future.set_result(value)
             return
@@ -172,7 +177,7 @@ class FutureRegistry:
             self._warnings.add(text)
             log.warning("%s", text)
 
-    def _finish(self, job: Submission, complete: Callable[[Future[Any]], object]) -> None:
+    def _finish(self, job: Submission, complete: Callable[[TaskFuture], object]) -> None:
         """Calls `complete` with the job's future, unless another thread has already done so."""
         if future := self._unanswered.pop(job, None):
             future._job = None
@@ -197,6 +202,21 @@ def failed_future(error: Exception) -> Future[Any]:
     return future
 
 
-def _cancel(future: Future[Any]) -> None:
+def _count(calls: Calls, outcome: Reply | Error, error: BaseException | None) -> None:
+    """Enters a task's outcome in its sweep."""
+    sweep, worker = calls.sweep, outcome.worker_name if isinstance(outcome, Reply) else None
+    if error is None:
+        sweep.add(calls.number, worker)
+    elif isinstance(outcome, ShutDown):
+        sweep.cancelled += calls.number
+    else:
+        sweep.note_failed(calls.number)
+        remote = error.__cause__ if isinstance(error.__cause__, RemoteTraceback) else None
+        text = str(remote).partition("\n\n")[2] if remote else None
+        sweep.note_error(f"{sweep.name} on {worker}" if worker else sweep.name, error, text)
+
+
+def _cancel(future: TaskFuture) -> None:
+    future._calls.sweep.cancelled += future._calls.number
     Future.cancel(future)
     future.set_running_or_notify_cancel()  # Wakes `wait` and `as_completed`.

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from add_package.errors import ShutDown
-from add_package.reporting.progress import Progress
 from add_package.tasks.futures import POLL_SECONDS, FutureRegistry, failed_future
+from add_package.tasks.sweep import Sweep
 
 # How many tasks may be submitted and unread. More would keep workers busier behind one slow task,
 # and cost the master's memory. An input with a length cannot be endless, and so gets far more.
@@ -42,7 +42,8 @@ class MapInput:
     def __init__(
         self,
         registry: FutureRegistry,
-        send: Callable[[list[tuple[Any, ...]]], Sent],
+        name: str,
+        send: Callable[[list[tuple[Any, ...]], Sweep], Sent],
         iterables: tuple[Iterable[Any], ...],
         chunksize: int,
         buffersize: int | None,
@@ -57,8 +58,7 @@ class MapInput:
         self._input: Iterator[tuple[Any, ...]] | None = zip(*fixed, strict=False)
         self.sent: deque[Sent] = deque()
         self._bytes = 0
-        # How many calls have finished. Whichever thread completes a future counts it.
-        self.finished = 0
+        self.sweep = Sweep(registry.queue.status, name, self.total)
         self.has_reader = False
         self._lock = threading.RLock()
 
@@ -103,6 +103,7 @@ class MapInput:
         if error and had_input:
             self.sent.append(Sent(failed_future(error), 0))
         self._open_maps.pop(self, None)
+        self.sweep.note_stopped()
 
     def _submit_chunk(self) -> bool:
         """Submits the next chunk, and says whether there was one."""
@@ -113,32 +114,27 @@ class MapInput:
                 chunk.extend(islice(self._input or (), self.chunksize))
             except Exception as error:
                 failure = error
+                self.sweep.note_broken_input(error)
             try:
                 if chunk:
-                    self._track(self._send(chunk), len(chunk))
+                    self.sent.append(sent := self._send(chunk, self.sweep))
+                    self._bytes += sent.size
             except ShutDown as error:
                 failure = error
+            if self._input and not (failure or chunk):
+                self.sweep.note_end_of_input()
             if failure or not chunk:
                 self.stop(failure)
             return bool(chunk)
-
-    def _track(self, sent: Sent, items: int) -> None:
-        def count(_: object) -> None:
-            self.finished += items
-
-        self.sent.append(sent)
-        self._bytes += sent.size
-        sent.future.add_done_callback(count)
 
 
 class MapResults(Iterator[Any]):
     """Yields a map's results in order, and shows its progress."""
 
-    def __init__(self, source: MapInput, name: str, timeout: float | None) -> None:
+    def __init__(self, source: MapInput, timeout: float | None) -> None:
         self._source = source
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._values: deque[Any] = deque()
-        self._progress = Progress(name, source.total, "task")
 
     def __next__(self) -> Any:
         source = self._source
@@ -161,7 +157,7 @@ class MapResults(Iterator[Any]):
     def _wait_for(self, future: Future[Any]) -> Any:
         """Returns a task's result, or raises its exception or the map's `TimeoutError`."""
         while True:
-            self._progress.show(self._source.finished)
+            self._source.sweep.show()
             left = 1 if self._deadline is None else self._deadline - time.monotonic()
             try:
                 error = future.exception(max(min(left, POLL_SECONDS), 0))
@@ -176,7 +172,7 @@ class MapResults(Iterator[Any]):
     def close(self, *, even_running: bool = False) -> None:
         """Ends the map, and cancels the tasks that have not started, or all with `even_running`."""
         self._source.stop()
-        self._progress.close()
+        self._source.sweep.close_bar()
         self._values.clear()
         futures = [sent.future for sent in self._source.sent]
         self._source.sent.clear()

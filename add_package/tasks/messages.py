@@ -13,8 +13,9 @@ class TaskResult(Result, frozen=True):
     # The worker's version of Python, if the pickle holds bytecode.
     python: str | None
 
-    def describe_error(self) -> str | None:
-        return self.traceback and self.traceback.rstrip().rpartition("\n")[2]
+    @property
+    def has_failed(self) -> bool:
+        return self.traceback is not None
 
 
 class LacksFiles(Result, frozen=True):
@@ -22,8 +23,9 @@ class LacksFiles(Result, frozen=True):
 
     cause: str
 
-    def describe_error(self) -> str | None:
-        return self.cause
+    @property
+    def has_failed(self) -> bool:
+        return True
 
 
 class TaskJob(Job, frozen=True, gc=False):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from add_package.broker.lanes import PYTHON, Needs
+from add_package.broker.master_status import StatusCollector
 from add_package.broker.messages import DEFAULT_REPLAYS
 from add_package.broker.submission import Reply, Submission
 from add_package.data.folders import shares
@@ -63,9 +64,9 @@ class RemoteTraceback(Exception):
 class TaskCodec:
     """Encodes the tasks of one cluster, and remembers what it has stored for them."""
 
-    def __init__(self, master: str, host_cache: HostCache | None) -> None:
+    def __init__(self, master: str, status: StatusCollector, host_cache: HostCache | None) -> None:
         """Large arguments go through `host_cache`, so give one only if every worker can read it."""
-        self._master, self._host_cache = master, host_cache
+        self._master, self._status, self._host_cache = master, status, host_cache
         # The tasks that name the same listings share a server, and so a progress bar.
         self._servers = weakref.WeakValueDictionary[tuple[bytes, ...], FileServer]()
         self._modules = OwnModules()
@@ -170,7 +171,8 @@ class TaskCodec:
         named = (share for share in declared if any(share.holds(part.root) for part in used))
         listings = [share.listing(declared, is_idle=is_idle) for share in named]
         key = tuple(listing.folder.listing for listing in listings)
-        return shares.describe(listings), self._servers.setdefault(key, FileServer(listings))
+        server = self._servers.setdefault(key, FileServer(listings, self._status))
+        return shares.describe(listings), server
 
     def modules(self, *, is_idle: bool) -> Blob:
         """Returns the bundle of the user's own modules. See `OwnModules.bundle`."""

@@ -28,6 +28,8 @@ from add_package.replication.local_loading import (
 )
 from add_package.replication.setup import file_supply
 from add_package.replication.warning_log import WarningLog
+from add_package.reporting.loss_curve import LossCurve
+from add_package.reporting.progress import Progress
 from add_package.tasks.executor import TaskExecutor
 from add_package.tasks.task_codec import name_of
 from add_package.training import counters, scheduler_calls
@@ -66,6 +68,8 @@ class Call(NamedTuple):
     # Whether what cannot travel is an error, and not a reason for the plain loop. A strict call
     # also follows no counters, and warns of them instead.
     is_strict: bool = False
+    # The number of this epoch and that of the last, if the caller knows them.
+    epochs: tuple[int, int] | None = None
 
 
 class _Replication(NamedTuple):
@@ -102,6 +106,7 @@ class _ModelState:
     toggled: set[torch.Tensor] = field(default_factory=set)
     # The data set, as it was last packed.
     data: DataPayload | None = None
+    curve: LossCurve = field(default_factory=LossCurve)
 
 
 _states: weakref.WeakKeyDictionary[object, _ModelState] = weakref.WeakKeyDictionary()
@@ -118,23 +123,48 @@ def run_epoch(
     state = _states.setdefault(next(owners, step.optimizers[0]), _ModelState(WarningLog(call.name)))
     state.warnings.call = call.name
     step.toggled = state.toggled = state.toggled & set(step.parameters())
-    epoch = _Epoch(step, loader, executor, call, state)
-    with contextlib.closing(epoch.metrics):
+    with _begin_progress(call, state.curve, length_of(loader), executor) as progress:
+        metrics = EpochMetrics(progress, state.curve, call.loss_of, call.unit)
+        epoch = _Epoch(step, loader, executor, call, state, metrics)
         epoch.run()
+        metrics.mean_loss()  # The curve gets the last batches.
     step.toggled |= epoch.watch.toggled()
-    return epoch.metrics
+    return metrics
+
+
+def _begin_progress(
+    call: Call, curve: LossCurve, batches: int | None, executor: TaskExecutor
+) -> Progress:
+    """Lists an epoch in the place of its model's last one."""
+    curve.begin_epoch()
+    number, last = call.epochs or (curve.epochs, curve.epochs)
+    return Progress(
+        executor._registry.queue.status,
+        call.name,
+        batches,
+        "batch",
+        detail=f"epoch {number} of {last}" if call.epochs else f"epoch {number}",
+        later=last - number,
+        loss=curve,
+        key=curve,
+    )
 
 
 class _Epoch:
     """One call of a function that trains."""
 
     def __init__(
-        self, step: TrainStep, loader: Any, executor: TaskExecutor, call: Call, state: _ModelState
+        self,
+        step: TrainStep,
+        loader: Any,
+        executor: TaskExecutor,
+        call: Call,
+        state: _ModelState,
+        metrics: EpochMetrics,
     ) -> None:
         self._step, self._loader, self._call, self._state = step, loader, call, state
         self._registry, self._length = executor._registry, length_of(loader)
-        self.metrics = EpochMetrics(call.name, self._length, call.loss_of, call.unit)
-        self.watch = FreezeWatch(step)
+        self.metrics, self.watch = metrics, FreezeWatch(step)
         # The plain loop's batches, once that has begun.
         self._batches: TappedLoader | None = None
 

@@ -115,7 +115,7 @@ def _run(keras: Any, model: Any, fit: SimpleNamespace, cluster: Executor | None)
     step = KerasStep(model, fit.class_weight)
     for epoch in range(getattr(model, "_initial_epoch", None) or fit.initial_epoch, fit.epochs):
         callbacks.on_epoch_begin(epoch)
-        logs = _train_epoch(step, data, cluster)
+        logs = _train_epoch(step, data, cluster, _CALL._replace(epochs=(epoch + 1, fit.epochs)))
         callbacks.on_train_batch_end((data.steps or 1) - 1, logs)
         if fit.validation_data is not None and _is_due(epoch + 1, fit.validation_freq):
             logs |= _validate(keras, model, fit, callbacks)
@@ -127,7 +127,9 @@ def _run(keras: Any, model: Any, fit: SimpleNamespace, cluster: Executor | None)
     return model.history
 
 
-def _train_epoch(step: KerasStep, data: KerasData, cluster: Executor | None) -> dict[str, Any]:
+def _train_epoch(
+    step: KerasStep, data: KerasData, cluster: Executor | None, call: Call
+) -> dict[str, Any]:
     model, optimizer = step.model, step.optimizer
     if not step.scheduler:  # A callback may have changed it.
         optimizer.param_groups[0]["lr"] = float(model.optimizer.learning_rate)
@@ -136,7 +138,7 @@ def _train_epoch(step: KerasStep, data: KerasData, cluster: Executor | None) -> 
     try:
         found = TrainStep.find(step, models, {}, step.scheduler)
         found.looked_after = [model.optimizer, *model.metrics_variables]
-        results = run_epoch(found, data.begin_epoch(), cluster, _CALL).results()
+        results = run_epoch(found, data.begin_epoch(), cluster, call).results()
     finally:
         model.eval()
         optimizer.bind()

@@ -7,6 +7,7 @@ supervisor_loop    the main loop of every supervisor
 process_handle     one worker process, as its supervisor sees it
 device_assignment  how many workers there are, and the device of each
 cache_keeper       measures and empties a host's lasting caches
+host_load          the load of its CPU, memory and GPUs
 gpu_advice         warnings about GPUs that are not used
 
 A worker, which starts in `add_package/worker_main.py`:

@@ -14,19 +14,18 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-import psutil
-
 from add_package import __version__, system
 from add_package.broker import hosts
 from add_package.broker.address import Address
 from add_package.broker.availability import version_mismatch
 from add_package.broker.connection import RedisConnection
+from add_package.broker.master_status import excerpt
 from add_package.broker.outage import seconds_from_environment
-from add_package.broker.telemetry import excerpt
 from add_package.errors import RedisUnavailable
 from add_package.worker.cache_keeper import CacheKeeper
 from add_package.worker.center_tracker import CenterTracker, can_follow
 from add_package.worker.gpu_advice import count_nvidia_gpus, gpu_warnings
+from add_package.worker.host_load import HostLoad
 from add_package.worker.supervisor import HEARTBEAT_SECONDS, Supervisor
 from add_package.worker.supervisor_loop import SupervisorLoop
 
@@ -81,6 +80,7 @@ class Agent:
         self._tracker: CenterTracker | None = None
         self._nvidia_gpus = 0
         self._log_buffer, self._caches = _LogBuffer(), CacheKeeper()
+        self._load, self._is_watched = HostLoad(), False
         handlers = [logging.StreamHandler(), self._log_buffer]
         logging.basicConfig(
             format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=handlers, force=True
@@ -171,11 +171,9 @@ class Agent:
         folder = self.supervisor.cache_folder if self.supervisor else system.worker_home()
         cache_bytes, cleared = self._caches.state(folder)
         host = replace(
-            self.host,
+            self._load.added_to(self.host, is_watched=self._is_watched),
             cache_bytes=cache_bytes,
             cleared=cleared,
-            cpu_percent=psutil.cpu_percent(),
-            memory_percent=psutil.virtual_memory().percent,
             errors=[text for text, _ in errors],
             error_ages=[time.time() - created for _, created in errors],
         )
@@ -194,6 +192,7 @@ class Agent:
         if not self._is_connected:
             log.info("Connected again.")
         self._is_connected, self.must_stop = True, reply.must_stop
+        self._is_watched = reply.is_watched
         self._caches.clear(folder, reply.clearing)
         if reply.is_center_alive:
             self.seconds_without_center = 0

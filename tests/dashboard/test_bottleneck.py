@@ -28,7 +28,7 @@ AFTER_A_LULL = steady("a") | {"computing": [90] * (TICKS - 50) + [0] * 42 + [90]
         ([steady("a", state="lost")], jobs(5), "No worker is ready"),
         ([steady("a")], [], "Nothing is running"),
         ([steady("a")], jobs(0), "train.py is connected and sends no jobs"),
-        ([steady("a")], jobs(5), "Jobs are in the queue"),
+        ([steady("a")], jobs(5), "Jobs are under way"),
         ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], jobs(5), "Computing"),
         ([AFTER_A_LULL], jobs(5), "Computing limits the run: the workers compute 90%"),
         ([steady("a", mark="h"), steady("b", mark=" ")], jobs(5), "The workers are on jobs that"),

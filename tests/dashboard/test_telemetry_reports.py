@@ -17,7 +17,7 @@ from add_package.worker.probe import ProbeJob, ProbeResult
 @pytest.fixture
 def telemetry():
     collector = TelemetryCollector(b"key", new_id())
-    collector.note_watched(10**9)
+    collector.note_heartbeat(10**9, is_watched=True)
     return collector
 
 
@@ -31,7 +31,7 @@ def reply(times):
 
 
 def next_report(telemetry, sent=()):
-    record = telemetry.report(sent, 0, is_last=True)
+    _, record = telemetry.records(sent, 0, is_last=True)
     return roster.descriptions(TelemetryReport, b"key", "telemetry", [record])[0]
 
 

@@ -10,14 +10,14 @@ from support import python
 
 CODE = """
 import time, torch, add_package as ap
-from add_package.reporting import progress
+from add_package.reporting import progress_bar
 with ap.connect() as cluster:
     def slow(number):
         time.sleep(0.15)
         return number
-    progress._DELAY_SECONDS = 0.1
+    progress_bar._DELAY_SECONDS = 0.1
     assert sum(cluster.map(slow, range(10))) == 45
-    progress._DELAY_SECONDS = 0
+    progress_bar._DELAY_SECONDS = 0
     ap.distribute(torch.nn.Conv2d(1, 1, 1), cluster, split="batch", tile=1)(torch.ones(7, 1, 1, 1))
 """
 

@@ -2,11 +2,18 @@
 
 import torch
 
+from add_package.reporting.loss_curve import LossCurve
+from add_package.reporting.progress import Progress
 from add_package.training.coordinator.metrics import EpochMetrics, first_number
 
 
+def new_metrics(batches, loss_of, unit):
+    (curve := LossCurve()).begin_epoch()
+    return EpochMetrics(Progress(None, "train", batches, "batch"), curve, loss_of, unit)
+
+
 def test_the_bar_shows_loss_speed_and_shares():
-    metrics = EpochMetrics("train_epoch", 4, lambda result: result, "samples")
+    metrics = new_metrics(4, lambda result: result, "samples")
     metrics.add_step((2.0, 10))
     assert str(metrics).startswith("loss 2.0000, ") and str(metrics).endswith("on this computer")
     metrics.add_round("b-0", [3], [(1.0, 10)])
@@ -17,7 +24,7 @@ def test_the_bar_shows_loss_speed_and_shares():
 
 
 def test_the_loss_of_any_result_is_its_first_real_number():
-    metrics = EpochMetrics("train_steps", 2, first_number, "batches")
+    metrics = new_metrics(2, first_number, "batches")
     metrics.add_step({"right": 7, "images": torch.ones(2), "loss": torch.tensor(0.5), "rate": 0.1})
     assert str(metrics).startswith("loss 0.5000, ")
     metrics.add_step(None)

@@ -115,6 +115,7 @@ class OutOfCoreContext(Context):
         self.report._trace.span_since_last("record")
         with self.report._trace.span("plan"):
             plan = self.planner.choose(request, device_of(pending))
+        self.plans.append(plan)
         plan.calibration.calls += 1
         self._run_segments(pending, request, plan.placements, kept, known, plan)
         note_where(self, pending, plan.placements)

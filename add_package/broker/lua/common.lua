@@ -84,11 +84,21 @@ local function live_descriptions(set, roster)
   return listed
 end
 
--- Adds a master's report to the stream. It uses pcall: no job may fail for the sake of a dashboard.
-local function publish(report)
-  if report == '' then return end
-  redis.pcall('XADD', telemetry_key(), 'MAXLEN', 200, '*', 'record', report)
-  renew(telemetry_key())
+-- Keeps a master's status, and adds its report to the stream. Either may be empty. This uses pcall:
+-- no job may fail for the sake of a dashboard.
+local MAX_STATUSES = 64
+local function publish(master, status, report)
+  if report ~= '' then redis.pcall('XADD', telemetry_key(), 'MAXLEN', 200, '*', 'record', report) end
+  if status ~= '' then
+    redis.pcall('HSET', statuses_key(), master, status)
+    redis.pcall('ZADD', status_times_key(), now, master)
+    for _, old in ipairs(redis.pcall('ZRANGE', status_times_key(), 0, -MAX_STATUSES - 1)) do
+      redis.pcall('ZREM', status_times_key(), old)
+      redis.pcall('HDEL', statuses_key(), old)
+    end
+    renew(statuses_key(), status_times_key())
+  end
+  if report ~= '' then renew(telemetry_key()) end
 end
 
 -- Keeps the head of a malformed record, for whoever looks into it.

@@ -1,5 +1,6 @@
 -- Renews a host, or retires it if its description is empty, and appends to its log.
--- Returns the request for it to stop, whether the center is alive, and the request to empty its cache.
+-- Returns the request for it to stop, whether the center is alive, the request to empty its cache,
+-- and whether a dashboard is open.
 local host, name, description, is_center = ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 
 for i = 6, #ARGV do redis.call('RPUSH', log_key(name), ARGV[i]) end
@@ -17,4 +18,4 @@ if is_center then
 end
 renew(hosts_key(), host_roster_key(), log_key(name))
 return {redis.call('GET', stop_key(host)) or '', redis.call('EXISTS', center_key()),
-        redis.call('GET', clear_key(host)) or ''}
+        redis.call('GET', clear_key(host)) or '', redis.call('EXISTS', watched_key())}

@@ -2,10 +2,10 @@
 -- With `recall`, it also empties the master's lists. audit.py explains that, and the mark.
 local master, mark, recall = ARGV[2], ARGV[3], ARGV[4] == '1'
 local budget, stored, wanted = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-local lanes, pins, report = words(ARGV[8]), words(ARGV[9]), ARGV[10]
+local lanes, pins, status, report = words(ARGV[8]), words(ARGV[9]), ARGV[10], ARGV[11]
 -- These jobs may not be stolen from the worker that they are pinned to.
 local must_wait = {}
-for _, job in ipairs(words(ARGV[11])) do must_wait[job] = true end
+for _, job in ipairs(words(ARGV[12])) do must_wait[job] = true end
 -- A worker steals a pinned job once it has idled this long. The thief must rebuild the job's state,
 -- so a short pause between two jobs must not be enough.
 local IDLE_MS = 250
@@ -81,7 +81,6 @@ redis.call('RPUSH', inbox_key(master), mark)
 renew(masters_key(), budget_key(), leases_key(master), blobs_key(master), inbox_key(master))
 local has_live = redis.call('PEXPIRE', live_key(master), EXPIRY_MS)
 local workers = live_descriptions(workers_key(), roster_key())
-publish(report)
-local watched_at = redis.call('EXISTS', watched_key()) * now
-return {was_known and 1 or 0, has_live, granted, queued, watched_at,
+publish(master, status, report)
+return {was_known and 1 or 0, has_live, granted, queued, now, redis.call('EXISTS', watched_key()),
         leased, revoked, vanished, recalled, workers}

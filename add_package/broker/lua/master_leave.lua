@@ -1,7 +1,7 @@
--- Frees everything that a master has in Redis.
-local master, lanes, pins, report = ARGV[2], words(ARGV[3]), words(ARGV[4]), ARGV[5]
+-- Frees everything that a master has in Redis, and keeps its last status and report.
+local master, lanes, pins = ARGV[2], words(ARGV[3]), words(ARGV[4])
 
-publish(report)
+publish(master, ARGV[5], ARGV[6])
 redis.call('ZREM', masters_key(), master)
 redis.call('HDEL', budget_key(), master)
 redis.call('UNLINK', leases_key(master), blobs_key(master), live_key(master), inbox_key(master))

@@ -14,5 +14,5 @@ end
 for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers_key(), '-inf', now)) do
   forget_worker(worker)
 end
-renew(workers_key(), roster_key(), waiting_key())
+renew(workers_key(), roster_key(), waiting_key(), statuses_key(), status_times_key())
 return redis.call('EXISTS', starving_key())

@@ -15,7 +15,7 @@ from add_package.cluster import state as states
 from add_package.cluster.state import KnownHost
 
 _WORKER_FIELDS = "name", "host", "pid", "device", "jobs_done"
-_HIDDEN_FIELDS = "id", "errors", "error_ages", "cleared", "follows_center"
+_HIDDEN_FIELDS = "id", "errors", "error_ages", "cleared", "follows_center", "gpus"
 
 
 def current_cluster() -> tuple[Address, dict[str, KnownHost]]:

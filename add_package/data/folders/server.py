@@ -4,9 +4,11 @@ import hashlib
 import logging
 import os
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 
+from add_package.broker.master_status import RunState, StatusCollector
 from add_package.data.folders.listing import Listing, stamp_of
 from add_package.data.folders.messages import (
     NO_FILE,
@@ -28,15 +30,23 @@ log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 0.1
 
 
+class _Transfer(Progress):
+    """The bytes that workers have asked for. It goes on whenever a later job needs more files."""
+
+    @property
+    def state(self) -> RunState:
+        return "finished" if self.done == self.total else super().state
+
+
 class FileServer:
     """Reads the files of some listings for whoever asks, and shows the progress of that."""
 
-    def __init__(self, listings: Iterable[Listing]) -> None:
+    def __init__(self, listings: Iterable[Listing], status: StatusCollector | None = None) -> None:
         self._listings = {listing.folder.listing: listing for listing in listings}
-        self.bytes_sent = 0
+        self._status, self.bytes_sent = status, 0
         # By worker, the bytes that it is still going to ask for.
         self._left: dict[str, int] = {}
-        self._progress: Progress | None = None
+        self._transfer: _Transfer | None = None
         self._changed: set[str] = set()
 
     def answer(self, worker: str, data: bytes) -> bytes:
@@ -52,10 +62,10 @@ class FileServer:
         return pack(self._pieces(worker, listing, question))
 
     def close(self) -> None:
-        """Removes the progress bar."""
-        if progress := self._progress:
-            self._progress = None
-            progress.close()
+        """Ends the transfer, whether or not workers still lack files."""
+        if transfer := self._transfer:
+            self._transfer = None
+            transfer.end("cancelled")
 
     def _pieces(self, worker: str, listing: Listing, question: WantPieces) -> list[Piece]:
         pieces, sent, deadline = list[Piece](), 0, time.monotonic() + _ANSWER_SECONDS
@@ -67,15 +77,22 @@ class FileServer:
             if sent >= PIECE_BYTES or time.monotonic() > deadline:
                 break
         self.bytes_sent += sent
-        self._show_progress()
+        self._show_progress(worker, sent)
         return pieces
 
-    def _show_progress(self) -> None:
-        if not (left := sum(max(count, 0) for count in self._left.values())):
-            self.close()
+    def _show_progress(self, worker: str, sent: int) -> None:
+        left = sum(max(count, 0) for count in self._left.values())
+        if not (self._transfer or sent):  # A host that has equal files is sent nothing.
             return
-        self._progress = self._progress or Progress("Sending files", None, "B")
-        self._progress.show(self.bytes_sent, total=self.bytes_sent + left)
+        if not (transfer := self._transfer):
+            names = ", ".join(Path(listing.root).name for listing in self._listings.values())
+            transfer = self._transfer = _Transfer(self._status, f"Sending {names}", None, "B")
+            weakref.finalize(self, transfer.end, "cancelled")  # The server of tasks is not closed.
+        transfer.add(sent, worker)
+        transfer.total = transfer.done + left
+        transfer.show()
+        if not left:
+            transfer.close_bar()
 
     def _read(self, listing: Listing, wanted: WantedPiece) -> Piece:
         entry = listing.entries[_checked(wanted.file, listing.entries)]

@@ -25,7 +25,6 @@ from add_package.execution.messages import NoMemory
 from add_package.execution.run_blobs import RunBlobs
 from add_package.planning.plan import Placement, Plan
 from add_package.recording.snapshots import Snapshot
-from add_package.reporting.progress import Progress
 from add_package.tiling.exchange.band import Parcel
 from add_package.tiling.exchange.routes import PieceId, routes_of
 from add_package.tiling.exchange.stages import Exchange
@@ -89,6 +88,7 @@ class BandRunner:
     ) -> None:
         exchange, forecast = placement.segment.exchange, placement.forecast
         assert exchange and forecast
+        self._context, self._placement = context, placement
         self._transport, self._report = context.transport, context.report
         self._profiler, self._forecast = context.planner.profiler, forecast
         self._blobs = RunBlobs(context, placement.segment.program, weights)
@@ -111,10 +111,14 @@ class BandRunner:
         name = "backward" if is_backward else "forward"
         self._tile_map = TileMap(f"{name} by space, in bands", range(len(self._bands)), 1)
         dispatcher = self._dispatcher = Dispatcher(self._transport, self._report)
-        progress = Progress(name, self._units, "tile")
+        self._progress = self._context.progress(name, self._placement, self._units)
         is_last = is_backward or not self._has_backward
         try:
-            with self._feedback.one_pass(is_last), self._report._trace.span(self._tile_map.title):
+            with (
+                self._progress,
+                self._feedback.one_pass(is_last),
+                self._report._trace.span(self._tile_map.title),
+            ):
                 while any(band.lacking for band in self._bands):
                     for band in self._bands:
                         while band.is_running and len(band.in_flight) < _JOBS_IN_FLIGHT:
@@ -122,16 +126,13 @@ class BandRunner:
                     for submission, reply, _ in dispatcher.receive():
                         yield from self._note(submission, reply)
                     self._move_a_straggler()
-                    done = sum(band.progress for band in self._bands)
-                    progress.show(done - self._units * is_backward)
+                    self._progress.show()
                 for band in self._bands if is_last else ():
                     self._feedback.note(band.attempt.worker, band.seconds, 1)
         except BaseException:
+            # Otherwise the jobs that are left do nothing, and the next pass would miss them.
             dispatcher.cancel()
             raise
-        finally:
-            # The jobs that are left do nothing. Cancelled, they would be missed in the next pass.
-            progress.close()
 
     def _begin(
         self, is_backward: bool, feeds: Sequence[list[Feed]], wanted: Sequence[set[PieceId]]
@@ -197,6 +198,8 @@ class BandRunner:
         band.heard_at, band.seconds = time.monotonic(), result.seconds
         if result.progress > band.progress:
             band.progress, band.restarts, band.crashes = result.progress, 0, []
+            done = sum(other.progress for other in self._bands) - self._units * self._is_backward
+            self._progress.add(done - self._progress.done, reply.worker_name)
         if result.is_blocked and not submission.job.has_more:
             self._call_finished_bands()
         assert reply.payload

@@ -20,6 +20,6 @@ batch_queue      the batches that are still to do
 schedule         the learning rates that go with them
 local_fallback   the batches that the master trains in a worker's place
 buffer_merge     the merging of buffers, such as BatchNorm's statistics
-metrics          the results, each worker's share, and the progress bar
+metrics          the results, each worker's share, and the loss
 step_payload     the step, pickled without its trained weights
 """

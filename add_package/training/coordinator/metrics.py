@@ -1,4 +1,4 @@
-"""What an epoch has done so far, and its progress bar."""
+"""What an epoch has done so far, for its caller, its progress bar and the dashboard."""
 
 import logging
 import math
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from add_package import torch_compat
-from add_package.reporting.progress import Progress
+from add_package.reporting.loss_curve import LossCurve
+from add_package.reporting.progress import MASTER, Progress
 
 # At the level DEBUG, it gets one record for each merged round. docs/training.md describes that.
 round_log = logging.getLogger("add_package.training.rounds")
@@ -18,7 +19,6 @@ round_log = logging.getLogger("add_package.training.rounds")
 # Returns the loss in a step's result, and for how many of some unit it counts.
 LossOf = Callable[[Any], tuple[float, int]]
 
-_MASTER = "this computer"
 # Showing the loss waits for the device, so it happens only as often as a person can read it.
 _SHOW_SECONDS = 0.2
 
@@ -35,7 +35,8 @@ def first_number(result: Any) -> tuple[float, int]:
 class EpochMetrics:
     """Collects the results, and each worker's share. Its `str` is the progress bar's note."""
 
-    def __init__(self, call: str, batches: int | None, loss_of: LossOf, unit: str) -> None:
+    def __init__(self, progress: Progress, curve: LossCurve, loss_of: LossOf, unit: str) -> None:
+        self._progress, self._curve = progress, curve
         self._loss_of, self._unit = loss_of, unit
         self._results: dict[int, Any] = {}
         self._counts: Counter[str] = Counter()
@@ -43,7 +44,6 @@ class EpochMetrics:
         # The master's own results, whose losses stay on the device until they are needed.
         self._unread: list[Any] = []
         self._started = self._shown = time.monotonic()
-        self._progress = Progress(call, batches, "batch")
 
     @property
     def batches(self) -> int:
@@ -57,12 +57,14 @@ class EpochMetrics:
         """Takes a batch that the master has trained. By default it is the next one."""
         self._results[self.batches if position is None else position] = result
         self._unread.append(result)
+        self._progress.add(worker=MASTER)
         self._show()
 
     def add_round(self, worker: str, positions: Sequence[int], results: Sequence[Any]) -> None:
         """Takes a round that has been merged."""
         self._results.update(zip(positions, results, strict=False))
         loss = self._count(worker, results)
+        self._progress.add(len(results), worker)
         self._show()
         round_log.debug("%s trained %d batches, with a loss of %.4g.", worker, len(results), loss)
 
@@ -72,27 +74,25 @@ class EpochMetrics:
         total, count = sum(loss * count for loss, count in losses), sum(n for _, n in losses)
         self._loss_sum += total
         self._counts[worker] += count
+        self._curve.add(total, count)
         return total / max(count, 1)
 
     def _show(self) -> None:
         if (now := time.monotonic()) - self._shown > _SHOW_SECONDS:
             self._shown = now
-            self._progress.show(self.batches, str(self))
+            self._progress.show(str(self))
 
     def mean_loss(self) -> float:
         """Returns the mean loss so far. It waits for the device."""
-        self._count(_MASTER, self._unread)
+        self._count(MASTER, self._unread)
         self._unread.clear()
         return self._loss_sum / max(self._counts.total(), 1)
-
-    def close(self) -> None:
-        self._progress.close()
 
     def __str__(self) -> str:
         loss, total = self.mean_loss(), max(self._counts.total(), 1)
         rate = total / max(time.monotonic() - self._started, 1e-6)
-        workers = sorted((name, n) for name, n in self._counts.items() if name != _MASTER and n)
+        workers = sorted((name, n) for name, n in self._counts.items() if name != MASTER and n)
         shares = ", ".join(f"{name} {count / total:.0%}" for name, count in workers)
-        how = f"averaged, not exact: {shares}" if shares else f"on {_MASTER}"
+        how = f"averaged, not exact: {shares}" if shares else "on this computer"
         shown = "" if math.isnan(loss) else f"loss {loss:.4f}, "
         return f"{shown}{rate:,.{int(rate < 100)}f} {self._unit}/s, {how}"
