@@ -65,4 +65,7 @@ class OutOfMemory(Error, MemoryError):
 
 def kind_of(value: object) -> str:
     """How a `BadType` names what it was given."""
-    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    name = type(value).__name__
+    return f"{'an' if name[:1] in 'AEIOaeio' else 'a'} {name}"

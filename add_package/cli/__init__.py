@@ -4,7 +4,7 @@
     cache          shows or empties the hosts' caches
     logs           prints the hosts' logs
     join, worker   join a cluster from this computer, by a code or by its URL
-    demo/          denoises a photograph on the workers
+    demo/          denoises a photograph, or trains a CNN, on the workers
     bench          times CNNs on the cluster
     dashboard      serves the live page
     host_options   the arguments that `up` and `doctor` share

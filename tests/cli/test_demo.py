@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from add_package.cli import main
-from add_package.cli.demo import denoising
+from add_package.cli.demo import denoising, training
 
 
 @pytest.mark.usefixtures("dealt")
@@ -18,6 +18,32 @@ def test_the_demo_denoises_on_the_running_cluster(cluster, monkeypatch, tmp_path
     assert figures["denoised_db"] > figures["noisy_db"] + 8
     assert list(figures["tiles_by_worker"]) == [worker.name for worker in cluster.workers()]
     assert Image.open(tmp_path / "add-package-demo.png").width > 3 * 512
+
+
+@pytest.mark.parametrize("has_cluster", [True, False])
+def test_the_training_demo_learns_on_the_workers(cluster, monkeypatch, capsys, has_cluster):
+    monkeypatch.setattr(training, "_EPOCHS", 2 if has_cluster else 1)
+    monkeypatch.setattr(training, "_TEST_PICTURES", 300)
+    if has_cluster:
+        monkeypatch.setenv("ADD_PACKAGE_URL", cluster._address.url())
+        assert main(["demo", "train", "--json"]) == 0
+        figures = json.loads(capsys.readouterr().out)
+        assert min(figures["accuracy"], figures["plain_accuracy"]) > 0.7  # Chance is 0.1.
+        assert set(figures["batches_by_worker"]) <= {worker.name for worker in cluster.workers()}
+        assert (
+            figures["batches"] / 2 < sum(figures["batches_by_worker"].values()) < figures["batches"]
+        )
+    else:
+        monkeypatch.setattr(training, "_TRAINING_PICTURES", 1600)
+        assert main(["demo", "train"]) == 0
+        output, errors = capsys.readouterr()
+        assert "close, not the same" in output and "All workers are on one computer" in output
+        assert errors.count("Epoch 1") == 2 and "trained" not in errors
+
+
+def test_the_training_demo_takes_no_picture(capsys):
+    assert main(["demo", "train", "--image", "mine.png"]) == 2
+    assert "without them" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

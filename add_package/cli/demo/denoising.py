@@ -49,6 +49,7 @@ def denoise(photo: torch.Tensor) -> DemoResult:
         size = f"{photo.shape[2]}x{photo.shape[1]}"
         print(f"Adding noise to {size} pixels, and removing it...", file=sys.stderr)
         fast = distribute(model, cluster, split="space")
+        hosts = len({worker.host for worker in cluster.workers()})
         here = first_device()
         plain = _trained_denoiser().to(here)
         calls = {"plain": lambda: plain(x.to(here)).cpu(), "fast": lambda: fast(x)}
@@ -61,6 +62,7 @@ def denoise(photo: torch.Tensor) -> DemoResult:
         "speedup": seconds["plain"] / seconds["fast"],
         "largest_difference": (results["fast"] - results["plain"]).abs().max().item(),
         "tiles_by_worker": dict(sorted(fast.last_run.jobs_by_worker.items())),
+        "hosts": hosts,
         "noisy_db": _psnr(noisy, photo),
         "denoised_db": _psnr(denoised, photo),
     }

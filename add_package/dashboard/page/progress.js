@@ -98,7 +98,7 @@ function lossChart({ points, epochs }) {
     "figure", "loss",
     element(
       "figcaption", "", element("span", latest === null ? "state failed" : "", now),
-      quiet(` ${notes.join(", ")}${ticks.length ? ". Lines part the epochs." : ""}`),
+      quiet(` ${notes.join(", ")}${ticks.length ? ". Grey lines mark the epochs." : ""}`),
     ),
     element("div", "scale", quiet(rounded(high)), quiet(rounded(low))),
     svgElement(
