@@ -19,6 +19,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,13 @@ class ProjectEnvironment(Environment):
         if not is_complete:
             self.install(extras)
             stamp.write_text(" ".join([project, *extras]))
+            if Path(sys.prefix) != self.folder:
+                say(f"To use `add-package` and this `python` in a terminal: {self.activation()}")
+
+    def activation(self) -> str:
+        """Returns the command that activates it. On Windows that is for Command Prompt."""
+        script = str(self.python.with_name("activate"))
+        return f'"{script}"' if os.name == "nt" else f"source {shlex.quote(script)}"
 
     def borrowed_site(self) -> "Path | None":
         """Returns the folder that holds this Python's torch, if it has one."""

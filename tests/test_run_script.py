@@ -55,9 +55,10 @@ def run(script, *arguments, installed="2.13.0"):
     return script.commands
 
 
-def test_setting_up_says_one_line_and_keeps_pip_quiet(script, capsys):
+def test_setting_up_says_how_to_activate_and_keeps_pip_quiet(script, capsys):
     commands = run(script, "demo")
-    (line,) = capsys.readouterr().err.splitlines()
+    line, hint = capsys.readouterr().err.splitlines()
+    assert hint.startswith("To use `add-package`") and "activate" in hint
     assert line.startswith("Installing add_package") and "minutes" in line
     assert ["--quiet" in command for command in commands if "pip" in command] == [True]
 

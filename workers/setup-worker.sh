@@ -32,4 +32,4 @@ authorise() {
 }
 run authorise "$here/center.pub"
 
-echo "On the center, run: python init_compute.py --install $(id -un)@$(uname -n)"
+echo "On the center, run (init_compute.py is the same): add-package up --install $(id -un)@$(uname -n)"

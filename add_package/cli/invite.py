@@ -62,7 +62,7 @@ def _instructions(invitation: "Invitation", minutes: float) -> str:
         lines += [
             f"The code is {code}, for {lifetime}. On each other computer, run and leave open:\n",
             f"    add-package join {code}\n",
-            f"In a copy of the project, that is: python scripts/run.py join {code}",
+            f"If it has only a copy of the project so far: python scripts/run.py join {code}",
             "If this computer asks whether Python or Redis may use the network, allow both.",
             f"If `join` finds no center, add: --address {invitation.host}",
         ]

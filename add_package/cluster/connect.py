@@ -79,8 +79,8 @@ def local(
 def connect(url: str | None = None) -> Cluster:
     """Connects to a running cluster. Its shutdown leaves the workers running.
 
-    That is the one at `url`, else at ADD_PACKAGE_URL, else the one that init_compute.py started on
-    this computer.
+    That is the one at `url`, else at ADD_PACKAGE_URL, else the one that `add-package up` or
+    `invite` started on this computer.
     """
     refuse_in_task()
     address, deadline = state.find_address(url), time.monotonic() + _RESTART_SECONDS

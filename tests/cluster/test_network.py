@@ -90,7 +90,9 @@ def test_without_zeroconf_a_center_that_moves_loses_its_hosts_until_up(hosts_wit
 
     hosts.set_address(0, "10.77.0.9")
     wait_until(lambda: len(status(hosts)["lost"]) == 2)
-    assert "no longer its address. Run init_compute.py again" in status(hosts)["lost"][ADDRESSES[1]]
+    assert (
+        "no longer its address. Run `add-package up` again" in status(hosts)["lost"][ADDRESSES[1]]
+    )
     hosts.output(0, *COMMAND, "up", "--no-center-worker")
     assert hosts_that_work(hosts) == 2
     wait_until(lambda: len(hosts.pids()) <= processes)

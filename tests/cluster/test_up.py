@@ -167,7 +167,7 @@ def test_when_the_center_is_killed_no_process_stays(center, then):
     earlier = center.processes()
     for_each(control.processes(), psutil.Process.kill)
     wait_until(lambda: not control.processes())
-    with pytest.raises(ap.Error, match=r"has ended.*Run init_compute\.py again"):
+    with pytest.raises(ap.Error, match=r"has ended.*Run `add-package up` \(or init_compute\.py\)"):
         ap.connect()
     if then == "up":
         report = center.up()

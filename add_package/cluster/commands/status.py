@@ -52,7 +52,7 @@ def why_lost(member: KnownHost) -> str:
     if member.center_address and member.center_address not in system.own_addresses():
         return (
             f"it knows the center as {member.center_address}, which is no longer its address. "
-            "Run init_compute.py again. (A host with a direct link finds the new one by itself, "
+            "Run `add-package up` again. (A host with a direct link finds the new one by itself, "
             "unless it is asleep, lacks zeroconf, or gets no multicast.)"
         )
-    return "it is asleep, off or cut off. If it does not come back, run init_compute.py again."
+    return "it is asleep, off or cut off. If it does not come back, run `add-package up` again."
