@@ -1,5 +1,6 @@
 """Sets up a private environment in .venv, and runs something in it. Needs only Python.
 
+    python scripts/run.py setup                only that, and says how to activate it
     python scripts/run.py demo [OPTION ...]    any add-package command
     python scripts/run.py test [OPTION ...]    the tests; the options go to pytest
     python scripts/run.py test --quick         only those of tiles, in under two minutes
@@ -89,13 +90,15 @@ class ProjectEnvironment(Environment):
         if not is_complete:
             self.install(extras)
             stamp.write_text(" ".join([project, *extras]))
-            if Path(sys.prefix) != self.folder:
-                say(f"To use `add-package` and this `python` in a terminal: {self.activation()}")
 
-    def activation(self) -> str:
-        """Returns the command that activates it. On Windows that is for Command Prompt."""
+    def describe(self) -> str:
+        """Says which torch it has, and how to activate it: on Windows, in Command Prompt."""
         script = str(self.python.with_name("activate"))
-        return f'"{script}"' if os.name == "nt" else f"source {shlex.quote(script)}"
+        command = f'"{script}"' if os.name == "nt" else f"source {shlex.quote(script)}"
+        return (
+            f"Ready, with torch {self.version_of('torch')}. "
+            f"To use `add-package` and this `python` in a window, run:\n\n    {command}"
+        )
 
     def borrowed_site(self) -> "Path | None":
         """Returns the folder that holds this Python's torch, if it has one."""
@@ -207,6 +210,8 @@ def main() -> int:
         print(__doc__)
         return 0 if arguments else 2
     verb, *options = arguments
+    if verb == "setup" and options:
+        sys.exit(f"setup takes no {options[0]}. Give such options to `add-package` afterwards.")
     steps = {
         "test": [["-m", "pytest", *pytest_arguments(options)]],
         "gpu": [
@@ -231,6 +236,9 @@ def main() -> int:
         environment.set_up(extras, computes=verb not in LIGHT_VERBS)
     except InstallError as error:
         sys.exit(str(error))
+    if verb == "setup":
+        print(environment.describe())
+        return 0
     if steps is None:
         return subprocess.call([environment.python, "-m", "add_package", verb, *options])
     if os.name == "nt" and verb != "lint" and run_steps(environment.python, [["-c", OFFER_REDIS]]):

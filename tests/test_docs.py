@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import os
 import re
 import shutil
@@ -13,9 +14,20 @@ import pytest
 
 import add_package as ap
 from add_package.broker.keys import KEYS, PROTOCOL
+from folder_fixtures import write_pictures
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.relative_to(ROOT / "docs").as_posix(): page for page in ROOT.glob("docs/**/*.md")}
+PAGES = dict(sorted(PAGES.items())) | {"README.md": ROOT / "README.md"}
+# The pages whose code is a whole script: the libraries that it needs, and what it must print.
+SCRIPTS = {
+    "tutorial.md": ([], ["24 jobs in", "The same as plain PyTorch: True"]),
+    "guides/folder.md": (["torchvision"], ["Epoch 3: loss"]),
+    "guides/keras.md": (["keras"], ["val_accuracy", "workers did 100%"]),
+    "guides/large-images.md": ([], ["workers did 100%"] * 2),
+    "guides/sweeps.md": ([], ["rate 0.1: loss 0.0000"]),
+    "guides/trainers.md": (["lightning", "transformers", "ultralytics"], ["workers did 100%"] * 3),
+}
 
 # The names that a fragment may take for granted, beside `cluster`.
 PREAMBLE = """
@@ -36,7 +48,6 @@ train_and_score = lambda rate: 1 - rate
 PRINTED = {
     "api.md": ["Matches plain PyTorch"],
     "dashboard.md": ["workers did 100%"],
-    "large-images.md": ["workers did 100%"],
     "tasks.md": ["0.6633", "{'C': 10}"],
 }
 
@@ -55,7 +66,7 @@ def quoted_in_first_column(text):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in PAGES if blocks(name) and name != "contributing.md"]
+    "name", [name for name in PAGES if blocks(name) and name not in {*SCRIPTS, "contributing.md"}]
 )
 def test_the_code_of_a_page_runs_from_top_to_bottom(master, monkeypatch, tmp_path, capsys, name):
     """Whichever way it gets a cluster, it gets the tests' own."""
@@ -73,6 +84,28 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(master, monkeypatch, tmp_pat
             exec(compile(code, f"block {number} of {name}", "exec"), names)
     printed = capsys.readouterr().out
     assert [text for text in PRINTED.get(name, []) if text not in printed] == []
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_scripts_of_the_tutorial_and_the_guides_run_as_they_stand(cluster, tmp_path, name):
+    libraries, expected = SCRIPTS[name]
+    if missing := [library for library in libraries if not importlib.util.find_spec(library)]:
+        pytest.skip(f"no {missing[0]}")
+    for part in ("train", "valid"):
+        write_pictures(tmp_path / "photos" / part, 32)
+    (tmp_path / "script.py").write_text("\n".join(blocks(name)))
+    env = {**os.environ, "ADD_PACKAGE_URL": cluster._address.url(), "HF_HUB_OFFLINE": "1"}
+    env |= {"YOLO_CONFIG_DIR": str(tmp_path), "YOLO_OFFLINE": "true"}
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(done.stdout.count(text) >= expected.count(text) for text in expected), done.stdout
+
+
+def test_the_manual_has_one_spelling_for_starting_a_cluster():
+    assert sum(read(name).count("init_compute") for name in PAGES) == 1
+    assert not [name for name in PAGES if re.search(r"run\.py (up|invite|join)\b", read(name))]
 
 
 def test_an_op_can_be_added_as_contributing_says(tmp_path):

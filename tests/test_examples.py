@@ -151,3 +151,23 @@ def test_an_h5_file_trains_on_the_cluster(example, keras, tmp_path):
     assert (
         keras.saving.load_model(tmp_path / "trained.keras").count_params() == model.count_params()
     )
+
+
+def test_a_drawn_folder_trains_with_the_files_that_users_keep_in_it(cluster, tmp_path):
+    def run(script, *arguments, code=0):
+        env = {**os.environ, "ADD_PACKAGE_URL": cluster._address.url()}
+        command = [sys.executable, EXAMPLES / script, *arguments]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    assert "two or more subfolders" in run("train_folder.py", "my photos", code=2)
+    run("draw_shapes.py", "my photos", "--small")
+    circles = tmp_path / "my photos" / "circle"
+    for name in ("Thumbs.db", "._0.jpg"):
+        (circles / name).write_text("no picture")
+    Image.open(circles / "0.jpg").convert("LA").resize((300, 200)).save(circles / "Grey.PNG")
+    printed = run("train_folder.py", "my photos", "--epochs", "2")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert printed.startswith("801 pictures of 4 classes") and losses[1] < losses[0]
+    assert torch.load(tmp_path / "model.pt")["classes"][0] == "circle"

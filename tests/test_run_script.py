@@ -55,12 +55,17 @@ def run(script, *arguments, installed="2.13.0"):
     return script.commands
 
 
-def test_setting_up_says_how_to_activate_and_keeps_pip_quiet(script, capsys):
+def test_setting_up_says_one_line_and_keeps_pip_quiet(script, capsys):
     commands = run(script, "demo")
-    line, hint = capsys.readouterr().err.splitlines()
-    assert hint.startswith("To use `add-package`") and "activate" in hint
+    (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Installing add_package") and "minutes" in line
     assert ["--quiet" in command for command in commands if "pip" in command] == [True]
+
+
+def test_setup_only_installs_and_says_how_to_activate(script, capsys):
+    commands = run(script, "setup")
+    assert not [command for command in commands if "add_package" in command]
+    assert capsys.readouterr().out.rstrip("\"'\n").endswith("activate")
 
 
 def test_without_the_option_it_installs_the_tested_torch_into_venv(script, tmp_path):

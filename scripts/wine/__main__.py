@@ -3,9 +3,15 @@
     python scripts/wine                          all checks, with one line for each
     python scripts/wine tasks dashboard          only these, and the start and end of the cluster
     python scripts/wine --run -m pytest FILE     the Windows Python, with these arguments
+    python scripts/wine --python 3.13 --torch 2.13.0
 
-It needs no root. It downloads Python from conda-forge and the wheels from PyPI, once. All else runs
-in namespaces that no traffic leaves, and whose processes end with the script.
+It runs a Windows center, a Windows laptop and a Linux laptop, and takes five to ten minutes.
+Linux's Redis stands in for redis-server.exe.
+
+It needs micromamba, user namespaces, and Debian's wine, wine64, redis-server, iproute2 and
+binutils, but no root. It downloads Python from conda-forge and the wheels from PyPI once, into
+.wine or --folder, where the logs are too. All else runs in namespaces that no traffic leaves, and
+whose processes end with the script.
 """
 
 # downloads      fetches the Windows Python and its packages
