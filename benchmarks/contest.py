@@ -42,7 +42,9 @@ def contestant(who: str, name: str, cluster: ap.Cluster):
         return partial(torch_peers.data_parallel_step, name), None
     forward = model
     if who == "tuned":
-        forward = tuned(model)
+        # A step is only channels-last. Cutting its batch would change what BatchNorm sees.
+        in_tiles = tuned(model)
+        forward = model if work.is_training else in_tiles
     elif who == "torch RPC per layer":
         forward = torch_peers.per_layer(name)
     elif who == "Ray":

@@ -2,7 +2,7 @@
 
     sudo python benchmarks/emulated_hosts.py --rate 100mbit -- python my_script.py
 
-starts a cluster on three of them, or on as many as `--hosts` says, with init_compute.py. It runs
+starts a cluster on three of them, or on as many as `--hosts` says, with `add-package up`. It runs
 the command on the center, and removes it all.
 The links meet at a bridge in a fourth namespace, so nothing routes out. The hosts share this
 machine's name and its file system, except one folder that only the center sees.

@@ -3,7 +3,7 @@
     pip install ray monai
     sudo python benchmarks/three_hosts.py [--only WORD ...]
 
-It takes about 40 minutes. Each row is saved as soon as it is done. Ray runs only during its own
+It takes about 45 minutes. Each row is saved as soon as it is done. Ray runs only during its own
 rows, because it uses some of each host's CPU quota even when idle.
 """
 
@@ -23,6 +23,8 @@ from works import WORKS
 
 OURS, TILE, DDP = "add_package", "add_package, norm=tile", "DistributedDataParallel"
 LIMIT = "limit"
+# PyTorch on one host. Every speed-up is against the quicker of those that a row has.
+ALONE = "plain", "tuned"
 
 
 class Heat(NamedTuple):
@@ -42,25 +44,25 @@ class Heat(NamedTuple):
 
 
 HEATS = [
-    Heat("1gbit", "denoiser", ["plain", "tuned", OURS, "MONAI sliding window", LIMIT], warm_ups=1),
+    Heat("1gbit", "denoiser", [*ALONE, OURS, "MONAI sliding window", LIMIT], warm_ups=1),
     Heat(
         "1gbit",
         "resnet-inference",
-        ["plain", "tuned", OURS, "torch RPC per layer", LIMIT],
+        [*ALONE, OURS, "torch RPC per layer", LIMIT],
         warm_ups=1,
     ),
-    Heat("1gbit", "resnet-training", ["plain", OURS, TILE, DDP, LIMIT], rounds=5),
+    Heat("1gbit", "resnet-training", [*ALONE, OURS, TILE, DDP, LIMIT], rounds=5),
     Heat("1gbit", "resnet-training", [TILE, DDP], warm_ups=1, has_slow_host=True),
-    Heat("1gbit", "wide-layers", ["plain", OURS], rounds=2, warm_ups=1),
-    Heat("wifi", "resnet-training", ["plain", OURS, LIMIT], rounds=9, explains=False),
+    Heat("1gbit", "wide-layers", [*ALONE, OURS], rounds=3, warm_ups=1),
+    Heat("wifi", "resnet-training", [*ALONE, OURS, LIMIT], rounds=9, explains=False),
     Heat("wifi", "photographs", ["tuned", OURS, LIMIT], rounds=5),
     Heat("10mbit", "photographs", ["tuned", OURS, LIMIT], rounds=5),
-    Heat("100mbit", "denoiser", ["plain", "tuned", OURS], warm_ups=1),
-    Heat("10mbit", "denoiser", ["plain", OURS], warm_ups=1),
-    Heat("10mbit", "resnet-inference", ["plain", OURS], warm_ups=1),
-    Heat("10mbit", "resnet-training", ["plain", OURS, TILE], rounds=2, warm_ups=1),
-    Heat("10mbit", "wide-layers", ["plain", OURS], rounds=1, warm_ups=1),
-    Heat("10mbit", "lenet", ["plain", OURS], rounds=201),
+    Heat("100mbit", "denoiser", ["tuned", OURS], warm_ups=1),
+    Heat("10mbit", "denoiser", ["tuned", OURS], warm_ups=1),
+    Heat("10mbit", "resnet-inference", ["tuned", OURS], warm_ups=1),
+    Heat("10mbit", "resnet-training", [*ALONE, OURS, TILE], rounds=3, warm_ups=1),
+    Heat("10mbit", "wide-layers", [*ALONE, OURS], rounds=1, warm_ups=1),
+    Heat("10mbit", "lenet", [*ALONE, OURS], rounds=201),
     Heat("1gbit", "denoiser", [OURS, "Ray", LIMIT], rounds=5),
     Heat("1gbit", "resnet-inference", [OURS, "Ray", LIMIT], rounds=5),
     Heat("100mbit", "denoiser", [OURS, "Ray"]),
@@ -115,10 +117,10 @@ def run(heats: list[Heat], hosts: EmulatedHosts, quota: float) -> Iterator[list[
             explains=heat.explains,
             prefixes=[hosts.prefix(host) for host in range(len(hosts.addresses))],
         )
-        plain = next((row["seconds"] for row in rows if row["who"] == "plain"), None)
+        alone = min((row["seconds"] for row in rows if row["who"] in ALONE), default=None)
         yield [
             {"work": heat.title, **row, "is_peer": OURS not in row["who"]}
-            | ({"speedup": plain / row["seconds"]} if plain and "seconds" in row else {})
+            | ({"speedup": alone / row["seconds"]} if alone and "seconds" in row else {})
             for row in rows
         ]
 
@@ -147,7 +149,9 @@ def main() -> None:
         if is_chosen(heat.title, options.only)
     ]
     with contextlib.suppress(KeyboardInterrupt), calibrated_hosts(options.quota) as (hosts, quota):
-        results = BenchResults(options.out, lambda row: row["who"], quota=quota)
+        results = BenchResults(
+            options.out, lambda row: row["who"], baseline="tuned PyTorch", quota=quota
+        )
         for rows in run(heats, hosts, quota):
             print(rows[0]["work"], *map(describe, rows), sep="\n", flush=True)
             for row in rows:

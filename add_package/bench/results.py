@@ -21,9 +21,16 @@ Row = dict[str, Any]
 class BenchResults:
     """The folder with one benchmark's results. A row has at least `work` and `speedup`."""
 
-    def __init__(self, folder: Path, label: Callable[[Row], str], **facts: Any) -> None:
-        """`label` names a row's bar in the chart, and `facts` go to the top of the JSON."""
-        self._folder, self._label = folder, label
+    def __init__(
+        self,
+        folder: Path,
+        label: Callable[[Row], str],
+        *,
+        baseline: str = "plain PyTorch",
+        **facts: Any,
+    ) -> None:
+        """The chart names a row's bar by `label`, and its 1x `baseline`. `facts` go to the JSON."""
+        self._folder, self._label, self._baseline = folder, label, baseline
         self.rows: list[Row] = []
         self.document = {
             "version": _FORMAT_VERSION,
@@ -51,7 +58,7 @@ class BenchResults:
         self._write("results.json", json.dumps(self.document, indent=1) + "\n")
         self._write("results.csv", table.getvalue())
         timed = [row for row in self.rows if row.get("speedup")]
-        self._write("speedup.svg", _bar_chart(timed, self._label))
+        self._write("speedup.svg", _bar_chart(timed, self._label, self._baseline))
 
     def _write(self, name: str, text: str) -> Path:
         """Writes a file whole or not at all, even under Ctrl-C."""
@@ -60,11 +67,11 @@ class BenchResults:
         return partial.replace(self._folder / name)
 
 
-def _bar_chart(rows: Sequence[Row], label: Callable[[Row], str]) -> str:
+def _bar_chart(rows: Sequence[Row], label: Callable[[Row], str], baseline: str) -> str:
     """Draws each row's speed-up as SVG, grouped by workload, with a dashed line at 1x."""
     left, width, line = 230, 420, 18  # The pixels of the labels, the longest bar, and one row.
     scale = width / max([1, *(row["speedup"] for row in rows)])
-    parts = ['<text x="10" y="20">Speed against plain PyTorch</text>']
+    parts = [f'<text x="10" y="20">Speed against {escape(baseline)}</text>']
     y, work = 30, None
     for row in rows:
         if row["work"] != work:
