@@ -15,7 +15,9 @@ import torch
 
 from add_package.execution.context import Context
 from add_package.planning.plan import Plan, forecasts_of, total_seconds
+from add_package.planning.search import WORTH_SPREADING
 from add_package.planning.similar import UnsearchedPlan
+from add_package.planning.track_record import CLEAR_GAIN
 from add_package.tiling.cost import plain_peak
 from add_package.tiling.graph import WEIGHT, Shape
 from add_package.tiling.rules import dropout
@@ -30,8 +32,6 @@ LIFETIME_SECONDS = 60.0
 # A call tells of others whose sizes are within this ratio: half to twice the sides of an image.
 # Beyond that, halos and the cache change too much.
 _NEAR_RATIO = 4
-# The workers must promise to take less than this share of the time, as they must in a search.
-_WORTH_PLANNING = 0.9
 # Recording and planning a new size take between these multiples of the profiler's estimate for
 # recording a known one. DenseNet-201 takes 1.5 to 2. A longer timing includes a whole search, or
 # ops that the plain model computes too.
@@ -42,9 +42,6 @@ _TIMINGS = 3
 _MOST_SAMPLES = 16
 # The limit bounds memory when input shapes keep changing. A full set is emptied.
 _MOST_SIZES = 1024
-# A forecast for the master may be off by this ratio. Where the workers gain less, the plain model
-# is timed once.
-_CLEAR_GAIN = 2
 # The share of the master's free memory that an input may need which nobody has planned.
 _MEMORY_SHARE = 0.5
 _NOT_WORTH_PLANNING = "its size is new, and planning it would cost more than the workers would save"
@@ -118,9 +115,9 @@ class SizeFamily:
         local = median_low(timed or [forecast])
         if not samples[-1].was_spread:  # The planner would go by its forecast, and stay again.
             local = min(local, forecast)
-        if spread >= _WORTH_PLANNING * local:
+        if spread >= WORTH_SPREADING * local:
             return _NOT_WORTH_PLANNING
-        is_doubtful = self._can_time and not timed and local < _CLEAR_GAIN * spread
+        is_doubtful = self._can_time and not timed and local < CLEAR_GAIN * spread
         has_tried = any(sample.was_spread for sample in samples)
         return _BEING_TIMED if is_doubtful and has_tried else None
 
@@ -131,7 +128,7 @@ class SizeFamily:
         """
         factor = sample.growth(sizes) ** 2
         has_room = sample.peak * factor <= _MEMORY_SHARE * free_memory(sample.device)
-        return has_room and sample.largest * factor <= dropout._LARGEST_DRAWN_MASK
+        return has_room and sample.largest * factor <= dropout.LARGEST_DRAWN_MASK
 
     def note_plain(self, sizes: Sizes, seconds: float) -> None:
         """Learns from a call that went straight to the model."""

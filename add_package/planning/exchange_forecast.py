@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from add_package.planning.forecast import (
+    FORWARD_SHARE,
     TRAINED_TRANSFERS,
     Conditions,
     Forecast,
@@ -35,8 +36,6 @@ _EXPOSED_SHARE = 0.25
 _OPS_PER_TILE = 4
 # The share of a worker's memory that is taken to be free for what tiles keep for backward.
 _KEPT_SHARE = 0.25
-# A tile that was not kept repeats its forward pass, which is about a third of its work.
-_FORWARD_SHARE = 1 / 3
 
 
 def in_band_order(profiles: Sequence[WorkerProfile]) -> list[WorkerProfile]:
@@ -104,7 +103,7 @@ def forecast(
         activations=waiting + sum(moved),
         weights=weight_seconds(size.trained * TRAINED_TRANSFERS + frozen, workers),
         round_trips=round_trips + 2 * passes * max(worker.latency for worker in workers),
-        replays=computing * max(lost, 0) * _FORWARD_SHARE,
+        replays=computing * max(lost, 0) * FORWARD_SHARE,
         tiles={worker: [(band,)] for band, worker in enumerate(workers)},
         tile_seconds={w: max(seconds, default=0) for w, seconds in zip(workers, own, strict=True)},
         compute_seconds={w: sum(seconds) for w, seconds in zip(workers, own, strict=True)},

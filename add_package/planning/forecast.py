@@ -27,9 +27,8 @@ TRAINED_TRANSFERS, HIDDEN_SHARE, _HIDING_SHARE = 2, 0.6, 0.4
 _WARM_UP_SECONDS = 1.0
 # The share of a worker's memory that is taken to be free for the tiles that it keeps.
 _KEPT_SHARE = 0.5
-# A tile that was not kept replays its forward pass, which is about a third of its work, at each
-# later phase.
-_FORWARD_SHARE = 1 / 3
+# A tile that was not kept replays its forward pass, which is about this share of its work.
+FORWARD_SHARE = 1 / 3
 # More tiles than this count as equal. Their differences even out, and each layout costs time.
 _MOST_WEIGHED_TILES = 64
 
@@ -200,7 +199,7 @@ def forecast(
     # Without a backward pass, a tile's state between stages is about half of its peak.
     state = size.kept or (size.peak - size.weights) / 2
     lost = max(1 - _KEPT_SHARE * p.memory / max(load * state, 1) for p, load in busy.items())
-    replays = computing * max(lost, 0) * (phases - 1) * _FORWARD_SHARE
+    replays = computing * max(lost, 0) * (phases - 1) * FORWARD_SHARE
     seconds = computing, activations, weights, round_trips, replays
     count, used = sum(loads.values()), {p: each[p] for p in tiles}
     traffic = Traffic.of(program, size.inputs * count, size.outputs * count, conditions.wire)

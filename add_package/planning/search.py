@@ -30,7 +30,7 @@ from add_package.tiling.sizing import CPU_STATE_BYTES, CPU_TILE_BYTES, TileSizin
 _TOO_LIGHT = "its run of layers has too little arithmetic to be worth sending"
 # Spreading must promise to take less than this share of the time, and so must a new plan. Forecasts
 # are rough, and without a margin the plan would change back and forth.
-_WORTH_SPREADING, _WORTH_CHANGING = 0.9, 0.95
+WORTH_SPREADING, _WORTH_CHANGING = 0.9, 0.95
 # Training on the center's own workers alone gains only by their kernels, which the forecast knows
 # too roughly, and the first call takes twice as long.
 _WORTH_TRAINING_BESIDE = 0.65
@@ -140,7 +140,7 @@ class Search:
                 return self._local_plan(f"no worker can hold it ({error})")
             raise
         forecasts, seconds = forecasts_of(best), self._overhead + total_seconds(best)
-        margin = 1 if self._last and not self._last.is_local else _WORTH_SPREADING
+        margin = 1 if self._last and not self._last.is_local else WORTH_SPREADING
         if self._trains_only_beside_master(best):
             margin *= _WORTH_TRAINING_BESIDE
         if not self._weighs_staying:
@@ -193,7 +193,7 @@ class Search:
         quickest = min(lean, key=total_seconds)
         is_clear = (
             total_seconds(quickest)
-            < _WORTH_SPREADING * total_seconds(simplest) - _NEGLIGIBLE_SECONDS
+            < WORTH_SPREADING * total_seconds(simplest) - _NEGLIGIBLE_SECONDS
         )
         return quickest if is_clear else simplest
 
@@ -305,7 +305,7 @@ class Search:
             return False
         most = _WORTH_MEMORY * total_seconds(placements)
         if self._weighs_staying:
-            most = min(most, _WORTH_SPREADING * self._local_seconds - self._overhead)
+            most = min(most, WORTH_SPREADING * self._local_seconds - self._overhead)
         single = (rival[0] for rival in rivals if len(rival) == 1 and rival[0].forecast)
         return any(not run.segment.exchange and run.seconds < most for run in single)
 

@@ -15,7 +15,7 @@ _CALLS = 2
 # what gets timed, is a little slower than the plain model.
 _WORTH_KEEPING = 0.93
 # A forecast for the master may be off by this ratio. Where the workers gain less, it is timed.
-_CLEAR_GAIN = 2.0
+CLEAR_GAIN = 2.0
 # The master's first call may be slower than its later ones by this ratio.
 FIRST_CALL_RATIO = 1.5
 # Workers that have lost are tried again after this long, or after so many times what they lost, so
@@ -69,7 +69,7 @@ class TrackRecord:
             return Objection.SLOWER
         quickest = min(self.local, default=math.nan)
         is_sure = len(self.local) == _CALLS or quickest > FIRST_CALL_RATIO * spread
-        return None if is_sure or spread * _CLEAR_GAIN < min(local, unproven) else Objection.UNSURE
+        return None if is_sure or spread * CLEAR_GAIN < min(local, unproven) else Objection.UNSURE
 
 
 def _have_improved(before: Sequence[WorkerProfile], now: Sequence[WorkerProfile]) -> bool:

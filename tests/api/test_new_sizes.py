@@ -164,7 +164,7 @@ def test_a_size_that_might_not_fit_the_master_is_planned(in_process, counts, mon
 
 
 def test_a_mask_that_is_too_large_to_draw_is_the_same_after_smaller_ones(in_process, monkeypatch):
-    monkeypatch.setattr(dropout, "_LARGEST_DRAWN_MASK", 1500)
+    monkeypatch.setattr(dropout, "LARGEST_DRAWN_MASK", 1500)
     monkeypatch.setattr("add_package.recording.templates._cache", {})
     model, x = nn.Sequential(conv(), nn.Dropout()), randn(1, 3, 24, 24)
     fresh, used = (ap.distribute(model, in_process) for _ in range(2))

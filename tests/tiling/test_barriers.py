@@ -157,7 +157,7 @@ DROPOUTS = [nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout]
 @pytest.fixture
 def hashed_masks(monkeypatch):
     """Every mask counts as too large for the master to draw."""
-    monkeypatch.setattr("add_package.tiling.rules.dropout._LARGEST_DRAWN_MASK", 0)
+    monkeypatch.setattr("add_package.tiling.rules.dropout.LARGEST_DRAWN_MASK", 0)
     monkeypatch.setattr("add_package.recording.templates._cache", {})
 
 

@@ -18,14 +18,14 @@ from add_package.tiling.graph import Node, Shape
 from add_package.tiling.regions import Part, Region
 from add_package.tiling.rule import Axis, AxisLink, Rule, passed_through
 
-NAMES = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_NAMES = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 # The value that SELU saturates at, which alpha dropout drops to.
 _SELU_FLOOR = -1.7580993408473766
 # The most elements of a mask that the master draws. That takes two tensors of 128 MB in float32.
-_LARGEST_DRAWN_MASK = 1 << 25
+LARGEST_DRAWN_MASK = 1 << 25
 
 
-@captures(NAMES, within="F")
+@captures(_NAMES, within="F")
 def dropout(
     call: Call, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Operand:
@@ -38,7 +38,7 @@ def dropout(
     else:
         rank = 2 if input.ndim == {"dropout1d": 3, "dropout3d": 5}.get(name, input.ndim) else 1
     shape = input.shape[:rank]
-    call.template.draws_as_plain = math.prod(shape) <= _LARGEST_DRAWN_MASK
+    call.template.draws_as_plain = math.prod(shape) <= LARGEST_DRAWN_MASK
     if not training or p == 0:
         return call.add("reshape", [input])
     if p == 1:
@@ -57,7 +57,7 @@ def dropout(
 
 def dropped(call: Call, x: Operand, p: float) -> Operand:
     """Adds PyTorch's plain dropout of a contiguous value, for captures that are made of several."""
-    if math.prod(x.shape) > _LARGEST_DRAWN_MASK:
+    if math.prod(x.shape) > LARGEST_DRAWN_MASK:
         raise NoRule("its dropout mask is too large to draw in advance")
     like = replace(x, strides=_usual_strides(x.shape), device=call.result.device)
     mask = call.random(partial(_draw_mask, partial(F.dropout, p=p), like), x.shape, torch.bool)
