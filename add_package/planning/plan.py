@@ -31,7 +31,9 @@ _CALLS_EXPONENT = 0.2
 # A local plan is final at once if the workers would take this many times as long. A closer one is
 # final once the master has been timed this often.
 _CLEAR_LOSS, _SETTLING_CALLS = 1.5, 2
-# Neither is, if the master has taken this many times as long as the plan supposed.
+# No local plan is final if the master has taken this many times as long as the plan supposed. That
+# keeps the call out of the local cache, so that it reaches the planner again. The planner's own
+# `_DRIFT` is smaller, and so is sure to make a new plan then.
 _SURPRISE = 1.3
 
 
@@ -46,6 +48,16 @@ class Placement(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.forecast.seconds if self.forecast else self.local_seconds
+
+
+class Basis(NamedTuple):
+    """The calibrated figures that a plan depends on, all positive so that ratios compare them."""
+
+    compute_factor: float
+    local_factor: float
+    # One more than the mean share that segments took beyond their forecasts.
+    excess_factor: float
+    damped_calls: float
 
 
 class Calibration:
@@ -84,11 +96,11 @@ class Calibration:
         return _EXPECTED_CALLS + self.calls
 
     @property
-    def basis(self) -> tuple[float, ...]:
-        """Returns the figures that a plan depends on, all positive so that ratios compare them."""
+    def basis(self) -> Basis:
+        """Returns the figures that a plan made now would depend on."""
         excess = sum(map(median_low, self._excess.values())) / max(len(self._excess), 1)
         calls = self.expected_calls**_CALLS_EXPONENT
-        return self.compute_factor, self.local_factor, max(1 + excess, 0.01), calls
+        return Basis(self.compute_factor, self.local_factor, max(1 + excess, 0.01), calls)
 
     def corrected(self, segment: Segment, forecast: Forecast) -> Forecast:
         """Adds the excess of such segments. An untried kind gets the least that any has had."""
@@ -120,7 +132,7 @@ class Calibration:
         `timings` has each worker's seconds of computing: as forecast, and as it was.
         """
         segment, forecast, _ = placement
-        is_warm = segment.program in self._warm
+        is_warm = self.is_warm(placement)
         self._warm.add(segment.program)
         if not (forecast and timings and (is_warm or forecast.compute > _LONG_SECONDS)):
             return
@@ -145,7 +157,7 @@ class Plan:
     placements: list[Placement]
     calibration: Calibration
     # `calibration.basis` as it was.
-    basis: tuple[float, ...]
+    basis: Basis
     # The calls of this very graph. Graphs of similar sizes share their calibration.
     record: TrackRecord
     # The workers as they were.
@@ -171,13 +183,13 @@ class Plan:
 
     def current_objection(self) -> Objection | None:
         """Returns what the timings so far have against spreading this graph."""
-        unproven, record = self.local_seconds / self.basis[1], self.record
-        return record.objection(unproven * self.calibration.local_factor, unproven)
+        unproven = self.local_seconds / self.basis.local_factor
+        return self.record.objection(unproven * self.calibration.local_factor, unproven)
 
     @property
     def is_settled(self) -> bool:
         """Says whether the call stays local, and timing it again would not change that."""
-        if self.refused and self.calibration.local_factor > _SURPRISE * self.basis[1]:
+        if self.refused and self.calibration.local_factor > _SURPRISE * self.basis.local_factor:
             return False
         is_close = self.refused and total_seconds(self.refused) <= _CLEAR_LOSS * self.local_seconds
         is_timed = len(self.calibration.local) >= _SETTLING_CALLS
