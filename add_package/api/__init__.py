@@ -11,7 +11,7 @@ explain_traffic  its lines on the bytes that travel
 verify           `verify`, which runs a model both ways
 comparison       decides whether a tensor differs by more than rounding
 model_state      restores a model after `explain` or `verify` has called it
-generators       reads and restores PyTorch's random generators, on every device
+generators       saves and restores the random generators, on every device
 infer_into       `infer_into`, for arrays that do not fit in memory
 arrays/          the parts of `infer_into`: axes, outputs, dtypes, chunks and temporary files
 share            `share`, which lets a folder travel

@@ -1,14 +1,17 @@
-"""Reads and restores the random generators of PyTorch: the CPU's, and those of the GPUs in use."""
+"""Reads and restores random generators. PyTorch has one for the CPU, and one for each GPU."""
 
+import random
+from collections.abc import Callable
+
+import numpy as np
 import torch
 
 from add_package.worker.devices.memory import has_used
 
-States = dict[torch.device, torch.Tensor]
 _CPU = torch.device("cpu")
 
 
-def torch_states() -> States:
+def _torch_states() -> dict[torch.device, torch.Tensor]:
     """Returns each generator's state. It wakes no GPU that this process has not used."""
     states = {_CPU: torch.get_rng_state()}
     if accelerator := torch.accelerator.current_accelerator():
@@ -19,15 +22,22 @@ def torch_states() -> States:
     return states
 
 
-def restore_torch_states(states: States) -> None:
-    """Undoes every draw since `torch_states` returned these."""
-    for device, state in states.items():
-        if device == _CPU:
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+def save_generators() -> Callable[[], None]:
+    """Returns a function that undoes all later draws from Python, NumPy and PyTorch."""
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), _torch_states()
+
+    def restore() -> None:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        for device, state in of_torch.items():
+            if device == _CPU:
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
 
 
 def generator_states() -> list[bytes]:
-    """Returns the states in a form that can be compared."""
-    return [state.numpy().tobytes() for state in torch_states().values()]
+    """Returns the states of PyTorch's generators in a form that can be compared."""
+    return [state.numpy().tobytes() for state in _torch_states().values()]

@@ -1,15 +1,13 @@
 """Lets `verify` and `explain` call a model, and leave it and its arguments as they were."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from add_package import torch_compat
-from add_package.api.generators import restore_torch_states, torch_states
+from add_package.api.generators import save_generators
 from add_package.errors import Error
 from add_package.interrupts import guarded
 
@@ -30,12 +28,10 @@ def state_restored(model: torch.nn.Module) -> Iterator[None]:
     buffers = [(table, dict(table)) for table in map(torch_compat.buffer_table, modules)]
     values = [(x, x.detach().clone()) for x in (*model.buffers(), *model.parameters())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    generators = random.getstate(), np.random.get_state(), torch_states()
+    restore_generators = save_generators()
 
     def restore() -> None:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        restore_torch_states(generators[2])
+        restore_generators()
         for table, saved in contents:
             table.clear()
             table.update(saved)

@@ -5,16 +5,14 @@ rule does. Computing that value would read the source before `out` has been chec
 """
 
 import contextlib
-import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from add_package.api.arrays.views import is_small
-from add_package.api.generators import restore_torch_states, torch_states
+from add_package.api.generators import save_generators
 from add_package.recording.pending_graph import PendingGraph
 
 
@@ -74,7 +72,7 @@ def _saved_state(model: torch.nn.Module) -> Callable[[], None]:
     lists = [(items, items.copy()) for items in members if type(items) is list]
     plain = (x for x in (*members, *model.buffers()) if type(x) is torch.Tensor)
     tensors = [(x, x.clone()) for x in plain if x.layout == torch.strided and not x.is_meta]
-    python, numpy, torchs = random.getstate(), np.random.get_state(), torch_states()
+    restore_generators = save_generators()
 
     def restore() -> None:
         for table, contents in tables:
@@ -85,8 +83,6 @@ def _saved_state(model: torch.nn.Module) -> Callable[[], None]:
         for tensor, value in tensors:
             if not torch.equal(tensor, value):
                 tensor.data.copy_(value)
-        random.setstate(python)
-        np.random.set_state(numpy)
-        restore_torch_states(torchs)
+        restore_generators()
 
     return restore
