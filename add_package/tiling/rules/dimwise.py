@@ -77,7 +77,7 @@ def total(
     return call.add("total", [x], dimensions(dim, input.ndim), is_mean)
 
 
-def other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int, Axis]:
+def _other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int, Axis]:
     """Returns the axes besides `dims`, whether the op keeps those dimensions or drops them."""
     others = [dim for dim in range(len(shapes[0])) if dim not in dims]
     places = others if len(node.shape) == len(shapes[0]) else range(len(others))
@@ -86,10 +86,10 @@ def other_axes(node: Node, shapes: list[Shape], dims: Sequence[int]) -> dict[int
 
 
 class Dimwise(Rule, op="along"):
-    """An op along some dimensions. Attributes: the call, those, and which result this is."""
+    """An op along some dimensions. Attributes: the call, the dimensions, and which result it is."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return other_axes(node, shapes, node.attrs[1])
+        return _other_axes(node, shapes, node.attrs[1])
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         described, _, index = node.attrs
@@ -97,17 +97,26 @@ class Dimwise(Rule, op="along"):
         return result if index is None else result[index]
 
 
-class Total(Reduction, op="total"):
-    """A sum or a mean; global average pooling is one. Attributes: the dimensions, is_mean."""
+class Statistic(Reduction):
+    """The base of rules that reduce one operand along the dimensions in their first attribute."""
 
     def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return other_axes(node, shapes, node.attrs[0])
-
-    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
-        return self._reduce(node, parts[0], node.dtype)
+        return _other_axes(node, shapes, node.attrs[0])
 
     def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
         return node.attrs[0]
+
+
+def keeps_dims(node: Node, part: Part) -> bool:
+    """Says whether a reduction of this operand was called with `keepdim`."""
+    return len(node.shape) == len(part.shape)
+
+
+class Total(Statistic, op="total"):
+    """A sum or a mean; global average pooling is one. Attributes: the dimensions, is_mean."""
+
+    def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
+        return self._reduce(node, parts[0], node.dtype)
 
     def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
         return self._reduce(node, parts[0], torch.promote_types(node.dtype, torch.float32))
@@ -117,5 +126,5 @@ class Total(Reduction, op="total"):
 
     def _reduce(self, node: Node, part: Part, dtype: torch.dtype) -> torch.Tensor:
         dims, is_mean = node.attrs
-        keepdim = len(node.shape) == len(part.shape)
+        keepdim = keeps_dims(node, part)
         return (torch.mean if is_mean else torch.sum)(part.tensor, dims, keepdim, dtype=dtype)

@@ -1,16 +1,14 @@
 """Variances and vector norms. Like sums, they are barriers along a dimension that tiles divide."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from add_package.tiling.capture import Call, Invalid, NoRule, Operand, captures, dimensions
-from add_package.tiling.graph import Node, Shape
+from add_package.tiling.graph import Node
 from add_package.tiling.regions import Part, Region
-from add_package.tiling.rule import Axis, Reduction
-from add_package.tiling.rules.dimwise import dimwise, other_axes
+from add_package.tiling.rules.dimwise import Statistic, dimwise, keeps_dims
 from add_package.tiling.rules.pointwise import apply
 
 
@@ -102,26 +100,12 @@ def normalize(
     return [apply(call, "torch.div", input, apply(call, "torch.clamp_min", length, eps))]
 
 
-class _Statistic(Reduction):
-    """The base of rules that reduce one operand along the dimensions in their first attribute."""
-
-    def axes(self, node: Node, shapes: list[Shape]) -> dict[int, Axis]:
-        return other_axes(node, shapes, node.attrs[0])
-
-    def reduced(self, node: Node, shape: Shape) -> Iterable[int]:
-        return node.attrs[0]
-
-
-def _keeps_dims(node: Node, part: Part) -> bool:
-    return len(node.shape) == len(part.shape)
-
-
 def _widened(part: Part) -> torch.Tensor:
     """Returns a part's elements in at least float32, so that its partial is rounded only once."""
     return part.tensor.to(torch.promote_types(part.tensor.dtype, torch.float32))
 
 
-class Variance(_Statistic, op="variance"):
+class Variance(Statistic, op="variance"):
     """A variance or a standard deviation.
 
     Attributes: the dimensions, the correction, the elements behind each result, and is_std.
@@ -130,11 +114,11 @@ class Variance(_Statistic, op="variance"):
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         (dims, correction, _, is_std), (part,) = node.attrs, parts
         function = torch.std if is_std else torch.var
-        return function(part.tensor, dims, correction=correction, keepdim=_keeps_dims(node, part))
+        return function(part.tensor, dims, correction=correction, keepdim=keeps_dims(node, part))
 
     def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
         """Returns the tile's own standard deviation and mean, stacked."""
-        x, keepdim = _widened(parts[0]), _keeps_dims(node, parts[0])
+        x, keepdim = _widened(parts[0]), keeps_dims(node, parts[0])
         return torch.stack(torch.std_mean(x, node.attrs[0], correction=0, keepdim=keepdim))
 
     def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
@@ -152,16 +136,16 @@ class Variance(_Statistic, op="variance"):
         return (std if is_std else std.square()).to(node.dtype)
 
 
-class Norm(_Statistic, op="norm"):
+class Norm(Statistic, op="norm"):
     """A vector norm of a finite order from 1 up. Attributes: the dimensions, and the order."""
 
     def run(self, node: Node, parts: list[Part], out: Region) -> torch.Tensor:
         dims, order = node.attrs
-        return torch.linalg.vector_norm(parts[0].tensor, order, dims, _keeps_dims(node, parts[0]))
+        return torch.linalg.vector_norm(parts[0].tensor, order, dims, keeps_dims(node, parts[0]))
 
     def partial(self, node: Node, parts: list[Part]) -> torch.Tensor:
         (dims, order), (part,) = node.attrs, parts
-        return torch.linalg.vector_norm(_widened(part), order, dims, _keeps_dims(node, part))
+        return torch.linalg.vector_norm(_widened(part), order, dims, keeps_dims(node, part))
 
     def combine(self, node: Node, partials: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         return torch.linalg.vector_norm(partials.double(), node.attrs[1], 0).to(node.dtype)
