@@ -35,6 +35,8 @@ from add_package.tasks.executor import TaskExecutor
 
 log = logging.getLogger(__name__)
 
+_NO_SPLIT = "split is 'none'"
+
 _F = TypeVar("_F")
 _C = TypeVar("_C", bound=Context)
 _hidden_from_dynamo: Callable[[_F], _F] = torch.compiler.disable
@@ -59,7 +61,7 @@ class Distribution:
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a forward pass: plainly if it is known to stay local, and otherwise recorded."""
         if self.options.split == "none":  # Nothing need be hidden from torch.compile then.
-            return self._run_plainly({"forward": "split is 'none'"}, function, args, kwargs)
+            return self._run_plainly({"forward": _NO_SPLIT}, function, args, kwargs)
         return self._forward(function, args, kwargs)
 
     @_hidden_from_dynamo
@@ -166,7 +168,7 @@ class Distribution:
     def reason_to_stay(self) -> str | None:
         """Says why a call made now would be the plain model's, whatever the planner thinks."""
         if self.options.split == "none":
-            return "split is 'none'"
+            return _NO_SPLIT
         if lack := torch_compat.lacking("distribute"):
             self._warn_once("no job", f"The model runs on this computer alone, because {lack}.")
             return lack

@@ -86,7 +86,7 @@ class Search:
         wire: torch.dtype | None,
         last: Plan | None,
         measure: bool,
-        inputs: Sequence[torch.Tensor] = (),
+        inputs: Sequence[torch.Tensor],
     ) -> None:
         self._request, self._last, self._keeps_tiles = request, last, profiler.workers_keep_state
         self._calibration = calibration = last.calibration if last else Calibration()

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from add_package.tiling.axes import Labels, Split, links
 from add_package.tiling.cost import RunBytes
-from add_package.tiling.graph import Graph
+from add_package.tiling.graph import Graph, Node
 from add_package.tiling.program import Cut
 from add_package.tiling.rule import RULES, AxisLink, Reduction
 from add_package.tiling.sizing import TileSizing, even_tiles
@@ -44,6 +44,10 @@ class SplitSpec:
         """Says whether any run of this graph fits in memory as one tile, even in the worst case."""
         total = sum(node.nbytes for node in self.graph)
         return RunBytes(total, total, has_backward=True).peak < self.sizing.memory
+
+    def constant_bytes(self, node: Node) -> int:
+        """Returns the bytes of the weights and other constants that a node reads."""
+        return sum(self.graph[arg].nbytes for arg in node.args if arg in self.constants)
 
     def cuttable(self, value: int) -> Labels:
         """Returns the axes along which a value may be cut, each with its dimension."""
@@ -98,8 +102,8 @@ class Run:
             if sized == value or is_barrier or (spec.split != "channel" and cut_axes):
                 for axis, dim in spec.cuttable(sized).items():
                     extent[axis] = max(extent.get(axis, 0), spec.graph[sized].shape[dim])
-        weights = sum(spec.graph[arg].nbytes for arg in node.args if arg in spec.constants)
-        nbytes, has_barriers = self.nbytes.plus(node, weights), self.has_barriers or is_barrier
+        nbytes = self.nbytes.plus(node, spec.constant_bytes(node))
+        has_barriers = self.has_barriers or is_barrier
         run = Run(spec, {**self.halos, value: halo}, extent, nbytes, has_barriers)
         must_end = run._is_halo_too_wide(halo) and not self._ending_saves_nothing(run, halo)
         return None if must_end else run

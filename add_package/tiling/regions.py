@@ -1,6 +1,8 @@
 """Boxes within a tensor, always in the coordinates of the whole tensor."""
 
 import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +29,16 @@ def volume(region: Region) -> int:
 
 def slices(region: Region) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in region)
+
+
+def region_of(place: Sequence[slice]) -> Region:
+    """Returns the region that these slices select. It is the reverse of `slices`."""
+    return tuple((axis.start, axis.stop) for axis in place)
+
+
+def cells_across(bounds: Sequence[int], span: Span) -> range:
+    """Returns the places of the cells that a span touches, given the bounds between all cells."""
+    return range(bisect_right(bounds, span[0]) - 1, bisect_left(bounds, span[1]))
 
 
 def bounding_box(first: Region, second: Region) -> Region:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise, product
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from add_package.tiling.graph import Shape
-from add_package.tiling.regions import Region
+from add_package.tiling.regions import Region, cells_across
 
 # A place in the grid of blocks.
 Block = tuple[int, ...]
@@ -38,9 +37,7 @@ class BlockGrid:
     def touching(self, region: Region) -> Iterator[Block]:
         """Yields the blocks that have elements of a region."""
         spans = zip(self._bounds, region, strict=True)
-        return product(
-            *(range(bisect_right(b, lo) - 1, bisect_left(b, hi)) for b, (lo, hi) in spans)
-        )
+        return product(*(cells_across(bounds, span) for bounds, span in spans))
 
     def in_storage_order(self, order: Literal["C", "F"]) -> Iterator[Block]:
         """Yields all blocks, with the last axis as the quickest for "C" and the first for "F"."""

@@ -25,7 +25,7 @@ from add_package.api.arrays.blocks import (
 )
 from add_package.api.arrays.casting import Array
 from add_package.api.arrays.scratch import PageReleaser, Slots
-from add_package.tiling.regions import sizes, slices
+from add_package.tiling.regions import region_of, sizes, slices
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ class ReadCache:
 
     def __getitem__(self, place: tuple[slice, ...]) -> Array:
         """Returns a new array, with the dtype that the source's own slices have."""
-        region, found = tuple((axis.start, axis.stop) for axis in place), None
+        region, found = region_of(place), None
         with self._lock:
             blocks = self._grid.touching(region)
             # Those that are kept come first, before another can take their slots.

@@ -11,6 +11,7 @@ from add_package.api.arrays.casting import Cast
 from add_package.api.arrays.scratch import PageReleaser, temporary_bytes
 from add_package.api.arrays.write_buffer import buffered_writes
 from add_package.tiling.graph import Node
+from add_package.tiling.regions import region_of, sizes
 from add_package.wire.tensors import in_memory_order, memory_order
 
 Place = tuple[slice, ...]
@@ -32,7 +33,7 @@ class SourceView:
     """
 
     def __init__(self, array: Any, dims: Dims, dtype: torch.dtype, wire: torch.dtype | None):
-        self._array, self._dims, self._dtype = array, dims, dtype
+        self._array, self._dims = array, dims
         self._most_bytes = min(dtype.itemsize // 2, (wire or dtype).itemsize)
         self._pages = PageReleaser()
         self.cast = Cast(dtype, "source")
@@ -46,7 +47,7 @@ class SourceView:
         # A float holds every value of a dtype that has at most half its bytes.
         is_narrow = part.itemsize <= self._most_bytes and part.dtype in _NARROW_DTYPES
         part = part if is_narrow else self.cast(part)
-        return part.permute(_tensor_order(self._dims)).reshape(_sizes(place))
+        return part.permute(_tensor_order(self._dims)).reshape(sizes(region_of(place)))
 
 
 _NARROW_DTYPES = {
@@ -66,7 +67,7 @@ class OutView:
 
     def __setitem__(self, place: Place, part: torch.Tensor) -> None:
         in_array, order = _in_array(place, self._dims), _tensor_order(self._dims)
-        part = part.reshape(_sizes([in_array[axis] for axis in order]))
+        part = part.reshape(sizes(region_of([in_array[axis] for axis in order])))
         self._array[in_array] = self.cast(part.permute([*map(order.index, range(len(order)))]))
         self._pages.note(self._array, part.nbytes)
 
@@ -124,7 +125,3 @@ def _in_array(place: Place, dims: Dims) -> Place:
 def _tensor_order(dims: Dims) -> list[int]:
     """Returns the array's axes in the order that they have in the tensor."""
     return sorted(range(len(dims)), key=lambda axis: dims[axis] or 0)
-
-
-def _sizes(place: Sequence[slice]) -> list[int]:
-    return [axis.stop - axis.start for axis in place]

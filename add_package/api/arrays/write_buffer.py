@@ -6,7 +6,7 @@ zarr rewrites a whole shard for it. So parts wait in a slot until their block is
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from add_package.api.arrays.blocks import Block, BlockGrid, chunk_grid, intersection, within
 from add_package.api.arrays.casting import Array
 from add_package.api.arrays.scratch import PageReleaser, Slots
-from add_package.tiling.regions import Region, sizes, slices, volume
+from add_package.tiling.regions import Region, region_of, sizes, slices, volume
 
 
 def buffered_writes(out: Any) -> Any:
@@ -30,7 +30,7 @@ class _OpenBlock:
     slot: Array
     values: Array
     # Boxes, and not a count of elements, because a run that is planned again writes some twice.
-    missing: list[Region] = field(default_factory=list)
+    missing: list[Region]
 
 
 class WriteBuffer:
@@ -45,7 +45,7 @@ class WriteBuffer:
         self._pages = PageReleaser()
 
     def __setitem__(self, place: tuple[slice, ...], values: Array) -> None:
-        region = tuple((axis.start, axis.stop) for axis in place)
+        region = region_of(place)
         for block in self._grid.touching(region):
             held = self._grid.region(block)
             common = intersection(region, held)

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from add_package.tiling.exchange.stages import Exchange, Stage
 from add_package.tiling.graph import Node
 from add_package.tiling.program import Tile
-from add_package.tiling.regions import Region, Span, bounding_box, volume, whole
+from add_package.tiling.regions import Region, Span, bounding_box, cells_across, volume, whole
 
 # A value of the whole run, and the tile that makes this piece of it. A barrier's total is no
 # tile's: each band that needs it has a piece of its own, whose place is (-1, band).
@@ -122,7 +121,7 @@ class Routes:
             return
         for box in product(*map(_unwrapped, wanted, program.graph[value].shape)):
             places = (
-                _tiles_across(cut[1], box[cut[0]][0]) if cut else [0] for cut in program.cuts[value]
+                cells_across(cut[1], box[cut[0]][0]) if cut else [0] for cut in program.cuts[value]
             )
             for tile in product(*places):
                 if (piece := self.pieces.get((origin, tile))) and piece.region is not None:
@@ -169,7 +168,3 @@ def _unwrapped(span: Span, size: int) -> list[tuple[Span, int]]:
     """Returns the spans within `size` that make up a span, each with how far it is shifted."""
     turns = range(span[0] // size, math.ceil(span[1] / size))
     return [((max(span[0] - t * size, 0), min(span[1] - t * size, size)), t * size) for t in turns]
-
-
-def _tiles_across(bounds: tuple[int, ...], span: Span) -> range:
-    return range(bisect_right(bounds, span[0]) - 1, bisect_left(bounds, span[1]))

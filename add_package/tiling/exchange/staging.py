@@ -96,8 +96,7 @@ class Staging:
         nodes, origins = subgraph(spec.graph, group, spec.constants)
         nbytes = cost.RunBytes()
         for node in (spec.graph[value] for value in group):
-            weights = sum(spec.graph[arg].nbytes for arg in node.args if arg in spec.constants)
-            nbytes = nbytes.plus(node, weights)
+            nbytes = nbytes.plus(node, spec.constant_bytes(node))
         values = [value for value in origins if self._cuttable.get(value)]
         nbytes = nbytes._replace(largest_value=max(spec.graph[v].nbytes for v in (*group, *values)))
         # Besides the bands' axis, only those are cut that all of the stage's layers have.
