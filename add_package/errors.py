@@ -64,7 +64,7 @@ class OutOfMemory(Error, MemoryError):
 
 
 def kind_of(value: object) -> str:
-    """How a `BadType` names what it was given."""
+    """Names the type of a value for a `BadType`'s message, as in "a list"."""
     if isinstance(value, type):
         return f"the class {value.__name__}"
     name = type(value).__name__

@@ -29,7 +29,8 @@ _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGALRM", "SIGTERM") if hasa
 # shorter time would let a quick double press break into shielded code.
 _MAX_HOLD_SECONDS = 2.0
 
-# PyTorch takes a mode off its stack, and puts it back, in that function.
+# The code of the shielded functions. The first is where PyTorch takes a mode off its stack, and
+# puts it back.
 _shielded = {torch.overrides.handle_torch_function.__code__}
 # For each signal that is held back: when it came, and the call of its handler.
 _held: dict[int, tuple[float, Callable[[], Any]]] = {}

@@ -51,8 +51,8 @@ _NAMES = {
 # By feature, an attribute that only instances have, with what makes such an instance.
 _ATTRIBUTES: dict[str, tuple[str, Callable[[], object]]] = {
     "distribute": ("_buffers", torch.nn.Module),
-    # With a generator of its own, because making an iterator draws a number.
     "accelerator": ("_schema", lambda: torch.ops.aten.add.Tensor),
+    # The loader has a generator of its own, because making an iterator draws a number.
     "train_epoch": (
         "_index_sampler",
         lambda: iter(DataLoader(Subset(Dataset(), []), generator=torch.Generator())),
@@ -180,8 +180,10 @@ def fake_tensors() -> Iterator[None]:
 
 
 def onednn_convolution() -> tuple[Any, Any, Any] | None:
-    """Returns the ops that pack filters, describe their layout and convolve with them, which
-    torch.compile uses on x86."""
+    """Returns oneDNN's ops that pack filters, describe their layout and convolve with them.
+
+    torch.compile uses the same on x86. It returns None where they are missing.
+    """
     has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if has_vectors and torch.backends.mkldnn.is_available():
         with contextlib.suppress(AttributeError):  # They only save time.

@@ -7,7 +7,7 @@ distribution     runs each call of a distributed model, plainly or under the rec
 local_cache      remembers the calls that stay on the master, so that they skip the recorder
 new_sizes        estimates whether an input of a new size is worth recording and planning
 explain          `explain`, which gives the plan and its forecast in words
-explain_traffic  its lines on the bytes that travel
+explain_traffic  the lines of `explain` on the bytes that travel
 verify           `verify`, which runs a model both ways
 comparison       decides whether a tensor differs by more than rounding
 model_state      restores a model after `explain` or `verify` has called it

@@ -57,12 +57,18 @@ def install(model: _M, options: Options, cluster: Executor | None, *reporters: n
 
 
 def _is_users(model: nn.Module, method: str) -> bool:
-    """Lightning runs the steps that it finds overridden, so its own must stay in sight."""
+    """Says whether the user has overridden this step.
+
+    Lightning runs the steps that it finds overridden, so its own must not be wrapped.
+    """
     return not getattr(type(model), method).__module__.startswith(("lightning", "pytorch_light"))
 
 
 def _follow_ultralytics(yolo: Any, options: Options, cluster: Executor | None) -> None:
-    """A `YOLO` only holds the network, and its `train` builds a new one from its weights."""
+    """Distributes the network inside a `YOLO`: now, and whenever it starts to train or predict.
+
+    A `YOLO` only holds the network, and its `train` builds a new one from its weights.
+    """
 
     def distribute_network(owner: Any) -> None:
         network = owner.model

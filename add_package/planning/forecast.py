@@ -20,9 +20,11 @@ from add_package.wire.compression import Compression
 # A job costs the master this share of the latency of one that does nothing. Only the first few jobs
 # of each worker count, because the master prepares the later ones while the workers compute.
 _JOB_SHARE, _EXPOSED_JOBS = 0.4, 4
-# A trained weight crosses the link twice in a call: itself, and then its gradient. In a run with
-# several stages, computing hides up to this share of that time, and that share of its own.
-TRAINED_TRANSFERS, HIDDEN_SHARE, _HIDING_SHARE = 2, 0.6, 0.4
+# A trained weight crosses the link twice in a call: itself, and then its gradient.
+TRAINED_TRANSFERS = 2
+# In a run with several stages, computing hides up to `HIDDEN_SHARE` of the weights' time on the
+# link, but no more than `_HIDING_SHARE` of its own time.
+HIDDEN_SHARE, _HIDING_SHARE = 0.6, 0.4
 # Weights that take longer than this go in the background, where they can.
 _WARM_UP_SECONDS = 1.0
 # The share of a worker's memory that is taken to be free for the tiles that it keeps.

@@ -40,9 +40,9 @@ _FASTEST_WIFI = 7e7
 _RECHECK_SECONDS = 15.0
 # Shorter timings are mostly noise.
 _MIN_TIMING_SECONDS = 0.25
-# A timing moves a speed by a share of their difference, which falls from the first of these to the
-# second, to damp noise. Beyond that ratio's logarithm (1.65 times), the difference is taken as a
-# real change, and counts in full.
+# A timing moves a speed by a share of their difference, to damp noise. That share falls from
+# `_FIRST_WEIGHT` to `_LEAST_WEIGHT`. A ratio whose logarithm exceeds `_REAL_CHANGE` (1.65 times) is
+# no noise, and counts in full.
 _FIRST_WEIGHT, _LEAST_WEIGHT, _REAL_CHANGE = 0.6, 0.25, 0.5
 # A core of `_CPU_FLOPS` does this much in 12 ms, of which a round trip would leave little to gain.
 _TRIVIAL_EFFORT = 5e8
@@ -107,13 +107,13 @@ class Profiler:
         self._slow_until: dict[str, float] = {}
         self._allowed: set[str] = set()
         self._probed: set[str] = set()
+        self._timings: Counter[str] = Counter()
         # By worker name: the memory that it has turned out to have, and until when that counts.
         self._memory: dict[str, tuple[int, float]] = {}
-        self._timings: Counter[str] = Counter()
         # By host.
         self._links: dict[str, LinkSpeed] = {}
         self._is_medium_shared = self.doubts_links = False
-        # A slow link, with its worker's id, on which `probe_medium` has yet to find that out.
+        # A slow link, with its worker's id, that `probe_medium` has yet to test for sharing.
         self._untested: tuple[str, LinkSpeed] | None = None
         self._links_measured_at = 0.0
         self._probing = threading.Lock()
@@ -269,8 +269,10 @@ class Profiler:
         return bool(seconds) and max(seconds) < _ALIKE_RATIO * min(seconds)
 
     def straggler_seconds(self, profiles: Iterable[WorkerProfile], weight_bytes: int) -> float:
-        """Returns for how long these workers may be silent before their jobs are raced. They may
-        still be fetching the weights."""
+        """Returns for how long these workers may be silent before their jobs are raced.
+
+        That includes the time in which they may still be fetching the weights.
+        """
         rates = (
             profile.bytes_per_second if self.knows_link(profile) else _SLOW_BYTES_PER_SECOND
             for profile in profiles

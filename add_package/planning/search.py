@@ -41,7 +41,7 @@ _WARM_UP_SPEED = 0.5
 # not worth forecasting every split twice.
 _WORTH_A_LOCAL_TAIL = 0.03
 # How often a trained weight counts as crossing the link, before it is known how much computing
-# hides: between the 2 transfers of a forecast and the 1.2 that are left of them at best.
+# hides: between the 2 transfers of a forecast and the 0.8 that are left of them at best.
 _TYPICAL_TRANSFERS = 1.5
 # The share of a worker's memory that one tile may need. The rest is for caches and prefetching.
 _TILE_MEMORY = 0.5
@@ -163,7 +163,10 @@ class Search:
 
     @property
     def _weighs_staying(self) -> bool:
-        """What the master cannot hold goes to the workers, however slow, if there are any."""
+        """Says whether staying on the master is a choice.
+
+        What the master cannot hold goes to the workers, however slow, if there are any.
+        """
         return self._may_stay and (self._fits_here or not self._profiles)
 
     def _trains_only_beside_master(self, placements: Sequence[Placement]) -> bool:
@@ -182,8 +185,11 @@ class Search:
         return self._plan([self._on_master(segment, reason) for segment in segments], refused)
 
     def _as_asked(self) -> list[Placement]:
-        """Fits the user's own split. Tiles exchange their borders only if recomputing them would
-        send activations or large halos through the master, or is clearly slower."""
+        """Fits the user's own split.
+
+        Tiles exchange their borders only if recomputing them would send activations or large halos
+        through the master, or is clearly slower.
+        """
         request, profiles = self._request, _evened(self._profiles) or [NOMINAL_WORKER]
         sizings = [request.sizing, *(self._exchanges(profiles) if request.split == "space" else ())]
         found = self._all_fitted((request._replace(sizing=sizing), profiles) for sizing in sizings)

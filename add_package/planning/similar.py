@@ -126,7 +126,7 @@ class ShortSearch(Search):
 
     @property
     def contenders(self) -> list[Candidate]:
-        """After a whole search, the best candidates, in their order."""
+        """Lists the best candidates of a whole search, fastest first. A short one has none."""
         rivals = [placements for placements, _ in self._tried]
         timed = [
             (total_seconds(p), c) for p, c in self._tried if not self._wastes_memory(p, rivals)

@@ -19,8 +19,10 @@ CLEAR_GAIN = 2.0
 # The master's first call may be slower than its later ones by this ratio.
 FIRST_CALL_RATIO = 1.5
 # Workers that have lost are tried again after this long, or after so many times what they lost, so
-# that the tries cost about 3%. They are at once if a speed changes by that ratio.
-_RETRY_SECONDS, _RETRY_RATIO, _REAL_CHANGE = 60.0, 30, 1.6
+# that the tries cost about 3%.
+_RETRY_SECONDS, _RETRY_RATIO = 60.0, 30
+# A speed that changes by this ratio has really changed. A gain that large ends the wait at once.
+_REAL_CHANGE = 1.6
 
 
 class Objection(Enum):

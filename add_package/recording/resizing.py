@@ -107,7 +107,7 @@ def _form(value: Any) -> Hashable:
 
 
 def _item_form(value: Any) -> Hashable:
-    """As `_form`. Of several tensors that are joined, it counts only which forms they have."""
+    """Returns the `_form` of a list's item. For tensors that are joined, the set of theirs."""
     if isinstance(value, list | tuple) and value[1:] and isinstance(value[0], Operand):
         return frozenset(map(_form, value))
     return _form(value)
@@ -232,7 +232,8 @@ def _joined(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Shape:
     return tuple(shapes[0])
 
 
-# By capture function: what computes the result's shape, from the op's own parameters.
+# By capture function: what computes the result's shape. Each is called with the user's arguments,
+# and so repeats PyTorch's signature, as the capture function does.
 _SHAPES: dict[Callable[..., Any], Callable[..., Shape]] = {
     convolution.conv: _convolved,
     normalization.batch_norm: _normalized,

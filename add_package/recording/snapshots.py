@@ -19,6 +19,7 @@ from add_package.wire.tensors import encode, flat_bytes, is_worth_pooling, memor
 # A copy is dropped when this many calls have not used it. Fewer would send the weights of a rarely
 # taken branch again, and more would keep the memory of weights that are gone.
 _IDLE_CALLS = 16
+# `same_bits` compares this many words first, and the rest only if those are equal.
 _GLANCE = 1024
 
 

@@ -16,7 +16,7 @@
     precision          PyTorch's switches that change a result
     inference_kernels  faster kernels for when no gradient is wanted
     training_kernels   a faster gradient of filters, for large images on a CPU
-    in_place           pointwise ops that then overwrite their operand
+    in_place           pointwise ops that overwrite an operand which nothing else needs
 
 Every plan is exact: an op that cannot make a part of a dimension makes all of it. The planner
 decides only how much work is done twice.

@@ -5,8 +5,9 @@ seconds. *Effort* is in FLOP of a large float32 convolution. Memory traffic and 
 op are converted to that, with factors that were fitted to the benchmarks' models. The planner
 corrects them from real timings.
 
-Memory has two estimates. `RunBytes.peak` needs no grid, so it can choose one. `Footprint.peak`
+Memory has three estimates. `RunBytes.peak` needs no grid, so it can choose one. `Footprint.peak`
 follows a tile of that grid with its halos, and the planner shrinks the tiles until that one fits.
+`plain_peak` is what plain PyTorch needs, and says whether a call can stay on the master.
 """
 
 import math

@@ -66,8 +66,11 @@ def _overwriting(program: Program) -> dict[int, _InPlace]:
 
 
 def in_place_training_kernels(program: Program) -> Shortcuts:
-    """Returns those of the kernels that autograd allows: it saves neither operand nor result of a
-    sum, nor a normalisation's result. A value from an earlier stage is a leaf, and stays."""
+    """Returns the in-place kernels that autograd allows.
+
+    They overwrite the result of a sum or of a normalisation, which autograd does not save. A value
+    from an earlier stage is a leaf, and is never overwritten.
+    """
     if program not in _found_for_training:
         graph, stage_of = program.graph, {v: i for i, own in enumerate(program.stages) for v in own}
 

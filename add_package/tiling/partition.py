@@ -15,8 +15,8 @@ from add_package.tiling.program import Program
 from add_package.tiling.sizing import TileSizing
 
 # A pause (see `Program.pause`) costs each tile more jobs, which pays only if the trained weights
-# take a while to travel. The run's values for each worker must also stay under the 640 MB of tiles
-# that a CPU worker keeps, or its tiles would be replayed.
+# take a while to travel. The run's values for each worker must also stay a little under
+# `sizing.CPU_STATE_BYTES`, or its tiles would be replayed.
 _PAUSE_MIN_WEIGHT_BYTES, _PAUSE_MAX_VALUE_BYTES = 4 << 20, 600 << 20
 # The layers before a pause have less than this share of the trained weights, so that they can start
 # early, and more than this share of the arithmetic, so that they hide the others' transfer.

@@ -9,7 +9,10 @@ import torch
 
 
 class _Switches(NamedTuple):
-    """The general ones come first: those below inherit from them unless they are set."""
+    """The default dtype, and then the switches at `_PATHS`, in that order.
+
+    The general switches come first, because the others inherit from them unless they are set.
+    """
 
     dtype: str
     fp32: str
@@ -27,7 +30,7 @@ class _Switches(NamedTuple):
     bf16_reduction: bool
 
 
-# Where under `torch.backends` each is, after the first.
+# Where each switch is, under `torch.backends`.
 _PATHS = (
     "fp32_precision",
     "cudnn.fp32_precision",

@@ -9,7 +9,7 @@ from add_package.tiling.cost import RunBytes
 # up to twice as fast. A GPU needs few, large tiles to be busy.
 CPU_TILE_BYTES, _GPU_TILE_BYTES = 4 << 20, 128 << 20
 # The most state that a CPU worker keeps of tiles without barriers. Such a tile is cheap to compute
-# again, and a CPU's memory is also its user's. The planner expects 600 MB of it to be kept.
+# again, and a CPU's memory is also its user's.
 CPU_STATE_BYTES = 640 << 20
 # The most that one tile should keep for its backward pass on a CPU, whose memory is also its
 # user's. Less would mean more jobs.

@@ -46,7 +46,7 @@ def _check_is_array(name: str, array: Any, method: str) -> None:
 
 
 def _is_read_only(array: Any) -> bool:
-    """Asks as NumPy, zarr and h5py each want to be asked."""
+    """Says whether an array of NumPy, zarr or h5py is read-only. Each has its own flag."""
     return (
         not getattr(getattr(array, "flags", None), "writeable", True)
         or getattr(array, "read_only", False) is True
