@@ -5,11 +5,13 @@ The master adds its jobs' times up into ticks, so a report is as small, and as c
 ten thousand jobs a second as at one.
 """
 
+import logging
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from add_package.broker.master_status import StatusCollector
@@ -18,6 +20,8 @@ from add_package.broker.submission import TILE_FAMILY, Reply, Submission, clock_
 from add_package.broker.tile_map import TileMap
 from add_package.errors import Error
 from add_package.wire.signing import seal
+
+log = logging.getLogger(__name__)
 
 # Tick number n begins at n times this many seconds, on the server's clock. Shorter ticks would make
 # a finer timeline, and larger reports.
@@ -63,7 +67,7 @@ class TelemetryCollector:
         self._shown: tuple[TileMap, int] | None = None
         # The offset is what to add to our `perf_counter` to get the server's time.
         self._server_offset = self._next_report = 0.0
-        self._has_probed = False
+        self._has_probed = self._has_warned = False
         self._traffic: Counter[str] = Counter()
         # By worker name and id: each job's times, and when its result arrived.
         self._times: dict[tuple[str, str], list[tuple[Times, float]]] = defaultdict(list)
@@ -103,15 +107,26 @@ class TelemetryCollector:
         now, status, report = time.perf_counter(), b"", b""
         server_time = now + self._server_offset
         if self._server_offset and (is_last or self.status.is_due(is_watched=self.is_watched)):
-            status = self.status.report(server_time, len(sent) + held_back, has_left=is_last)
+            make = partial(self.status.report, server_time, len(sent) + held_back, has_left=is_last)
+            status = self._try_to_make(make)
         if self.is_watched and (is_last or now >= self._next_report):
             self._next_report = now + _PAUSE_SECONDS
-            report = seal(self._key, "telemetry", self._master, self._report(sent, server_time))
+            report = self._try_to_make(partial(self._report, sent, server_time))
             self._clear()
         return status, report
 
-    def _report(self, sent: Collection[Submission], server_time: float) -> TelemetryReport:
-        return TelemetryReport(
+    def _try_to_make(self, make: Callable[[], bytes]) -> bytes:
+        """Returns a record, or no bytes if making it raises, since that would fail every job."""
+        try:
+            return make()
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("The dashboard may lag behind this run: %r. Please report this.", error)
+            return b""
+
+    def _report(self, sent: Collection[Submission], server_time: float) -> bytes:
+        report = TelemetryReport(
             self._master,
             *self._ticks(server_time),
             self._traffic,
@@ -120,6 +135,7 @@ class TelemetryCollector:
             self._has_probed or {submission.job.kind for submission in sent} == {"probe"},
             time.perf_counter() - self.tile_map.changed_at if self.tile_map else 0.0,
         )
+        return seal(self._key, "telemetry", self._master, report)
 
     def _clear(self) -> None:
         self._has_probed = False

@@ -44,7 +44,7 @@ class Progress:
         self.done = self.failed = self.cancelled = 0
         self.shares = defaultdict[str, int](int)
         self._status, self._unit, self._detail = status, unit, detail
-        self._later, self._loss = later, loss
+        self._later, self._loss = float(later), loss  # NumPy's numbers cannot be encoded.
         self._rate, self._started = Rate(), time.monotonic()
         self._state: RunState = "running"
         self._ended_at: float | None = None

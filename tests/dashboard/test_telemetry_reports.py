@@ -2,13 +2,16 @@
 
 import time
 
+import numpy as np
 import pytest
 
 from add_package.broker import roster
+from add_package.broker.master_status import MasterStatus
 from add_package.broker.messages import Times
 from add_package.broker.submission import Reply, Submission
 from add_package.broker.telemetry import TelemetryCollector, TelemetryReport
 from add_package.broker.tile_map import TileMap
+from add_package.reporting.progress import Progress
 from add_package.wire.blob import Blob
 from add_package.wire.signing import new_id
 from add_package.worker.probe import ProbeJob, ProbeResult
@@ -64,3 +67,20 @@ def test_a_map_keeps_the_tiles_places_and_samples_a_huge_grid():
     huge = TileMap("", range(10**6), 1000, dict.fromkeys(range(250_000), "a")).as_report()
     assert (huge["columns"], huge["cells"]) == (40, ["a"] * 400 + [None] * 1200)
     assert len(TileMap("", range(7), None).as_report()["cells"]) == 7
+
+
+def test_a_number_of_epochs_from_numpy_can_be_reported(telemetry):
+    run = Progress(telemetry.status, "fit", 10, "batch", later=np.int64(3))
+    time.sleep(0.05)
+    run.add()
+    record, _ = telemetry.records((), 0)
+    (status,) = roster.descriptions(MasterStatus, b"key", "status", [record])
+    assert status.runs[0].done == 1
+
+
+def test_a_record_that_cannot_be_made_is_left_out_with_one_warning(telemetry, caplog):
+    Progress(telemetry.status, "fit", object(), "batch")
+    assert list(map(bool, telemetry.records((), 0, is_last=True))) == [False, True]
+    telemetry.tile_map = TileMap(object(), range(2), None)
+    assert telemetry.records((), 0, is_last=True) == (b"", b"")
+    assert caplog.text.count("The dashboard") == 1
