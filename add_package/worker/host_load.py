@@ -1,5 +1,6 @@
 """Measures the load of a host's CPU, memory and GPUs, for the dashboard."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ _PAUSE_SECONDS, _TOOL_SECONDS = 2.0, 10
 
 
 class HostLoad:
-    """It asks NVIDIA's driver only while a dashboard is open, since that wakes a laptop's GPU."""
+    """Measures this host. GPUs are asked only for an open dashboard, since that wakes them."""
 
     def __init__(self) -> None:
         self._program = shutil.which("nvidia-smi", path=tool_search_path())
@@ -37,7 +38,8 @@ class HostLoad:
         elif self._program and is_due and not (self._query and self._query.is_alive()):
             self._next_query = time.monotonic() + _PAUSE_SECONDS
             self._query = threading.Thread(target=self._ask, args=[self._program], daemon=True)
-            self._query.start()
+            with contextlib.suppress(RuntimeError):  # The host may be out of threads.
+                self._query.start()
         cpu, memory = psutil.cpu_percent(), psutil.virtual_memory().percent
         return replace(host, cpu_percent=cpu, memory_percent=memory, gpus=self._gpus)
 
