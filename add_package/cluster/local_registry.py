@@ -47,8 +47,10 @@ class LocalCluster:
 
 def read() -> list[LocalCluster]:
     """Returns the running clusters and the last few that have ended, the newest first."""
-    found = []
-    for path in _folder().glob("*.json"):
+    found, paths = [], []
+    with contextlib.suppress(OSError):  # In a container, the home folder may be another user's.
+        paths = list(_folder().glob("*.json"))
+    for path in paths:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             cluster = msgspec.json.decode(path.read_bytes(), type=LocalCluster)
             if cluster.version == _FORMAT_VERSION and path == _path(cluster):

@@ -182,6 +182,8 @@ class MapResults(Iterator[Any]):
     def __del__(self) -> None:
         if self._source.has_reader:
             self.close()
+        elif self._source.buffersize:  # Only a reader would have submitted more.
+            self._source.stop()
 
 
 def _length(iterables: tuple[Iterable[Any], ...]) -> int | None:

@@ -148,6 +148,11 @@ def test_chunks_count_their_calls_and_other_ends_of_a_map_are_not_finished(dashb
     assert "The input of float: OSError: the list is gone" in str(state(dashboard)["errors"])
 
 
+def test_a_buffered_map_that_is_dropped_unread_does_not_run_for_ever(dashboard, program):
+    program.map(abs, range(10), buffersize=2)
+    wait_until(lambda: [(r["state"], r["done"]) for r in runs(dashboard)] == [("cancelled", 2)])
+
+
 def test_a_cancelled_sweep_does_not_look_finished(chromium, dashboard, program, tmp_path):
     page = Page(chromium, dashboard.url)
     with pytest.raises(KeyboardInterrupt), program:
@@ -202,8 +207,10 @@ def test_the_running_cluster_comes_before_a_local_one(dashboard, shown, tmp_path
     assert "password" not in other and path.stem not in first["redis"]
 
 
-def test_a_local_cluster_needs_no_state_folder(tmp_path):
-    (tmp_path / "home").write_text("a file")
+@pytest.mark.parametrize("home", ["file", "too long" * 40], ids=["a file", "unreadable"])
+def test_a_local_cluster_needs_no_state_folder(tmp_path, monkeypatch, home):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ADD_PACKAGE_HOME", str(tmp_path / home))
     with ap.local(1, device="cpu") as cluster:
         assert cluster.submit(abs, -1).result() == 1
 
