@@ -24,9 +24,9 @@ TIME_LEFT = r"\d+ (s|min) left"
 SWEEP = """
 import sys, time, add_package as ap
 def score(number):
-    time.sleep(0.05 if number < 6 else 600)
-with ap.{} as cluster:
-    for number, _ in enumerate(cluster.map(score, range({})), 1):
+    time.sleep(0.05 if number < 6 else {seconds})
+with ap.{cluster} as cluster:
+    for number, _ in enumerate(cluster.map(score, range({tasks}), buffersize=1), 1):
         print(number, flush=True)
 """
 
@@ -50,12 +50,13 @@ def gated(gate, passing, pause=0.0):
     return score
 
 
+def sweeping(tasks, cluster='local(1, device="cpu")', seconds=600):
+    """Starts a script with a sweep, whose tasks after the sixth take so many seconds."""
+    return python(SWEEP.format(tasks=tasks, cluster=cluster, seconds=seconds))
+
+
 def runs(dashboard):
     return [run for program in state(dashboard).get("programs", []) for run in program["runs"]]
-
-
-def read_until(process, line):
-    assert any(text.strip() == line for text in process.stdout)
 
 
 def test_a_sweep_has_a_total_and_a_time_left_and_stays_when_it_has_finished(
@@ -165,24 +166,24 @@ def test_a_cancelled_sweep_does_not_look_finished(chromium, dashboard, program, 
 
 def test_the_run_of_a_killed_program_does_not_look_finished(chromium, dashboard, shown):
     page = Page(chromium, dashboard.url)
-    with python(SWEEP.format("connect()", 50).replace("600", "0.5")) as script:
-        page.wait_for(".run.running", re.compile(r"[1-9]\d? of 50 tasks"))
-        script.kill()
-    page.wait_for(".run.lost .how-far", "of 50 tasks, stopped with its program")
+    with sweeping(900, "connect()", seconds=0.5) as script:
+        try:
+            page.wait_for(".run.running", re.compile(r"[1-9]\d* of 900 tasks"))
+        finally:
+            script.kill()
+    page.wait_for(".run.lost .how-far", "of 900 tasks, stopped with its program")
     page.wait_for(".program.lost", "It died, or its computer is asleep or cut off.")
     assert not re.search(f"finished|{TIME_LEFT}", page.texts("#progress")[0])
 
 
 def test_local_clusters_are_shown_and_so_is_how_they_ended(chromium, dashboard):
     page = Page(chromium, dashboard.url)
-    with python(
-        SWEEP.format('local(1, device="cpu")', 7).replace("7)", "7), buffersize=1")
-    ) as first:
+    with sweeping(7) as first:
         try:
             page.wait_for(".run.running", "6 of 7 tasks")
             page.wait_for(".host.ready", "CPU")
             # The second ends before the page has ever shown it.
-            assert python(SWEEP.format('local(1, device="cpu")', 6)).communicate()[0]
+            assert sweeping(6).communicate()[0]
             page.wait_for("#clusters a", ", ended")
             assert page.texts("#clusters a[aria-current]") == [
                 text for text in page.texts("#clusters a") if f"({first.pid} on " in text
