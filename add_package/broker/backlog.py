@@ -20,8 +20,12 @@ _LOOKAHEAD_SECONDS = 0.25
 # For a worker that is far away, that time is at least so many round trips, and each task that was
 # done in it makes room for three. They last it for two batches, and for the way there and back.
 _LOOKAHEAD_TRIPS, _FAR_FACTOR = 6, 3
-# A longer round trip than the second was a stall. The longest counts for as long as the third.
-_FAR_SECONDS, _LONGEST_TRIP, _REMEMBERED_SECONDS = 0.005, 0.25, 2.0
+# A worker is far away if its round trip is longer than this.
+_FAR_SECONDS = 0.005
+# A longer round trip was a stall, and counts as this.
+_LONGEST_TRIP = 0.25
+# The longest round trip is forgotten after this long.
+_REMEMBERED_SECONDS = 2.0
 
 
 class Backlog:

@@ -94,7 +94,10 @@ class ClaimRequest(NamedTuple):
 
 
 class WorkerQueue:
-    """Serves one thread. Any method may raise `RedisUnavailable`, and can then be called again."""
+    """Claims and commits jobs for one thread of a worker.
+
+    Any method may raise `RedisUnavailable`, and can then be called again.
+    """
 
     def __init__(
         self,

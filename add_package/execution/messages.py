@@ -18,7 +18,7 @@ def history_blob(given: list[Ref]) -> Blob:
 
 
 class TileResult(Result, frozen=True):
-    """Its payload is a pair of tables of tensors: the phase's values, and weight gradients."""
+    """Answers a tile job. The payload has two tables: the phase's values, and weight gradients."""
 
     # The terms that those gradients are the sum of.
     terms: list[Term]

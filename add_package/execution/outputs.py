@@ -11,7 +11,10 @@ Devices = dict[int, torch.device]
 
 
 class Outputs:
-    """Each has its given `strides` or else its parts' layout, and by default is on the CPU."""
+    """Assembles a run's outputs.
+
+    Each has its given `strides` or else its parts' layout, and by default is on the CPU.
+    """
 
     def __init__(self, strides: dict[int, Shape], tensors: Tensors, devices: Devices) -> None:
         """`tensors` are the outputs that exist already."""

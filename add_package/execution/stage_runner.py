@@ -20,9 +20,10 @@ from add_package.tiling.execute import Tensors
 from add_package.tiling.program import Tile
 from add_package.wire.tensors import decode
 
-# Phases that take longer than the first on average gain nothing from being follow-ups. One of
-# those that takes longer than the second is sent again, as if its worker had not got it.
-_QUICK_PHASE_SECONDS, _LONGEST_PHASE_SECONDS = 0.3, 4.0
+# Phases that take longer than this on average gain nothing from being follow-ups.
+_QUICK_PHASE_SECONDS = 0.3
+# A follow-up that takes longer than this is sent again, as if its worker had not got it.
+_LONGEST_PHASE_SECONDS = 4.0
 
 # Tiles whose way to a worker takes this share of their computing are always sent ahead.
 _NOTABLE_FETCH_SHARE = 0.2

@@ -11,7 +11,7 @@ _GAP_SECONDS = 10.0
 
 
 class Sweep(Progress):
-    """Nobody ends a sweep, because its tasks outlast their caller. Its counts tell its state."""
+    """Counts a sweep's calls. Its state follows from them, since tasks outlast their caller."""
 
     def __init__(
         self, status: StatusCollector, name: str, total: int | None, *, is_map: bool = True

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-# The buffers that are kept. These hold a training step of a ResNet-18 on three workers.
+# The most bytes that are kept. They hold a training step of a ResNet-18 on three workers.
 _MOST_BYTES = 384 << 20
 _ALIGNMENT = 64
 # A size that nobody has asked for during this long is not kept. A validation takes less.
@@ -17,7 +17,10 @@ _UNUSED_SECONDS = 90.0
 
 
 class BufferPool:
-    """Any thread may use it, and so may a finalizer: each change is one step of a deque."""
+    """Lends large buffers, and takes each back once nothing refers to it.
+
+    Any thread may use it, and so may a finalizer: each change is one step of a deque.
+    """
 
     def __init__(self) -> None:
         # Until when buffers are kept. Only a master's heartbeats, which also free them, set this.

@@ -76,7 +76,7 @@ def pooled_copy(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Does as `clone`. A batch without a gradient goes into the pages that the last one had."""
+    """Clones a tensor. A large one without a gradient reuses the pages that the last had."""
     if not tensor.requires_grad and is_worth_pooling(tensor):
         order = memory_order(tensor)
         # The strides of an expanded tensor say nothing of the order that `clone` gives it.

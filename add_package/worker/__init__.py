@@ -2,6 +2,7 @@
 
 The supervisor:
 agent              makes the host a member of a cluster
+center_tracker     finds the center again after a change of address
 supervisor         starts, watches and restarts the workers, and sends their heartbeats
 supervisor_loop    the main loop of every supervisor
 process_handle     one worker process, as its supervisor sees it

@@ -28,7 +28,7 @@ class MemoryShare:
         self._host_memory = system.available_memory()
 
     def check(self) -> None:
-        """Precedes each job."""
+        """Ends the worker's rest, and updates the share. It is called before each job."""
         self._rests, self._holds_freed_memory = 0, True
         self._measure()
 

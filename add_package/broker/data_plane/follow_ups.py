@@ -30,7 +30,7 @@ class FollowUps:
         through_redis: Callable[[Submission], None],
         answered: Callable[[Submission, Reply], None],
     ) -> None:
-        """Each follow-up ends in one call of one of the two, unless it is cancelled."""
+        """Each follow-up goes once to `through_redis` or `answered`, unless it is cancelled."""
         self._through_redis, self._answered = through_redis, answered
         self._streams: dict[str, SecureStream] = {}
         self.by_id: dict[str, Submission] = {}

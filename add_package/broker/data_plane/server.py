@@ -95,7 +95,7 @@ class DataServer:
             self._sockets.add(connection)
             try:
                 _start(self._serve, connection)
-            except RuntimeError:  # Or out of threads.
+            except RuntimeError:  # The process is out of threads.
                 self._strangers.release()
                 self._drop(connection)
 

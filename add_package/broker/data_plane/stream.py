@@ -36,7 +36,10 @@ def is_available() -> bool:
 
 
 class SecureStream:
-    """One thread may read, and any may send. Each failure, a forged frame too, is an `OSError`."""
+    """Sends and reads encrypted messages and bytes on one socket.
+
+    One thread may read, and any may send. Each failure, a forged frame too, is an `OSError`.
+    """
 
     def __init__(self, connection: socket.socket, key: bytes, *, is_server: bool) -> None:
         """Exchanges the random bytes. The socket's timeout limits each pause, and no transfer."""

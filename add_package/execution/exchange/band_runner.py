@@ -130,7 +130,8 @@ class BandRunner:
                 for band in self._bands if is_last else ():
                     self._feedback.note(band.attempt.worker, band.seconds, 1)
         except BaseException:
-            # Otherwise the jobs that are left do nothing, and the next pass would miss them.
+            # Only a failed pass cancels its jobs. After a good one, those that are left do nothing,
+            # but their workers count them, and would miss them in the next pass.
             dispatcher.cancel()
             raise
 
@@ -215,7 +216,7 @@ class BandRunner:
         band.is_running = not result.is_done
 
     def _call_finished_bands(self) -> None:
-        """Sends them a job, which brings the current attempts and shows whether they still live.
+        """Sends each finished band a job with the current attempts, which shows that it lives.
 
         A band that is blocked may be waiting for their borders.
         """

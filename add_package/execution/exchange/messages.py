@@ -21,7 +21,7 @@ class Attempt(NamedTuple):
 
 
 class BandResult(Result, frozen=True):
-    """Its payload is a pair: the parcels for the master, and a table of weight gradients."""
+    """Answers a band job. The payload has the master's parcels, and a table of weight gradients."""
 
     # The units that the band has computed, in both passes, and the seconds that they took.
     progress: int

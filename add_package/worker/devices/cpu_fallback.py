@@ -17,7 +17,7 @@ from add_package.worker.devices.memory import is_out_of_memory
 
 
 class CpuFallback(TorchFunctionMode):
-    """Its `run` sees each op of one device, below autograd, and so those of backward too."""
+    """Moves the ops that a device lacks to the CPU. It acts below autograd, so in backward too."""
 
     def __init__(self, device: torch.device, lacking_dtypes: frozenset[torch.dtype]) -> None:
         super().__init__()

@@ -88,7 +88,7 @@ def empty_cache(device: torch.device, *, if_scarce: bool = False) -> None:
 
 
 def empty_caches() -> None:
-    """Does that on every GPU, if this process has used the first."""
+    """Gives back the cached memory of every GPU, if this process has used the first."""
     if (found := torch.accelerator.current_accelerator()) and has_used(torch.device(found.type, 0)):
         torch.get_device_module(found).empty_cache()
 
