@@ -256,7 +256,7 @@ class WorkerQueue:
         """Asks the master until it has answered. Its answer is signed, since no digest names it."""
         ask, key = Ask(new_id(), question), self.connection.address.key
         replies = self.connection.keys("reply", master=claim.master, token=claim.token)
-        check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
+        check = self._check(claim)
         push = expiring(("RPUSH", self._inbox(claim), self._seal(claim, ask)))
         while self.connection.send([("DEL", replies), *push, check])[-1] >= 0:
             while popped := self.connection.call("BLPOP", replies, _BLOCK_SECONDS):
@@ -288,7 +288,7 @@ class WorkerQueue:
             raise ClaimLost
         if not payload.ref.is_hash:  # Parts are not signed, so the signed name must vouch for them.
             payload = Blob(payload.buffers)
-        check = self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
+        check = self._check(claim)
         items = [self._seal(claim, InParts(payload.ref))]
         for index in range(payload.ref.chunks):
             self._wait_for_room(claim)
@@ -325,7 +325,7 @@ class WorkerQueue:
 
     def is_wanted(self, claim: Claim) -> bool:
         """Asks Redis whether the master still waits for this claim."""
-        return self.connection.run("check_claim", claim.master, claim.job_id, claim.token) >= 0
+        return self.connection.call(*self._check(claim)) >= 0
 
     def release_all_but(self, claim: Claim) -> None:
         """Gives back every other job that this worker holds."""
@@ -338,9 +338,13 @@ class WorkerQueue:
     def _inbox(self, claim: Claim) -> str:
         return self.connection.keys("inbox", master=claim.master)
 
+    def _check(self, claim: Claim) -> Command:
+        """Returns the command that gives the inbox's length, or less than 0 for a lost claim."""
+        return self.connection.script("check_claim", claim.master, claim.job_id, claim.token)
+
     def _inbox_length(self, claim: Claim) -> int:
         """Raises `ClaimLost` if nobody waits for the claim any more."""
-        length = self.connection.run("check_claim", claim.master, claim.job_id, claim.token)
+        length = self.connection.call(*self._check(claim))
         if length < 0:
             raise ClaimLost
         return length

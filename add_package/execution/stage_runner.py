@@ -57,9 +57,8 @@ class StageRunner:
         self._transport, self._report = context.transport, context.report
         self._profiler = context.planner.profiler
         self._program, self._forecast = placement.segment.program, placement.forecast
-        self._footprint = self._forecast.footprint
         self._patience = self._profiler.straggler_seconds(
-            self._forecast.tiles, self._footprint.weights
+            self._forecast.tiles, self._forecast.footprint.weights
         )
         phases = len(self._program.schedule)
         is_quick = self._program.barriers and self._forecast.compute / phases < _QUICK_PHASE_SECONDS
@@ -92,7 +91,7 @@ class StageRunner:
         It takes a job from `jobs` only when it can send it, so tiles are cut as they are needed.
         It calls `meanwhile` once all are sent.
         """
-        footprint, self._tile_map = self._footprint, self._new_tile_map(phase)
+        footprint, self._tile_map = self._forecast.footprint, self._new_tile_map(phase)
         # A backup would have to replay its tile, and the original may still be getting weights.
         patience = self._patience + max(self._invested.values(), default=0)
         job_bytes: float = footprint.inputs + footprint.outputs

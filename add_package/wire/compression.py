@@ -46,10 +46,8 @@ def compress(rows: Array, level: Compression) -> tuple[bytes, list[bytes | memor
     if not level or rows.nbytes < _LEAST_BYTES:
         return None
     palettes, indices = _with_palettes(rows) or (b"", None)
-    if indices is not None and level < Compression.DEFLATE:
-        return palettes, [indices.data]
     if level < Compression.DEFLATE:
-        return None
+        return None if indices is None else (palettes, [indices.data])
     if indices is not None or rows.itemsize == 1:
         plane = rows.reshape(-1).view(numpy.uint8) if indices is None else indices
         steps = numpy.diff(plane, prepend=numpy.uint8(0))

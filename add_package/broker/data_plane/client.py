@@ -168,10 +168,11 @@ class DataClient:
         if not (pause or has_answered):
             log.warning(
                 "Port %d of the center does not answer (%s), so large values go through Redis, "
-                "which is slower. If that lasts, allow Python in the center's firewall, or %s.",
+                "which is slower. If that lasts, allow Python in the center's firewall, or open "
+                "TCP port %d.",
                 place[1],
                 error,
-                f"open TCP port {place[1]}",
+                place[1],
             )
         pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         only_for = endpoint if has_answered else None

@@ -53,10 +53,7 @@ class DataServer:
     ) -> None:
         """`jobs` are the master's open jobs by their ids, which this only reads."""
         self.endpoint = Endpoint(listener.getsockname()[1], secrets.token_bytes(32))
-        self._key, self._jobs = (
-            key + self.endpoint.secret,
-            ChainMap(follow_ups.by_id, jobs),
-        )
+        self._key, self._jobs = key + self.endpoint.secret, ChainMap(follow_ups.by_id, jobs)
         self._follow_ups = follow_ups
         # The ids of the workers that have asked for chunks through Redis, and not been here since.
         self.unreached: set[str] = set()
