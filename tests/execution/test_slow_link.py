@@ -11,6 +11,9 @@ from add_package.broker.master_queue import MasterQueue
 from add_package.execution import stage_runner
 from add_package.execution.feedback import Feedback
 from add_package.execution.messages import PreloadJob
+from add_package.planning import link_compression
+from add_package.wire.compression import Compression
+from exchange_fixtures import exchanging
 from faults import before
 from fixed_profiler import FixedProfiler
 from support import EXACT, Net, check, conv, randn, wait_until
@@ -47,6 +50,22 @@ def test_photographs_are_compressed_only_where_that_pays(master, link, split, ra
     assert least <= fast.last_run.bytes_sent / x.nbytes < most
     assert ("of compressed input" in ap.explain(fast, x)) == (not least)
     assert (fast.last_run.bytes_received < 0.9 * x.nbytes) == (rate == 1e6)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@torch.no_grad()
+def test_bands_are_compressed_only_if_one_is_on_another_host(
+    master, pin_plan, monkeypatch, is_remote
+):
+    pin_plan(is_remote=is_remote)
+    # The level is chosen for all of a cluster's workers, though a run may use only some.
+    monkeypatch.setattr(link_compression, "level_for", lambda *_: Compression.PALETTE)
+    model, x = nn.Sequential(conv(), conv()), photographs(1, 256)
+    with exchanging():
+        fast = ap.distribute(model, master, split="space")
+        torch.testing.assert_close(fast(x), model(x), **EXACT)
+    assert fast.last_run.bytes_between_workers
+    assert (fast.last_run.bytes_sent < x.nbytes / 2) == is_remote
 
 
 @pytest.fixture
