@@ -78,7 +78,7 @@ class DataPayload:
         self._shares_memory = _moves_tensors(loader)
         self._unopener: Unopener | None = None
         self._tables: list[Table] = []
-        # Each table's rows, as bytes, and the arrays themselves by their ids.
+        # Each table's rows, as bytes, and the arrays themselves by their ids, in the same order.
         self._rows: list[Rows] = []
         self.arrays: dict[int, Any] = {}
         self.streams = RngStreams()
@@ -138,14 +138,15 @@ class DataPayload:
         self.pickle = pickle_pieces.pickled(parts, "The data set", self._reduce, self.paths)
 
     def _can_be_pickled(self, value: object) -> bool:
-        kept = self._tables, self._rows, self.streams
-        self._tables, self._rows, self.streams = [], [], RngStreams()
+        """Tries to pickle a value, and forgets the tables and generators that it meets there."""
+        kept = self._tables, self._rows, self.streams, self.arrays
+        self._tables, self._rows, self.streams, self.arrays = [], [], RngStreams(), {}
         try:
             pickling.dumps(value, reducer=self._reduce)
         except Exception:
             return False
         finally:
-            self._tables, self._rows, self.streams = kept
+            self._tables, self._rows, self.streams, self.arrays = kept
         return True
 
     def describe(self, earlier: "DataPayload | None") -> None:

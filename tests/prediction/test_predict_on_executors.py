@@ -68,6 +68,28 @@ def test_a_module_gets_the_input_in_eval_mode(dask):
     torch.testing.assert_close(torch.cat(results), model.eval()(x).detach(), **EXACT)
 
 
+def test_a_data_set_with_an_open_file_gets_each_array_in_its_place(processes, caplog):
+    class OpensOnFirstUse(Dataset):
+        def __init__(self):
+            self.inputs, self.targets, self.file = numpy.zeros((8, 1 << 13)), None, None
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            if self.file is None:
+                self.file, self.targets = threading.Lock(), numpy.ones((8, 1 << 13))
+            return self.inputs[index, 0], self.targets[index, 0]
+
+    def function(batch):
+        return [part.item() for part in batch], os.getpid()
+
+    (dataset := OpensOnFirstUse())[0]
+    results, pids = zip(*ap.predict(function, DataLoader(dataset), processes), strict=True)
+    assert results == ([0, 1],) * 8
+    assert os.getpid() not in pids[1:] and "predict" not in caplog.text
+
+
 def test_a_damaged_sample_raises_in_its_place_or_is_skipped(executor, caplog):
     loader, seen = numbers(lambda index: index in (9, 12, 13, 15, 19)), []
     with pytest.raises(ValueError, match="sample 9 is damaged"):
