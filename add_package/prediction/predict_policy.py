@@ -1,7 +1,6 @@
 """The thresholds that decide whether workers compute a `predict`, and how long they are awaited."""
 
-import contextlib
-from collections.abc import Iterator
+from add_package.replication.policy_holder import PolicyHolder
 
 
 class PredictPolicy:
@@ -19,20 +18,5 @@ class PredictPolicy:
     grace_seconds = 2.0
 
 
-_policy = PredictPolicy()
-
-
-def current_policy() -> PredictPolicy:
-    """Returns the policy that `predict` follows."""
-    return _policy
-
-
-@contextlib.contextmanager
-def decided_by(policy: PredictPolicy) -> Iterator[None]:
-    """Makes `predict` follow `policy` within this context."""
-    global _policy
-    before, _policy = _policy, policy
-    try:
-        yield
-    finally:
-        _policy = before
+_holder = PolicyHolder(PredictPolicy())
+current_policy, decided_by = _holder.current, _holder.substituted

@@ -13,6 +13,7 @@ missing_files     whether the user's code could overlook a file that has not arr
 spot_check        loads a few samples on the master, to see which files they need
 local_loading     loads batches on the master, and names a sample that cannot be loaded
 dealing           how the last batches are shared out
+policy_holder     the policy that a call follows, which a test may substitute
 arguments         the arguments that are refused
 warning_log       warnings that are given only once
 

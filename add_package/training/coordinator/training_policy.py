@@ -1,9 +1,9 @@
 """The thresholds that decide whether workers train an epoch, and how long they are waited for."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from add_package.planning.profiler import WorkerProfile
+from add_package.replication.policy_holder import PolicyHolder
 from add_package.training.coordinator.replica_group import ReplicaGroup
 from add_package.training.coordinator.replica_handle import ReplicaHandle
 from add_package.training.coordinator.round_sizing import EpochWork, delta_bytes_per_second
@@ -59,20 +59,5 @@ class TrainingPolicy:
         return has_data and replica.has_first_files
 
 
-_policy = TrainingPolicy()
-
-
-def current_policy() -> TrainingPolicy:
-    """Returns the policy that training follows."""
-    return _policy
-
-
-@contextlib.contextmanager
-def decided_by(policy: TrainingPolicy) -> Iterator[None]:
-    """Makes training follow `policy` within this context."""
-    global _policy
-    before, _policy = _policy, policy
-    try:
-        yield
-    finally:
-        _policy = before
+_holder = PolicyHolder(TrainingPolicy())
+current_policy, decided_by = _holder.current, _holder.substituted
