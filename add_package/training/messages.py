@@ -107,13 +107,14 @@ class RoundReport(NamedTuple):
     batch_seconds: float
     # How long it waited for this round.
     idle_seconds: float
-    delta: Delta | None
+    # The replica gives the fields above, and its handler adds the rest.
+    delta: Delta | None = None
     # The blocks that it has, and those that it found in its host's disk cache.
-    blocks: int
-    cached_blocks: int
+    blocks: int = 0
+    cached_blocks: int = 0
     # After a setup, which shared files its host holds.
-    held_files: bytes | None
-    final: FinalState | None
+    held_files: bytes | None = None
+    final: FinalState | None = None
 
     @property
     def batches(self) -> int:

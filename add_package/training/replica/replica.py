@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ from add_package.training import optimizer_state, param_groups
 from add_package.training.counters import Deviations
 from add_package.training.delta_compression import Selection, select
 from add_package.training.freezing import FreezeWatch, FreezingChanged
-from add_package.training.messages import EpochSetup, FinalState, Moment, RoundRequest
+from add_package.training.messages import EpochSetup, FinalState, Moment, RoundReport, RoundRequest
 from add_package.training.replica import weight_checks
 from add_package.training.replica.moments import Moments
 from add_package.training.scheduler_calls import SchedulerCall
@@ -35,18 +35,6 @@ log = logging.getLogger(__name__)
 
 class Diverged(Exception):
     """A round has led to NaN or infinity in the weights or the buffers."""
-
-
-class Trained(NamedTuple):
-    """The replica's own part of a `RoundReport`."""
-
-    results: list[Any]
-    samples: int
-    scheduler_calls: list[SchedulerCall]
-    deviations: Deviations
-    buffers: dict[int, Any]
-    batch_seconds: float
-    idle_seconds: float
 
 
 class Replica:
@@ -115,14 +103,14 @@ class Replica:
         pull: Selection | None,
         loading: Batches,
         batches: Iterator[Any],
-    ) -> tuple[Trained, Selection | None]:
+    ) -> tuple[RoundReport, Selection | None]:
         """Applies the pull and trains the batches. Also returns what travels of their change."""
         idle_seconds = time.perf_counter() - self._idle_since
         loading.wait_for_start()  # That time says nothing about this replica's speed.
         if pull:
             pull.add_to((self._weights, 1.0))
         if not request.batches:
-            return Trained([], 0, [], Deviations({}, {}), {}, 0.0, idle_seconds), None
+            return RoundReport([], 0, [], Deviations({}, {}), {}, 0.0, idle_seconds), None
         from_vector(self._trained, self._weights)
         is_exact = all(p.dtype == self._weights.dtype for p in self._trained)
         before = self._weights if is_exact else to_vector(self._trained)
@@ -160,7 +148,8 @@ class Replica:
         if results and loading.was_interrupted():
             seconds = statistics.median_low(end - start for start, end in pairwise(times))
         deviations = self._moments.counting.take_deviations()
-        return Trained(results, samples, calls, deviations, buffers, seconds, idle_seconds), change
+        report = RoundReport(results, samples, calls, deviations, buffers, seconds, idle_seconds)
+        return report, change
 
     def _on_cpu(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns copies of tensors. A network has hundreds, and CUDA is awaited only once."""

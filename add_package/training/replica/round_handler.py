@@ -139,7 +139,7 @@ class RoundHandler(Handler[RoundJob, _PreparedRound | CopyFailed]):
         self, hosted: _HostedReplica, prepared: _PreparedRound
     ) -> tuple[RoundReport, Selection | None]:
         """Returns the report without its delta, and what that is made from."""
-        request, context, pickles, data, pull, blocks = prepared
+        request, context, pickles, data, pull, (blocks, cached) = prepared
         with context.device.computing():
             if setup := request.setup:
                 self._worker.close_files()
@@ -148,10 +148,9 @@ class RoundHandler(Handler[RoundJob, _PreparedRound | CopyFailed]):
                 )
             assert hosted.replica
             with hosted.reading(data, context) as batches:
-                trained, change = hosted.replica.train(request, pull, data.batches, batches)
+                report, change = hosted.replica.train(request, pull, data.batches, batches)
             wants_state = request.wants_optimizer_state
             final = hosted.replica.final_state(wants_state) if request.is_final else None
-        report = RoundReport(
-            *trained, None, *blocks, context.held_files() if setup else None, final
-        )
+        held = context.held_files() if setup else None
+        report = report._replace(blocks=blocks, cached_blocks=cached, held_files=held, final=final)
         return report, change
