@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
 
 from add_package.data import rng
 from add_package.execution.executor_worker import own_device, own_process
 from add_package.prediction.local_function import PurityCheck
 from add_package.replication import device_names, function_payload
 from add_package.replication.batches import autocast_to
+from add_package.replication.local_loading import loader_over
 from add_package.tiling import precision
 from add_package.wire import pickling
 
@@ -78,11 +78,12 @@ class _Copy:
 
     def compute(self, indices: Any) -> Answer:
         parcel, device = self._parcel, self._device
-        sampling: dict[str, Any] = {"batch_sampler": [indices]}
-        if not parcel.is_batched:
-            sampling = {"sampler": [indices], "batch_size": None}
-        loader = DataLoader(
-            self._dataset, **sampling, collate_fn=self._collate, generator=torch.Generator()
+        loader = loader_over(
+            self._dataset,
+            [indices],
+            is_batched=parcel.is_batched,
+            collate_fn=self._collate,
+            generator=torch.Generator(),
         )
         precision.apply(parcel.precision, is_gpu=device.is_gpu)
         with self._purity.noting_draws():

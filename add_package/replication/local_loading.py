@@ -110,23 +110,33 @@ def indices_of(loader: DataLoader[Any]) -> Iterator[Any]:
     return indices
 
 
+def loader_over(
+    dataset: Any, batches: list[Any], *, is_batched: bool, **options: Any
+) -> DataLoader[Any]:
+    """Returns a DataLoader that loads one batch for each item of `batches`.
+
+    An item is a list of indices, or without `is_batched` the one index of a whole batch.
+    """
+    if is_batched:
+        return DataLoader(dataset, batch_sampler=batches, **options)
+    return DataLoader(dataset, batch_size=None, sampler=batches, **options)
+
+
 class LocalLoader:
     """Loads any batches as the user's loader would. Its processes start on first use."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._original = loader
+        self._is_batched = loader.batch_sampler is not None
         # How many batches keep the loader's processes busy.
         self.width = max(loader.num_workers, 1)
         self._indices: list[Any] = []
-        sampling: dict[str, Any] = {"batch_sampler": self._indices}
-        if loader.batch_sampler is None:
-            sampling = {"sampler": self._indices, "batch_size": None}
         # Drawing from the user's generator would change the order of later epochs.
         (generator := torch.Generator()).seed()
         # It has the user's options, because a data set may need its `worker_init_fn`.
-        self._loader = DataLoader(
+        self._loader = loader_over(
             loader.dataset,
-            **sampling,
+            self._indices,
+            is_batched=self._is_batched,
             collate_fn=loader.collate_fn,
             num_workers=loader.num_workers,
             worker_init_fn=loader.worker_init_fn,
@@ -145,8 +155,8 @@ class LocalLoader:
 
     def failures(self, samples: list[Any]) -> list[tuple[Any, Exception]]:
         """Loads each sample alone, and returns those that raise."""
-        is_batched = self._original.batch_sampler is not None
-        batches, found = self.load([sample] if is_batched else sample for sample in samples), []
+        batches = self.load([sample] if self._is_batched else sample for sample in samples)
+        found = []
         for sample in samples:
             try:
                 next(batches)

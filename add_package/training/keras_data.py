@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from add_package import torch_compat
 from add_package.errors import BadOption
-from add_package.replication.local_loading import length_of, why_not_by_index
+from add_package.replication.local_loading import length_of, loader_over, why_not_by_index
 
 
 class _Rows(Dataset[Any]):
@@ -115,12 +115,12 @@ class KerasData:
         getattr(self._source, "on_epoch_begin", lambda: None)()
         if self._steps in (None, length_of(loader)):
             return loader
-        indices = list(islice(self._endless, self._steps))
-        sampling: dict[str, Any] = {"batch_sampler": indices}
-        if loader.batch_sampler is None:
-            sampling = {"sampler": indices, "batch_size": None}
-        return DataLoader(
-            loader.dataset, **sampling, collate_fn=_unchanged, num_workers=loader.num_workers
+        return loader_over(
+            loader.dataset,
+            list(islice(self._endless, self._steps)),
+            is_batched=loader.batch_sampler is not None,
+            collate_fn=_unchanged,
+            num_workers=loader.num_workers,
         )
 
     def end_epoch(self) -> None:
