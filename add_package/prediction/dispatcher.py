@@ -5,7 +5,6 @@ It runs apart from the reader, so the workers go on while the body of the user's
 
 import contextlib
 import math
-import os
 import queue
 import statistics
 import threading
@@ -306,7 +305,7 @@ class Dispatcher:
         """Returns the failure that a skipped sample stands for, if its file is not shared."""
         data, samples = self._builder.data, [sample for sample in skipped if type(sample) is int]
         texts = SampleTexts(data.dataset).of(samples[0]) if samples else []
-        files = (text for text in filter(os.path.isfile, texts) if not data.is_shared(text))
+        files = data.unshared_among(texts)
         return next((CopyFailed("files", f"it cannot load {file}", file) for file in files), None)
 
     def _blame(self, handle: WorkerHandle, job: PendingJob, failure: CopyFailed | None) -> None:

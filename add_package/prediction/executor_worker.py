@@ -10,6 +10,7 @@ import torch
 from add_package.data import rng
 from add_package.execution.executor_worker import own_device, own_process
 from add_package.prediction.local_function import PurityCheck
+from add_package.prediction.messages import MAX_SIDE_EFFECTS
 from add_package.replication import device_names, function_payload
 from add_package.replication.batches import autocast_to
 from add_package.replication.local_loading import loader_over
@@ -91,7 +92,8 @@ class _Copy:
             with device.computing(), self._redirect(), autocast_to(parcel.autocast, device.torch):
                 result = self._function(batch)
         pickled = b"".join(pickling.dumps(result, is_reply=True).buffers)
-        return Answer(own_process(), pickled, self._purity.changed()[:20], self._purity.has_drawn)
+        changed = self._purity.changed()[:MAX_SIDE_EFFECTS]
+        return Answer(own_process(), pickled, changed, self._purity.has_drawn)
 
 
 # A copy sets the variables of the user's modules, so a process has one, and its threads take turns.

@@ -1,7 +1,6 @@
 """Builds the jobs of one `predict`, and answers the questions that its workers ask."""
 
 import math
-import os
 from typing import Any
 
 from add_package.broker.submission import Submission
@@ -101,7 +100,7 @@ class JobBuilder:
         texts = SampleTexts(self.data.dataset)
         samples = (s for b in batches.values() for s in (b if type(b) is list else [b]))
         found = (text for sample in samples if type(sample) is int for text in texts.of(sample))
-        return [text for text in filter(os.path.isfile, found) if not self.data.is_shared(text)]
+        return list(self.data.unshared_among(found))
 
     def _answer(self, worker: str, data: bytes, is_remote: bool) -> bytes:
         question = unpack(data, Question | WantBlocks)

@@ -11,6 +11,9 @@ from add_package.replication.messages import CopyFailed, CopySetup
 from add_package.wire.blob import Ref
 from add_package.wire.packing import Message
 
+# A worker names at most this many of the objects that the function has changed.
+MAX_SIDE_EFFECTS = 20
+
 
 class PredictRequest(NamedTuple):
     """What a worker is to do in one job. The first of each call has a setup, and no batches."""

@@ -31,6 +31,7 @@ from add_package.replication.local_loading import (
 )
 from add_package.replication.observation import called_weights
 from add_package.replication.reachable import outermost_modules
+from add_package.replication.warning_log import as_reason
 from add_package.reporting.progress import MASTER, Progress
 from add_package.tasks.futures import POLL_SECONDS
 from add_package.tasks.task_codec import name_of
@@ -171,7 +172,7 @@ class _Pass:
             data, modules = self._backend.pack(self._loader)
             return JobBuilder(self._function, data, modules, self._may_skip)
         except CannotTravel as error:
-            self._give_up(f"{str(error)[0].lower()}{str(error)[1:]}")
+            self._give_up(as_reason(error))
             return None
 
     def _watch_first_batch(self, builder: JobBuilder) -> None:

@@ -15,6 +15,7 @@ from add_package.data.tables import Layout, NotArrived
 from add_package.errors import Error
 from add_package.prediction.local_function import BatchFunction, PurityCheck
 from add_package.prediction.messages import (
+    MAX_SIDE_EFFECTS,
     Computed,
     Declined,
     PredictDone,
@@ -196,11 +197,11 @@ class PredictHandler(Handler[PredictJob, _PreparedJob | CopyFailed | Declined]):
             pass
         except Exception as error:
             failure = describe_failure(error, context.paths)
-        if changed := hosted.purity.changed():
+        if changed := hosted.purity.changed()[:MAX_SIDE_EFFECTS]:
             hosted.pieces = None  # The next call must not start from changed tensors.
         loading = time.perf_counter() - started - computing
         incidents = hosted.feed.take_incidents()
-        done = PredictDone(loading, failure, changed[:20], hosted.purity.has_drawn, None, incidents)
+        done = PredictDone(loading, failure, changed, hosted.purity.has_drawn, None, incidents)
         return done, results
 
     def _call(self, hosted: _HostedFunction, context: JobContext, batch: Any) -> Any:

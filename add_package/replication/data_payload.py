@@ -9,6 +9,7 @@ import multiprocessing
 import operator
 import os
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +112,7 @@ class DataPayload:
                 paths.use_all()
             if key not in _files_read:
                 _files_read[key] = check.files_read()
-            files = filter(os.path.isfile, _files_read[key])
-            self.unshared = [file for file in files if not self.is_shared(file)]
+            self.unshared = list(self.unshared_among(_files_read[key]))
         absolute = list(filter(os.path.isabs, paths.found)) if paths else []
         if absolute and any("split" in names_in(f.__code__) for f in own_functions(reached)):
             if key not in _any_depth and check.depends_on_depth(absolute):
@@ -122,6 +122,10 @@ class DataPayload:
                     'path.split("/")[-2].'
                 )
             _any_depth.add(key)
+
+    def unshared_among(self, texts: Iterable[str]) -> Iterator[str]:
+        """Yields the texts that name a file of this computer which does not travel."""
+        return (file for file in filter(os.path.isfile, texts) if not self.is_shared(file))
 
     def is_shared(self, file: str) -> bool:
         declared, path = self.paths.shares if self.paths else [], os.path.realpath(file)

@@ -65,6 +65,12 @@ class WarningLog:
             )
 
 
+def as_reason(error: Exception) -> str:
+    """Returns an error's message in the form that follows "because"."""
+    text = str(error)
+    return text[:1].lower() + text[1:]
+
+
 def listed(names: Sequence[str], count: int | None = None) -> str:
     """Returns the first few of `count` names, and how many more there are."""
     more = (count or len(names)) - len(shown := names[:_NAMED_OBJECTS])

@@ -27,7 +27,7 @@ from add_package.replication.local_loading import (
     why_not_by_index,
 )
 from add_package.replication.setup import file_supply
-from add_package.replication.warning_log import WarningLog
+from add_package.replication.warning_log import WarningLog, as_reason
 from add_package.reporting.loss_curve import LossCurve
 from add_package.reporting.progress import Progress
 from add_package.tasks.executor import TaskExecutor
@@ -185,7 +185,7 @@ class _Epoch:
         except CannotTravel as error:
             if self._call.is_strict or state.was_spread:
                 raise
-            objection = f"{str(error)[0].lower()}{str(error)[1:]}"
+            objection = as_reason(error)
         if state.was_spread and not is_alone:
             return
         if objection:

@@ -38,8 +38,12 @@ class KerasStep:
             self.scheduler.step()
         sums = torch.cat([torch.zeros(0), *(tensor.flatten().cpu() for tensor in variables)])
         # The logs of Keras's own step follow from the sums. The loss is for the progress bar.
-        is_keras = type(self.model).train_step.__module__.startswith("keras.")
-        return {"loss": float(logs["loss"])} if is_keras else logs or {}, sums
+        return {"loss": float(logs["loss"])} if _has_usual_step(self.model) else logs or {}, sums
+
+
+def _has_usual_step(model: Any) -> bool:
+    """Says whether the model's `train_step` is Keras's own, and not the user's."""
+    return type(model).train_step.__module__.startswith("keras.")
 
 
 def epoch_logs(
@@ -54,7 +58,7 @@ def epoch_logs(
     for tensor, values in zip(variables, total.split([t.numel() for t in variables]), strict=True):
         tensor.copy_(values.view(tensor.shape))
     metrics, names = model.get_metrics_result(), results[0][0].keys()
-    if type(model).train_step.__module__.startswith("keras.") or names == metrics.keys():
+    if _has_usual_step(model) or names == metrics.keys():
         return dict(metrics)
     return {name: float(numpy.mean([float(logs[name]) for logs, _ in results])) for name in names}
 
