@@ -175,11 +175,8 @@ class ProcessLoader:
     def begin(self, source: Source, tables: Tables, setup: Setup, patience: Patience) -> None:
         """Begins an epoch: later requests are loaded from new copies of this data set."""
         with self._changed:
-            self._epoch, self._patience, self._next_process = (
-                _LoaderEpoch(source, tables, setup),
-                patience,
-                0,
-            )
+            self._epoch = _LoaderEpoch(source, tables, setup)
+            self._patience, self._next_process = patience, 0
             count = source.options.num_workers
             self._starting = [_Request(self._epoch, process, None) for process in range(count)]
 

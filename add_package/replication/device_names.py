@@ -33,7 +33,7 @@ def follow_worker(reached: list[Reached], master: torch.device, worker: torch.de
                 with contextlib.suppress(AttributeError):  # It may be read-only.
                     assign(item, key, names[value])
     # "cpu" in the code itself says where a tensor must be, as for NumPy.
-    words = (word for function in own_functions(reached) for word in _words(function.__code__))
+    words = (word for f in own_functions(reached) for word in _names_and_strings(f.__code__))
     is_named = master.type != "cpu" and any(w.partition(":")[0] == master.type for w in words)
 
     @contextlib.contextmanager
@@ -50,12 +50,12 @@ def follow_worker(reached: list[Reached], master: torch.device, worker: torch.de
     return redirect
 
 
-def _words(code: types.CodeType) -> Iterator[str]:
-    """Yields the names and the texts in some code."""
+def _names_and_strings(code: types.CodeType) -> Iterator[str]:
+    """Yields the names in some code, as in `x.cuda()`, and its strings, as in `x.to("cuda")`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _words(constant)
+            yield from _names_and_strings(constant)
         elif isinstance(constant, str):
             yield constant
 

@@ -110,7 +110,7 @@ class FileSupply:
         """Counts files as held, since a job that is under way pulls them."""
         self._mask(host)[slice(None) if files is None else files] = True
 
-    def note_held(self, host: str, packed: bytes, pending: Iterable[Numbers | None] = ()) -> None:
+    def note_held(self, host: str, packed: bytes, pending: Iterable[Numbers | None]) -> None:
         """Takes a worker's report on its host's mirrors, which the `pending` files will add to."""
         self._mask(host)[:-1] = unpack_mask(packed, len(self._sizes) - 1)
         for files in pending:

@@ -13,7 +13,8 @@ def file_supply(
     data: DataPayload, reached: list[Reached], earlier: FileSupply | None
 ) -> FileSupply | None:
     """Lists the shared folders that a data set and a function name, once both are pickled."""
-    if not (is_safe := not may_overlook_files(reached, counts_except=False)) and data.paths:
+    is_safe = not may_overlook_files(reached, counts_except=False)
+    if data.paths and not is_safe:
         data.paths.use_all()
     if not (data.paths and data.paths.used):
         return None

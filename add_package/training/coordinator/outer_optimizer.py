@@ -154,12 +154,12 @@ class OuterOptimizer:
 
     def boost(self, settings: Iterable[GroupValues], n: float) -> RateBoost:
         """Returns how a replica raises the learning rates of a round with these settings."""
-        limits, (_, power, excess, _, warmup) = {}, self._boldness()
+        limits, boldness = {}, self._boldness()
         for group, values in (item for groups in settings for item in enumerate(groups)):
             if isinstance(rate := values.get("lr"), float):
                 highest = max(self.highest_rates.get(group, 0), rate)
-                limits[group], self.highest_rates[group] = excess * highest, highest
-        return RateBoost(self._warmed_up(n**power, warmup), limits)
+                limits[group], self.highest_rates[group] = boldness.excess * highest, highest
+        return RateBoost(self._warmed_up(n**boldness.boost_power, boldness.boost_warmup), limits)
 
     def merge(self, delta: Delta, replica: torch.Tensor, batches: int, n: float) -> None:
         """Merges the delta of one round of so many batches."""

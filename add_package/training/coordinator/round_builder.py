@@ -99,9 +99,8 @@ class RoundBuilder:
             name="A round of training",
             advice="If memory ran out, use a smaller batch.",
         )
-        if not (
-            is_routine := replica.has_batches and not (setup or blocks or file_bytes or is_final)
-        ):
+        is_routine = replica.has_batches and not (setup or blocks or file_bytes or is_final)
+        if not is_routine:
             carried = payload.size + file_bytes + is_final * group.constant_bytes
             carried += wants_state * optimizer_state.size(self.train_step.optimizers)
             seconds += carried * len(group.replicas) / worker.bytes_per_second

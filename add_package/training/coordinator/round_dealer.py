@@ -67,10 +67,8 @@ def _preference(
     replica: ReplicaHandle, group: ReplicaGroup, data: DataPayload, seconds: float
 ) -> Preference | None:
     """Prefers the samples whose files the replica's host holds, and refuses rows that it lacks."""
-    worker, files = (
-        replica.worker,
-        group.files if group.files and group.files.is_by_sample else None,
-    )
+    worker = replica.worker
+    files = group.files if group.files and group.files.is_by_sample else None
     if replica.has_all_data and not files:
         return None
 
