@@ -41,7 +41,7 @@ class BatchFunction:
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """A worker's channels-last layout must not show: `view` would refuse it."""
+    """Moves a tensor to the CPU, and out of a channels-last layout, which `view` would refuse."""
     is_image = tensor.dim() == 4 and tensor.layout == torch.strided
     return tensor.cpu().contiguous() if is_image else tensor.cpu()
 
@@ -80,7 +80,7 @@ class WeightsCheck:
 
 
 def _first_values(tensor: torch.Tensor) -> str:
-    """Returns text, in which NaN equals itself."""
+    """Returns a tensor's first values as text, in which NaN equals itself."""
     return repr(tensor.detach().flatten()[:16].tolist())
 
 

@@ -62,12 +62,15 @@ class _HostedFunction(HostedCopy):
 
 
 class PredictHandler(Handler[PredictJob, _PreparedJob | CopyFailed | Declined]):
-    """Any failure goes to the master, which computes that batch itself to see whose fault it is."""
+    """Builds this worker's copies of functions, and computes batches with them.
+
+    Any failure goes to the master, which computes that batch itself to see whose fault it is.
+    This handler needs no `sweep`: that of `RoundHandler` covers every copy on the worker.
+    """
 
     job_types = (PredictJob,)
 
     def __init__(self, worker: WorkerResources) -> None:
-        """The handler of rounds sweeps the copies of both."""
         self._worker = worker
 
     def _hosted(self, job: PredictJob) -> _HostedFunction | None:

@@ -98,5 +98,5 @@ _sessions: weakref.WeakKeyDictionary[object, Sessions] = weakref.WeakKeyDictiona
 
 
 def sessions_of(cluster: object) -> Sessions:
-    """Returns those of a master's queue, or of another system's executor."""
+    """Returns the sessions of a master's queue, or of another system's executor."""
     return _sessions.setdefault(cluster, Sessions())

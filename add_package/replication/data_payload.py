@@ -63,7 +63,11 @@ def _moves_tensors(loader: DataLoader[Any]) -> bool:
 
 
 class DataPayload:
-    """A data set as it travels. Each epoch packs it anew, because the user may have changed it."""
+    """A data set as it travels. Each epoch packs it anew, because the user may have changed it.
+
+    The tables point into the data set's own arrays. So if the loader's processes would later move
+    its tensors into shared memory, packing moves them there first.
+    """
 
     def __init__(self, loader: DataLoader[Any], queue: MasterQueue | None) -> None:
         """Without a `queue`, it is for another system's workers, which get no shared files."""

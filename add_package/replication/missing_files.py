@@ -37,6 +37,6 @@ def _tests_a_local_for_none(code: types.CodeType) -> bool:
 
 
 def _has_except(code: types.CodeType) -> bool:
-    """A `with` block has a handler too, which goes straight on to `__exit__`."""
+    """Says whether the code has an exception handler, other than that of a `with` block."""
     pairs = pairwise(op.opname for op in dis.get_instructions(code))
     return any(one == "PUSH_EXC_INFO" and other != "WITH_EXCEPT_START" for one, other in pairs)

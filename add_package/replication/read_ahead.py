@@ -65,10 +65,11 @@ class ReadAhead:
         self.begin_epoch(is_in_process=True)
 
     def begin_epoch(self, *, is_in_process: bool) -> None:
-        """A data set in this process shares the global generators with the step.
+        """Forgets the last epoch, and watches the first steps for random draws if need be.
 
-        One that rewinds them between an image and its mask must not meet the step's own draws.
-        So nothing is read ahead of a step that draws from them.
+        A data set in this process shares the global generators with the step. One that rewinds
+        them between an image and its mask must not meet the step's own draws. So nothing is read
+        ahead of a step that draws from them.
         """
         self._is_in_process, self._step_draws = is_in_process, False
         self._to_watch = _WATCHED_STEPS * is_in_process

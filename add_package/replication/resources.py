@@ -96,7 +96,10 @@ class JobContext(NamedTuple):
 
 
 class HostedCopy:
-    """The data set, the files and the modules of one copy. Its first three methods fetch."""
+    """Holds the data set, the files and the modules of one copy.
+
+    `fetch_setup`, `begin` and `fetch_job` run in the fetching thread, and the rest in the main one.
+    """
 
     def __init__(self, worker: WorkerResources, master: str) -> None:
         self._worker, self.master = worker, master

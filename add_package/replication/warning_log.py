@@ -29,12 +29,12 @@ class WarningLog:
             self.warn(text)
 
     def warn_of_plain_loop(self, reason: str) -> None:
-        """Says why the workers are not used. Other figures make no other reason."""
+        """Says why the workers are not used. Reasons that differ only in figures count as one."""
         text = f"This is the plain loop, on this computer, because {reason.rstrip('.')}."
         self.warn_once(re.sub("[-+0-9.e]+", "", reason)[:60], text)
 
     def warn_of_leaving_out(self, name: str, why: str) -> None:
-        """Says why a worker or a host is not used. Another index or pid is no other fault."""
+        """Says why a worker or a host is not used. Faults that differ in numbers count as one."""
         topic = "files" if "lacks a file" in why else re.sub("[0-9]+", "", why)
         self.warn_once(f"{name} {topic}", f"{name} is left out: {why}")
 

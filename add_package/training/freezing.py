@@ -48,6 +48,9 @@ class FreezeWatch:
 
 
 def _norms(parameters: list[torch.Tensor]) -> dict[torch.Tensor, str]:
-    """Returns text, in which NaN equals itself. Fused optimizers leave no other trace of a step."""
+    """Returns each parameter's norm as text, in which NaN equals itself.
+
+    Fused optimizers leave no other trace of a step.
+    """
     solid = (p for p in parameters if p.is_floating_point() and not nn.parameter.is_lazy(p))
     return {p: repr(torch.linalg.vector_norm(p.detach()).item()) for p in solid}

@@ -22,7 +22,7 @@ class KerasStep:
         self.model, self._class_weight = model, class_weight
         self.optimizer = KerasOptimizer(model)
         self.scheduler = self.optimizer.scheduler()
-        # The machinery finds that this counts steps, and makes it follow the run's position.
+        # `counters` finds that this counts steps, and makes it follow the run's position.
         self.progress = {"iterations": self.optimizer.iterations}
 
     def __call__(self, batch: Any) -> tuple[dict[str, Any], torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Words the ways in which `join` can fail. Each message has the cause, and then the next step."""
+"""The error messages of `join`. Each has the cause, and then the next step."""
 
 import errno
 

@@ -223,7 +223,10 @@ class Coordinator:
                 self._note_missed_file(left[0])
 
     def _note_missed_file(self, batch: Batch) -> None:
-        """A batch has failed on a part of the files. Unless it fails here too, hosts need all."""
+        """Makes hosts pull all files, after a batch has failed with only a part of them.
+
+        The batch is first loaded here, which raises if the files are not to blame.
+        """
         next(self._fallback.loader.load([batch.indices]))
         if (files := self._group.files) and not files.was_wrong:
             files.was_wrong = True
