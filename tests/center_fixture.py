@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import pytest
@@ -38,13 +39,17 @@ class Center:
         self.ssh = folder / "user" / ".ssh"
         self.ssh.mkdir(parents=True)
         self.env = {"HOME": str(self.ssh.parent), "TEST_CENTER": str(folder), **NO_DISCOVERY}
+        # A supervisor that is killed cannot remove its temporary folder.
+        self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.env["TMPDIR"] = self._temporary.name
         monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
     def host(self, *, known=True, key=None, env=None, **options):
         """Starts an sshd. By default it is known, and takes the key that ssh would use."""
         if not (key or (self.ssh / "id_ed25519").exists()):
             make_key(self.ssh / "id_ed25519")
-        env = {"TEST_CENTER": str(self.folder), **NO_DISCOVERY, **(env or {})}
+        own = {"TEST_CENTER": str(self.folder), "TMPDIR": self._temporary.name}
+        env = own | NO_DISCOVERY | (env or {})
         sshd = Sshd(
             self.folder / f"host{len(self.sshds)}",
             key or self.ssh / "id_ed25519",
@@ -113,6 +118,7 @@ class Center:
                 process.kill()
         for sshd in self.sshds:
             sshd.stop()
+        self._temporary.cleanup()
 
 
 def script(path, text):

@@ -14,7 +14,7 @@ from add_package.execution.evaluation import device_of, inputs_of, note_where, r
 from add_package.planning.forecast import TRY_TRAIN_EPOCH, limit_of, seconds_in
 from add_package.planning.plan import Placement, Plan, forecasts_of, total_seconds
 from add_package.recording.pending_graph import PendingGraph
-from add_package.reporting.last_run import readable_size
+from add_package.reporting.sizes import readable_size
 from add_package.tiling.execute import Tensors
 
 # A link below a quarter of a gigabit per second is likely wireless, so a cable is advised.

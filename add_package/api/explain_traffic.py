@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from add_package.planning.plan import Placement
-from add_package.reporting.last_run import readable_size
+from add_package.reporting.sizes import readable_size
 
 _OUT, _BACK, _ACROSS = "To the workers", "To the master", "Between the workers"
 # The input is called compressed if less than this share of it is left.

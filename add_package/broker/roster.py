@@ -45,6 +45,11 @@ class Worker:
     # Why it cannot start. Such a worker is listed only so that masters can name the cause.
     failure: str = field(default="", repr=False)
 
+    @property
+    def is_available(self) -> bool:
+        """Whether a master can plan on it: it is ready, and is no relief worker."""
+        return self.ready and not self.is_relief
+
 
 def heartbeat(
     connection: RedisConnection, workers: Iterable[Worker], retired: Iterable[str] = ()

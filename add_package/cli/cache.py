@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from add_package.cli.output import as_json, readable_size
+from add_package.cli.output import as_json
+from add_package.reporting.sizes import readable_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from add_package.reporting.sizes import readable_size
+
 _COLUMNS = "Host", "Workers", "Python", "torch", "Link", "CPU", "Memory", "Cache", "Jobs"
 
 
@@ -12,11 +14,6 @@ def _table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def readable_size(size: int) -> str:
-    """Returns a number of bytes in MB or GB."""
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def describe_cluster(report: dict[str, Any]) -> str:

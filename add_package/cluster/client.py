@@ -139,7 +139,7 @@ class Cluster(TaskExecutor):
     def _known_workers(self) -> list[roster.Worker]:
         """Returns the last heartbeat's workers, since showing a cluster must not wait or fail."""
         workers = self._queue.workers if self._closer.alive else []
-        return [worker for worker in workers if worker.ready and not worker.is_relief]
+        return [worker for worker in workers if worker.is_available]
 
 
 def open_clusters() -> list[Cluster]:

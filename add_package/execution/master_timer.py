@@ -51,7 +51,7 @@ class MasterTimer:
         """Enters a call's time, and returns each figure with the timings that it has joined."""
         plan, ratio = self._plan, seconds / max(self._placement.seconds, 1e-12)
         figures = [
-            (plan.calibration.local, ratio * plan.basis[1]),
+            (plan.calibration.local, ratio * plan.basis.local_factor),
             (plan.record.local, ratio * plan.local_seconds),
         ]
         for timings, figure in figures:

@@ -35,7 +35,7 @@ class LoadedProgram:
         program: Program,
         manifest: dict[int, Any],
         device: Device,
-        shared_filters: SharedFilters | None = None,
+        shared_filters: SharedFilters,
     ) -> None:
         """The manifest says, for each weight, which blob holds which region of it."""
         self.program, self.device, self._shared_filters = program, device, shared_filters

@@ -167,7 +167,7 @@ class StageRunner:
         return self._live() - self._cold()
 
     def _live(self) -> set[str]:
-        return {w.id for w in self._transport.workers if w.ready and not w.is_relief}
+        return {w.id for w in self._transport.workers if w.is_available}
 
     def _new_tile_map(self, phase: int) -> TileMap:
         program, split = self._program, self._placement.segment.split

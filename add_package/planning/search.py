@@ -19,7 +19,7 @@ from add_package.planning import exchange_forecast, forecast, link_compression, 
 from add_package.planning.plan import Calibration, Placement, Plan, forecasts_of, total_seconds
 from add_package.planning.profiler import NOMINAL_WORKER, Profiler, WorkerProfile
 from add_package.planning.track_record import TrackRecord, have_other_links
-from add_package.reporting.last_run import readable_size
+from add_package.reporting.sizes import readable_size
 from add_package.tiling import cost
 from add_package.tiling.axes import Split
 from add_package.tiling.graph import WEIGHT

@@ -143,7 +143,7 @@ class _Pass:
         kind = self._kind(), loader.batch_size, loader.num_workers
         history = self._history = self._sessions.history(kind)
         plain = (history.plain_seconds or math.inf) * (self._length or math.inf)
-        workers = sum(worker.ready and not worker.is_relief for worker in self._queue.workers)
+        workers = sum(worker.is_available for worker in self._queue.workers)
         is_useful = workers >= (policy.fewest_local_workers if self._backend.is_local else 1)
         is_worth_it = plain >= policy.shortest_pass_seconds and self._length != 1
         builder = self._pack() if is_useful and is_worth_it and not history.objects() else None

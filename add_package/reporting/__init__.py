@@ -6,4 +6,5 @@ notebook       shows `last_run` in a notebook
 progress       how far a run is, and when it will end
 progress_bar   shows that on a terminal
 loss_curve     a model's loss over time
+sizes          a number of bytes in words
 """

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from add_package.errors import BadType, Error
 from add_package.reporting import notebook
+from add_package.reporting.sizes import readable_size
 from add_package.reporting.trace import Trace
 from add_package.tiling.regions import Region
 
@@ -110,10 +111,3 @@ class LastRun:
                 for reason, ops in ops_by_reason.items()
             ),
         ]
-
-
-def readable_size(count: int) -> str:
-    """Returns a number of bytes in kB, MB or GB."""
-    if count >= 1e9:
-        return f"{count / 1e9:.1f} GB"
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

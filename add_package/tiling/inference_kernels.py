@@ -70,14 +70,12 @@ class Filters:
 SharedFilters = MutableMapping[Hashable, Filters]
 
 
-def shortcuts(
-    program: Program, weights: dict[int, Part], shared: SharedFilters | None = None
-) -> Shortcuts:
+def shortcuts(program: Program, weights: dict[int, Part], shared: SharedFilters) -> Shortcuts:
     """Returns the faster kernels that apply to this program with these weights.
 
     Filters are taken from `shared`, and added to it. Their tensors must never change.
     """
-    known, graph = {} if shared is None else shared, program.graph
+    graph = program.graph
 
     def whole_weights(value: int) -> list[torch.Tensor]:
         """Returns its operands after the first, if this worker has all of each in float32."""
@@ -95,7 +93,7 @@ def shortcuts(
         norm = whole_weights(follower) if follower and has_norm else []
         attrs = graph[follower].attrs if follower and norm else ()
         key = attrs, len(operands), *map(_identity, (*operands, *norm))
-        filters = known.get(key) or known.setdefault(key, Filters(operands, norm, attrs))
+        filters = shared.get(key) or shared.setdefault(key, Filters(operands, norm, attrs))
         if follower and filters.has_norm:
             found[follower] = _unchanged
         is_dilated = is_batched and len(node.shape) == 4 and node.attrs[2][0] > 1

@@ -171,7 +171,7 @@ class _Epoch:
     def run(self) -> None:
         """Trains the first batches here unless it knows the step, and the rest wherever is best."""
         state, loader = self._state, self._loader
-        workers = sum(w.ready and not w.is_relief for w in self._registry.queue.workers)
+        workers = sum(w.is_available for w in self._registry.queue.workers)
         is_alone = workers < current_policy().min_replicas
         if reason := why_not_by_index(loader):
             if not is_alone or torch_compat.lacking("train_epoch"):

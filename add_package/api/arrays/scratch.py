@@ -9,7 +9,7 @@ import numpy as np
 from add_package import system
 from add_package.api.arrays.casting import Array
 from add_package.errors import Error
-from add_package.reporting.last_run import readable_size
+from add_package.reporting.sizes import readable_size
 
 # A memmap's pages are released after this much has moved, which spares tiny tiles a system call.
 _RELEASE_BYTES = 1 << 20

@@ -20,7 +20,7 @@ from add_package.wire.blob import Blob, allocate
 
 # These lie between Redis's port and that of `join`, in the range that the set-up scripts open.
 # Further masters take any port, which a firewall may block.
-_PORTS = (6391, 6392, 6393, 6394, 0)
+PORTS = range(6391, 6395)
 # A stranger gets this long to prove the keys, and only so many may try at once.
 _HELLO_SECONDS, _MOST_STRANGERS = 5.0, 64
 # A worker that is silent for this long is hung up on. It lets go of idle connections sooner.
@@ -35,7 +35,7 @@ def is_enabled() -> bool:
 def listen_for(workers: Iterable[Worker]) -> socket.socket | None:
     """Opens a port to the network, if another computer would use it and the user allows it."""
     is_useful = any(worker.has_data_plane and not worker.is_at_center for worker in workers)
-    for port in _PORTS if is_useful and is_enabled() else ():
+    for port in (*PORTS, 0) if is_useful and is_enabled() else ():
         with contextlib.suppress(OSError):
             return system.listen_to_network(port)
     return None

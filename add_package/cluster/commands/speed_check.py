@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from add_package.broker import hosts, roster
+from add_package.broker.data_plane.server import PORTS
 from add_package.broker.master_queue import MasterQueue
 from add_package.errors import Error
 from add_package.worker.probe import measure_link, probe
@@ -12,7 +13,7 @@ _SLOW_MBIT = 50
 _PROBE_SECONDS = 30
 _BLOCKED = (
     "it cannot reach port {} of the center, so large values go through Redis, which is slower. "
-    "Allow Python in the center's firewall, or open TCP ports 6391 to 6394 there."
+    f"Allow Python in the center's firewall, or open TCP ports {PORTS[0]} to {PORTS[-1]} there."
 )
 
 
