@@ -47,7 +47,7 @@ class Progress:
         self._later, self._loss = float(later), loss  # NumPy's numbers cannot be encoded.
         self._rate, self._started = Rate(), time.monotonic()
         self._state: RunState = "running"
-        self._ended_at: float | None = None
+        self._ended_at = 0.0
         self._bar = ProgressBar(name, unit)
         if status:
             status.add_run(name if key is None else key, self)
@@ -62,8 +62,8 @@ class Progress:
 
     @property
     def changed_at(self) -> float:
-        """When it ended, or else when its last item did, by `monotonic`."""
-        return self._ended_at or self._rate.changed_at
+        """When it or its last item ended, by `monotonic`."""
+        return max(self._ended_at, self._rate.changed_at)
 
     def add(self, count: int = 1, worker: str | None = None) -> None:
         """Counts items that are done, and credits them to `worker` if that is known."""

@@ -208,7 +208,7 @@ def _count(calls: Calls, outcome: Reply | Error, error: BaseException | None) ->
     if error is None:
         sweep.add(calls.number, worker)
     elif isinstance(outcome, ShutDown):
-        sweep.cancelled += calls.number
+        sweep.note_cancelled(calls.number)
     else:
         sweep.note_failed(calls.number)
         remote = error.__cause__ if isinstance(error.__cause__, RemoteTraceback) else None
@@ -217,6 +217,6 @@ def _count(calls: Calls, outcome: Reply | Error, error: BaseException | None) ->
 
 
 def _cancel(future: TaskFuture) -> None:
-    future._calls.sweep.cancelled += future._calls.number
+    future._calls.sweep.note_cancelled(future._calls.number)
     Future.cancel(future)
     future.set_running_or_notify_cancel()  # Wakes `wait` and `as_completed`.

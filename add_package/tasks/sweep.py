@@ -58,6 +58,10 @@ class Sweep(Progress):
         self.failed += calls
         self._rate.add(calls)
 
+    def note_cancelled(self, calls: int) -> None:
+        self.cancelled += calls
+        self._ended_at = time.monotonic()
+
     def note_end_of_input(self) -> None:
         self.total = self._submitted
 

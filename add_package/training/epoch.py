@@ -55,6 +55,8 @@ _ASSUMED_BATCHES = 100
 # If the plain loop trains more batches than this while the replicas start, their buffers and moving
 # averages are out of date, and are sent again.
 _STALE_BATCHES = 30
+# Many runs begin with an epoch or two of the plain loop. From this one on, a warning says why.
+_UNEXPLAINED_EPOCHS = 3
 
 
 class Call(NamedTuple):
@@ -188,12 +190,25 @@ class _Epoch:
             objection = as_reason(error)
         if state.was_spread and not is_alone:
             return
-        if objection:
+        if objection := objection or (not is_alone and self._why_still_here()):
             state.warnings.warn_of_plain_loop(objection)
         started, state.was_plain, state.was_spread = time.perf_counter(), True, False
         if (count := self._train_plainly(self._plain_batches())) and state.replication:
             self.metrics.mean_loss()  # Waits for the device.
             state.replication.planner.note_plain_epoch(time.perf_counter() - started, count)
+
+    def _why_still_here(self) -> str | None:
+        """Explains a run that has stayed too short, to a user who has joined other computers."""
+        replication, policy = self._state.replication, current_policy()
+        has_started = not replication or replication.group.setups
+        is_due = self._state.curve.epochs >= _UNEXPLAINED_EPOCHS
+        if has_started or not is_due or all(w.is_at_center for w in self._registry.queue.workers):
+            return None
+        return (
+            "the run is too short to repay the workers' start. They are used once an epoch takes "
+            f"over {policy.shortest_epoch_seconds:g} s, and the run has had "
+            f"{policy.shortest_run_batches} batches and outlasts that start by far"
+        )
 
     def _plain_batches(self) -> TappedLoader:
         self._batches = self._batches or TappedLoader(self._loader)

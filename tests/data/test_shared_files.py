@@ -392,3 +392,12 @@ def test_a_host_with_a_full_disk_is_named_and_nothing_is_lost(shared_cluster, tm
 
         wait_until(lambda: is_named("leaves tasks to this computer"))
         wait_until(lambda: is_named("small is left out: the disk of"))
+
+
+def test_a_run_that_stays_too_short_for_the_other_computers_says_so_once(cluster, caplog):
+    model, batches = training_fixtures.cnn(), training_fixtures.loader(batch_size=128)
+    optimizer, said = training_fixtures.sgd(model), []
+    for _ in range(5):
+        ap.train_epoch(model, batches, F.cross_entropy, optimizer, cluster)
+        said.append(caplog.text.count("the run is too short to repay the workers' start"))
+    assert said == [0, 0, 1, 1, 1]

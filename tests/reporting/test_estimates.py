@@ -111,6 +111,16 @@ def test_a_loop_has_one_row_and_a_failed_sweep_stays(clock):
     ]
 
 
+def test_a_cancelled_sweep_has_lasted_until_then(clock):
+    tasks = Sweep(StatusCollector(b"key", "m"), "f", 2)
+    tasks.note_submitted(2)
+    tasks.add()
+    clock.now = 30
+    tasks.note_cancelled(1)
+    clock.now = 50
+    assert (tasks.describe().state, tasks.describe().seconds) == ("cancelled", 30)
+
+
 def test_old_runs_are_forgotten_but_never_one_that_goes_on(clock):
     status = StatusCollector(b"key", "m")
     Progress(status, "long", 1, "task")
