@@ -42,7 +42,7 @@ class Meters:
         self._redis.config_set("slowlog-log-slower-than", 20)
         self._redis.config_set("slowlog-max-len", 1_000_000)
         self._in_redis = self._in_master = 0.0
-        telemetry.note, telemetry.report = map(self._timed, (telemetry.note, telemetry.report))
+        telemetry.note, telemetry.records = map(self._timed, (telemetry.note, telemetry.records))
 
     def _timed(self, method):
         def timed(*args, **kwargs):
