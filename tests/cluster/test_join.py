@@ -1,8 +1,10 @@
 """Codes, pairing and `join`, over loopback. test_join_network.py has what needs a network."""
 
 import contextlib
+import os
 import random
 import re
+import shlex
 import socket
 import struct
 import threading
@@ -35,7 +37,7 @@ from add_package.cluster.pairing.server import TRIES, PairingServer
 from add_package.cluster.ports import REDIS_PORTS
 from add_package.errors import BadOption
 from add_package.wire.packing import pack
-from center_fixture import NO_DISCOVERY, hosts_that_compute
+from center_fixture import COMMAND, NO_DISCOVERY, hosts_that_compute
 from support import for_each, visible_text, wait_until
 
 ADDRESS = Address("127.0.0.1", 6390, "password", tls=True, pin="ab" * 32)
@@ -116,6 +118,22 @@ def claims_the_code(connection):
 
 def frame(body, version=messages.VERSION):
     return struct.pack("!6sBH", b"APJOIN", version, len(body)) + body
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a pty")
+def test_a_terminal_shows_the_long_line_only_on_request(center):
+    import pexpect
+
+    def shown(*options):
+        command = shlex.join([*COMMAND, "invite", "--address", "127.0.0.1", *options])
+        return pexpect.run(command, env=os.environ | center.env, timeout=120).decode()
+
+    center.up()
+    invitation = center.json("invite", "--address", "127.0.0.1")
+    short, long = shown(), shown("--line")
+    assert all(f"add-package join {invitation['code']}" in text for text in (short, long))
+    assert "invite --line" in short and "python -c" not in short
+    assert invitation["line"] in long
 
 
 def test_one_command_on_the_center_and_one_on_each_laptop_make_a_cluster(center, dealt):

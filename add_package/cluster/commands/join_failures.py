@@ -15,7 +15,7 @@ _GIVE_ADDRESS = "add --address with the address that `add-package invite` shows 
 _OTHER_NETWORK = "use a phone's hotspot, your own router or a cable"
 _SAME_VERSION = (
     "Copy the center's version of the project to this computer, or paste the long line that "
-    "`add-package invite` prints, which fetches it."
+    "`add-package invite --line` prints, which fetches it."
 )
 _OPEN_FIREWALL = (
     f"On the center, allow Python and Redis in the firewall, or open TCP ports {REDIS_PORTS[0]} to "
