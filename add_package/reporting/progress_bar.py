@@ -1,5 +1,6 @@
 """A progress bar for long work, on a terminal or in a notebook. In a pipe it is silent."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -18,7 +19,14 @@ class ProgressBar:
         self._bar: Any = None
 
     def show(self, done: int, total: int | None, note: str) -> None:
-        """Sets how many items are done, and of how many."""
+        """Sets how many items are done, and of how many. A bar that cannot be drawn is given up."""
+        try:
+            self._draw(done, total, note)
+        except Exception:  # `sys.stderr` may be closed, or the user's own object with only `write`.
+            self._started = None
+            self.close()
+
+    def _draw(self, done: int, total: int | None, note: str) -> None:
         if self._bar is None:
             if self._started is None or time.monotonic() - self._started < _DELAY_SECONDS:
                 return
@@ -34,7 +42,8 @@ class ProgressBar:
     def close(self) -> None:
         """Removes the bar. If the work goes on for a while, it appears again."""
         if self._bar is not None:
-            self._bar.close()
+            with contextlib.suppress(Exception):
+                self._bar.close()
         self._bar, self._started = None, self._started and time.monotonic()
 
 

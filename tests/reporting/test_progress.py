@@ -1,11 +1,14 @@
 """Long work shows a bar on a terminal and in a notebook, and nothing in a pipe."""
 
+import io
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from add_package.reporting import progress_bar
 from support import python
 
 CODE = """
@@ -38,6 +41,22 @@ def test_a_terminal_gets_bars_and_a_pipe_none():
     piped = python(CODE, stderr=subprocess.STDOUT)
     assert has_both_bars(pexpect.run(f"{sys.executable} -c '{CODE}'", timeout=60).decode())
     assert piped.communicate()[0] == ""
+
+
+@pytest.mark.parametrize("kind", ["no isatty", "closed", "a terminal that fails"])
+def test_a_bar_that_cannot_be_drawn_fails_no_work(cluster, monkeypatch, kind):
+    def fail(text):
+        raise OSError("the log's disk is full")
+
+    (closed := io.StringIO()).close()
+    streams = {
+        "no isatty": SimpleNamespace(write=len, flush=lambda: None),
+        "closed": closed,
+        "a terminal that fails": SimpleNamespace(write=fail, isatty=lambda: True),
+    }
+    monkeypatch.setattr(progress_bar, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", streams[kind])
+    assert list(cluster.map(abs, [-1, -2])) == [1, 2]
 
 
 def test_a_notebook_runs_its_own_functions_and_gets_bars(monkeypatch, tmp_path):
