@@ -65,6 +65,11 @@ class Progress:
         """When it or its last item ended, by `monotonic`."""
         return max(self._ended_at, self._rate.changed_at)
 
+    @property
+    def _remaining(self) -> int:
+        """How many items are still going to end. It means nothing without a total."""
+        return (self.total or 0) - self.done - self.failed - self.cancelled
+
     def add(self, count: int = 1, worker: str | None = None) -> None:
         """Counts items that are done, and credits them to `worker` if that is known."""
         if count > 0:
@@ -112,7 +117,7 @@ class Progress:
         if state != "running":
             per_second, quiet = ended / seconds if seconds > 0 else 0.0, now - self.changed_at
         elif per_second and self.total is not None:
-            left = max((self.total - ended - self.cancelled) / per_second - quiet, 0.0)
+            left = max(self._remaining / per_second - quiet, 0.0)
             left_in_all = left + self._later * self.total / per_second if self._later else None
         return RunStatus(
             excerpt(self.name),

@@ -36,6 +36,10 @@ class Sweep(Progress):
         return self._submitted - self.done - self.failed - self.cancelled
 
     @property
+    def _remaining(self) -> int:
+        return super()._remaining if self._has_input else self._unanswered
+
+    @property
     def state(self) -> RunState:
         may_get_more = self._has_input and self._submitted != self.total
         if self._unanswered or may_get_more or not (self._is_map or self._submitted):

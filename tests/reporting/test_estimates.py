@@ -121,6 +121,15 @@ def test_a_cancelled_sweep_has_lasted_until_then(clock):
     assert (tasks.describe().state, tasks.describe().seconds) == ("cancelled", 30)
 
 
+def test_a_map_that_was_left_has_the_time_of_its_last_tasks_and_not_of_its_input(clock):
+    tasks = Sweep(StatusCollector(b"key", "m"), "f", 5000)
+    tasks.note_submitted(6)
+    (seen,) = watch(clock, tasks, [1, 2, 3, 4], [4])
+    assert seen.seconds_left == pytest.approx(4995.7)
+    tasks.note_stopped()
+    assert tasks.describe().seconds_left == pytest.approx(1.7)
+
+
 def test_old_runs_are_forgotten_but_never_one_that_goes_on(clock):
     status = StatusCollector(b"key", "m")
     Progress(status, "long", 1, "task")
