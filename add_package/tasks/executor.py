@@ -143,6 +143,10 @@ class TaskExecutor(Executor):
             submission, size = codec.encode(function, args, kwargs, self._options, is_idle=is_idle)
         except CannotTravel as error:
             return _refused(error, calls)
+        except BaseException:  # Such as Ctrl-C, while a large argument is pickled.
+            calls.sweep.note_submitted(calls.number)
+            calls.sweep.note_cancelled(calls.number)
+            raise
         with self._lock:
             self._check()
             return Sent(self._registry.submit(submission, self, calls), size)

@@ -154,6 +154,20 @@ def test_a_buffered_map_that_is_dropped_unread_does_not_run_for_ever(dashboard, 
     wait_until(lambda: [(r["state"], r["done"]) for r in runs(dashboard)] == [("cancelled", 2)])
 
 
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_submit_that_is_interrupted_is_cancelled(dashboard, program, earlier):
+    class Interrupted:
+        def __reduce__(self):
+            raise KeyboardInterrupt
+
+    for number in range(earlier):
+        program.submit(repr, number).result()
+    with pytest.raises(KeyboardInterrupt):
+        program.submit(repr, Interrupted())
+    expected = [("cancelled", earlier, earlier + 1)]
+    wait_until(lambda: [(r["state"], r["done"], r["total"]) for r in runs(dashboard)] == expected)
+
+
 def test_a_cancelled_sweep_does_not_look_finished(chromium, dashboard, program, tmp_path):
     page = Page(chromium, dashboard.url)
     with pytest.raises(KeyboardInterrupt), program:
