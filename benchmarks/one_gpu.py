@@ -35,9 +35,8 @@ class PredictsOnTheWorker(predict_policy.PredictPolicy):
     max_time_share = math.inf
 
 
-class TrainsOnTheWorker(training_policy.TrainingPolicy):
-    shortest_epoch_seconds = start_ratio = min_speedup = shortest_run_batches = 0
-    hopeless_slowdown, trains_while_starting, min_replicas = math.inf, False, 1
+class TrainsOnTheWorker(training_policy.AlwaysSpread):
+    min_replicas = 1
 
 
 class Photographs(Dataset):

@@ -7,16 +7,13 @@ import math
 from add_package.prediction.predict_policy import PredictPolicy
 from add_package.training import epoch
 from add_package.training.coordinator.metrics import round_log
-from add_package.training.coordinator.training_policy import TrainingPolicy
+from add_package.training.coordinator.training_policy import AlwaysSpread
 
 
-class EagerPolicy(TrainingPolicy):
+class EagerPolicy(AlwaysSpread):
     """Uses every worker, however small the work, and waits for one that is slow to start."""
 
-    shortest_epoch_seconds = start_ratio = timing_seconds = min_speedup = 0
-    shortest_run_batches = 0
-    grace_seconds = hopeless_slowdown = math.inf
-    trains_while_starting = False
+    timing_seconds, grace_seconds = 0, math.inf
 
     def can_keep_up(self, worker, workers, load, batch):
         return True

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import sys
 import time
 from collections import Counter
@@ -20,7 +19,7 @@ from add_package.cluster.client import Cluster
 from add_package.cluster.connect import connect, local
 from add_package.errors import NotRunning
 from add_package.training.coordinator.metrics import round_log
-from add_package.training.coordinator.training_policy import TrainingPolicy, decided_by
+from add_package.training.coordinator.training_policy import AlwaysSpread, decided_by
 from add_package.training.train_epoch import train_epoch
 from add_package.worker.devices import first_device
 from add_package.worker.devices.discovery import find_hardware
@@ -31,15 +30,6 @@ Loader = DataLoader[tuple[torch.Tensor, ...]]
 Scheduler = torch.optim.lr_scheduler.LRScheduler
 # Trains one epoch, and returns its mean loss.
 Epoch = Callable[[nn.Module, Loader, torch.optim.Optimizer, Scheduler], float]
-
-
-class _AlwaysSpread(TrainingPolicy):
-    """Uses the workers even where they would not pay, because showing them is the demo's point."""
-
-    shortest_epoch_seconds = start_ratio = min_speedup = 0.0
-    shortest_run_batches = 0
-    hopeless_slowdown = math.inf
-    trains_while_starting = False
 
 
 def compare_training() -> dict[str, Any]:
@@ -53,7 +43,7 @@ def compare_training() -> dict[str, Any]:
         _say(f"Plain PyTorch learns to read {len(data):,} noisy digits:")
         plain = _train(_plain_epoch, loader, *test.tensors)
         _say(f"The same with {len(workers)} worker{'s' * (len(workers) != 1)}:")
-        with decided_by(_AlwaysSpread()), _counting_batches() as batches:
+        with decided_by(AlwaysSpread()), _counting_batches() as batches:
             spread = _train(partial(_spread_epoch, cluster), loader, *test.tensors)
     return {
         **{f"plain_{name}": value for name, value in plain.items()},
@@ -74,7 +64,7 @@ def _cluster() -> Cluster:
     try:
         return connect()
     except NotRunning:
-        return local(max(len(find_hardware().gpus), TrainingPolicy.min_replicas))
+        return local(max(len(find_hardware().gpus), AlwaysSpread.min_replicas))
 
 
 def _network() -> nn.Module:

@@ -1,5 +1,6 @@
 """The thresholds that decide whether workers train an epoch, and how long they are waited for."""
 
+import math
 from collections.abc import Sequence
 
 from add_package.planning.profiler import WorkerProfile
@@ -57,6 +58,15 @@ class TrainingPolicy:
         """Returns whether a replica gets batches yet. It need not wait for the rest of `group`."""
         has_data = replica.has_all_data or bool(replica.blocks and not replica.needs_all_blocks)
         return has_data and replica.has_first_files
+
+
+class AlwaysSpread(TrainingPolicy):
+    """Uses the workers even where they would not pay, in order to show, time or test them."""
+
+    shortest_epoch_seconds = start_ratio = min_speedup = 0.0
+    shortest_run_batches = 0
+    hopeless_slowdown = math.inf
+    trains_while_starting = False
 
 
 _holder = PolicyHolder(TrainingPolicy())
