@@ -10,13 +10,14 @@ import platform
 
 # These are `mallopt`'s numbers for the two settings, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# A process starts with these. 32 MiB is the largest mmap threshold that glibc before 2.35 accepts.
+# The trim threshold is the freed memory that the process, and any that it starts, may keep.
+_AT_START = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def compute_environment() -> dict[str, str]:
     """Returns the variables for such a process. The user's own settings win."""
-    # 32 MiB is the largest mmap threshold that glibc before 2.35 accepts. The trim threshold is the
-    # freed memory that the process, and any that it starts, may keep.
-    wanted = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    wanted = dict(_AT_START)
     wanted["MALLOC_ARENA_MAX"] = "1"  # A thread's own heap is unmapped whenever it empties.
     # Both ask Linux for huge pages. torch's way aligns each tensor to one, which splits the heap.
     library, version = platform.libc_ver()
@@ -31,11 +32,11 @@ def keep_freed_memory() -> None:
     """Raises both thresholds, for a process that calls `release_freed_memory` when it idles."""
     if platform.libc_ver()[0] != "glibc":
         return
-    for name, usual, setting, size in (
-        ("MALLOC_MMAP_THRESHOLD_", 32 << 20, _M_MMAP_THRESHOLD, 128 << 20),
-        ("MALLOC_TRIM_THRESHOLD_", 256 << 20, _M_TRIM_THRESHOLD, 1 << 30),
+    for name, setting, size in (
+        ("MALLOC_MMAP_THRESHOLD_", _M_MMAP_THRESHOLD, 128 << 20),
+        ("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 1 << 30),
     ):
-        if os.environ.get(name) == str(usual):
+        if os.environ.get(name) == _AT_START[name]:  # Any other value is the user's own.
             ctypes.CDLL(None).mallopt(setting, size)
 
 
