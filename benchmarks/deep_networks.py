@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import add_package as ap
 from add_package.bench.results import BenchResults
-from add_package.reporting.last_run import readable_size
+from add_package.reporting.sizes import readable_size
 from deep_contest import CHANNELS_LAST, LIMIT, OURS, OVERLAPPING, PLAIN, VAE_TILING, contest
 from deep_workloads import NEEDS, work_named
 from harness import Center, calibrated_hosts, is_chosen, option_parser

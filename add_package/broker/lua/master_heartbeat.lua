@@ -14,7 +14,7 @@ local was_known = redis.call('ZSCORE', masters_key(), master)
 redis.call('ZADD', masters_key(), now + LEASE_MS, master)
 redis.call('ZREMRANGEBYSCORE', masters_key(), '-inf', now + LEASE_MS - EXPIRY_MS)
 
--- A lease ends when it is revoked, or when its worker has vanished. '0000' is jobs.TILE_FAMILY.
+-- A lease ends when it is revoked, or when its worker has vanished. '0000' is TILE_FAMILY.
 local leased, revoked, vanished, has_our_tile = {}, {}, {}, {}
 for job, lease in pairs(read_hash(leases_key(master))) do
   if is_alive(workers_key(), lease_worker(lease)) then
