@@ -190,7 +190,9 @@ class _Epoch:
             objection = as_reason(error)
         if state.was_spread and not is_alone:
             return
-        if objection := objection or (not is_alone and self._why_still_here()):
+        if not (objection or is_alone):
+            objection = self._why_still_here()
+        if objection:
             state.warnings.warn_of_plain_loop(objection)
         started, state.was_plain, state.was_spread = time.perf_counter(), True, False
         if (count := self._train_plainly(self._plain_batches())) and state.replication:
