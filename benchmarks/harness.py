@@ -23,14 +23,19 @@ HERE = Path(__file__).resolve().parent
 Curve = list[list[float]]
 
 
-def option_parser(description: str, out: str) -> argparse.ArgumentParser:
+def option_parser(
+    description: str, out: str | None = None, *, has_peers: bool = True
+) -> argparse.ArgumentParser:
+    """Returns the shared options. `out` is the default folder of a contest that saves results."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose title has one of these")
-    parser.add_argument("--without", nargs="+", default=[], help="contestants to leave out")
     parser.add_argument("--quota", type=float, help="cores per host; default: calibrate")
-    parser.add_argument("--out", type=Path, default=Path(out))
+    if has_peers:
+        parser.add_argument("--without", nargs="+", default=[], help="contestants to leave out")
+    if out:
+        parser.add_argument("--out", type=Path, default=Path(out))
     return parser
 
 

@@ -18,7 +18,7 @@ from many_hosts_contest import TITLES, write_reference
 
 
 def main() -> None:
-    parser = option_parser(__doc__, "many-hosts")
+    parser = option_parser(__doc__, "many-hosts", has_peers=False)
     parser.add_argument("--hosts", type=int, default=12, help="how many, the center included")
     parser.add_argument("--rounds", type=int, default=3, help="timed calls, after two others")
     options = parser.parse_args()

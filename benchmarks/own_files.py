@@ -81,7 +81,7 @@ def listing(hosts: EmulatedHosts, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = harness.option_parser(__doc__, "own-files")
+    parser = harness.option_parser(__doc__, has_peers=False)
     parser.add_argument("--rounds", type=int, default=3, help="runs, or seeds, of each row")
     options = parser.parse_args()
     with harness.calibrated_hosts(options.quota) as (hosts, _):
