@@ -56,7 +56,7 @@ class MasterTracker:
                 "state": (state := self._state(status)),
                 "exception": status.exception,
                 "minutes_ago": minutes(self._time - status.time),
-                "runs": [_describe_run(run, state) for run in status.runs],
+                "runs": [_describe_run(run, state, status.exception) for run in status.runs],
             }
             for status in (*self._connected(), *self._departed())
             if status.runs
@@ -96,12 +96,18 @@ class MasterTracker:
         ]
 
 
-def _describe_run(run: RunStatus, program_state: str) -> dict[str, Any]:
-    """A run that was going on when its program went is "cancelled", or "lost" with the program."""
+def _describe_run(run: RunStatus, program_state: str, exception: str) -> dict[str, Any]:
+    """Describes a run, in a state that also tells what became of its program.
+
+    One that was going on when its program went is "cancelled", or "lost" with the program. One that
+    had finished before its program died is "partial", since it may be one epoch or task of a loop.
+    """
     described = asdict(run)
     if run.state == "running" and program_state != "connected":
         state = "cancelled" if program_state == "left" else "lost"
         described |= {"state": state, "seconds_left": None, "seconds_left_in_all": None}
+    elif run.state == "finished" and (program_state == "lost" or exception):
+        described["state"] = "partial"
     return described
 
 

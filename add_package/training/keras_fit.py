@@ -12,7 +12,7 @@ from add_package.errors import BadOption, BadType, kind_of
 from add_package.replication.arguments import check_cluster
 from add_package.replication.warning_log import WarningLog
 from add_package.training import keras_data
-from add_package.training.coordinator.metrics import first_number
+from add_package.training.coordinator.metrics import EpochMetrics, first_number
 from add_package.training.epoch import Call, run_epoch
 from add_package.training.keras_data import KerasData
 from add_package.training.keras_step import KerasStep, epoch_logs, prepared
@@ -115,11 +115,13 @@ def _run(keras: Any, model: Any, fit: SimpleNamespace, cluster: Executor | None)
     step = KerasStep(model, fit.class_weight)
     for epoch in range(getattr(model, "_initial_epoch", None) or fit.initial_epoch, fit.epochs):
         callbacks.on_epoch_begin(epoch)
-        logs = _train_epoch(step, data, cluster, _CALL._replace(epochs=(epoch + 1, fit.epochs)))
-        callbacks.on_train_batch_end((data.steps or 1) - 1, logs)
-        if fit.validation_data is not None and _is_due(epoch + 1, fit.validation_freq):
-            logs |= _validate(keras, model, fit, callbacks)
-        callbacks.on_epoch_end(epoch, logs)
+        metrics = _train_epoch(step, data, cluster, _CALL._replace(epochs=(epoch + 1, fit.epochs)))
+        with metrics.progress:  # If the fit ends in here, the dashboard says so of this epoch.
+            logs = epoch_logs(model, metrics.results())
+            callbacks.on_train_batch_end((data.steps or 1) - 1, logs)
+            if fit.validation_data is not None and _is_due(epoch + 1, fit.validation_freq):
+                logs |= _validate(keras, model, fit, callbacks)
+            callbacks.on_epoch_end(epoch, logs)
         if model.stop_training:
             break
     model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -129,7 +131,7 @@ def _run(keras: Any, model: Any, fit: SimpleNamespace, cluster: Executor | None)
 
 def _train_epoch(
     step: KerasStep, data: KerasData, cluster: Executor | None, call: Call
-) -> dict[str, Any]:
+) -> EpochMetrics:
     model, optimizer = step.model, step.optimizer
     if not step.scheduler:  # A callback may have changed it.
         optimizer.param_groups[0]["lr"] = float(model.optimizer.learning_rate)
@@ -138,13 +140,13 @@ def _train_epoch(
     try:
         found = TrainStep.find(step, models, {}, step.scheduler)
         found.looked_after = [model.optimizer, *model.metrics_variables]
-        results = run_epoch(found, data.begin_epoch(), cluster, call).results()
+        metrics = run_epoch(found, data.begin_epoch(), cluster, call)
     finally:
         model.eval()
         optimizer.bind()
         optimizer.iterations = step.progress["iterations"]
     data.end_epoch()
-    return epoch_logs(model, results)
+    return metrics
 
 
 def _is_due(epoch: int, frequency: Any) -> bool:

@@ -178,6 +178,18 @@ def test_a_cancelled_sweep_does_not_look_finished(chromium, dashboard, program, 
     assert "finished" not in page.texts("#progress")[0]
 
 
+def test_a_loop_that_is_interrupted_between_tasks_does_not_look_finished(
+    chromium, dashboard, program
+):
+    page = Page(chromium, dashboard.url)
+    with pytest.raises(KeyboardInterrupt), program:
+        assert [program.submit(abs, -number).result() for number in range(3)] == [0, 1, 2]
+        page.wait_for(".run.finished", "3 of 3 tasks, finished")
+        raise KeyboardInterrupt
+    page.wait_for(".run.partial", "3 of 3 tasks, done so far, but its program has stopped")
+    assert "finished" not in page.texts("#progress")[0]
+
+
 def test_the_run_of_a_killed_program_does_not_look_finished(chromium, dashboard, shown):
     page = Page(chromium, dashboard.url)
     with sweeping(900, "connect()", seconds=0.5) as script:
@@ -266,6 +278,20 @@ def test_keras_says_how_many_epochs_there_are(dashboard, program, keras):
     model.compile("sgd", "mse")
     ap.keras_fit(model, torch.ones(8, 2).numpy(), torch.ones(8).numpy(), epochs=2, cluster=program)
     wait_until(lambda: [run["detail"] for run in runs(dashboard)] == ["epoch 2 of 2"])
+
+
+def test_a_fit_that_is_interrupted_between_epochs_is_cancelled(dashboard, program, keras):
+    def interrupt(epoch, logs):
+        raise KeyboardInterrupt
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data = torch.ones(8, 2).numpy(), torch.ones(8).numpy()
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=interrupt)]
+    with pytest.raises(KeyboardInterrupt):
+        ap.keras_fit(model, *data, epochs=3, callbacks=callbacks, cluster=program)
+    expected = [("epoch 1 of 3", "cancelled")]
+    wait_until(lambda: [(run["detail"], run["state"]) for run in runs(dashboard)] == expected)
 
 
 @pytest.mark.parametrize("is_loader", [True, False])

@@ -35,17 +35,18 @@ def test_probes_are_named_only_while_they_are_recent():
     assert "Nothing is running" in tracker.describe(snapshot(7, [], workers), {})["verdict"]
 
 
-def test_a_silent_programs_run_is_lost_until_the_program_is_back():
-    running = Progress(None, "sweep", 10, "task").describe()
+@pytest.mark.parametrize(("own", "silent"), [("running", "lost"), ("finished", "partial")])
+def test_a_silent_programs_run_looks_stopped_until_the_program_is_back(own, silent):
+    last = replace(Progress(None, "sweep", 10, "task").describe(), state=own)
     masters, states = MasterTracker(), []
     for holders, statuses in (
-        ({"m": []}, [status("m", runs=[running])]),
+        ({"m": []}, [status("m", runs=[last])]),
         ({}, []),
         ({"m": []}, []),
     ):
         masters.update(snapshot(holders=holders, statuses=statuses))
         states += [(p["state"], run["state"]) for p in masters.programs() for run in p["runs"]]
-    assert states == [("connected", "running"), ("lost", "lost"), ("connected", "running")]
+    assert states == [("connected", own), ("lost", silent), ("connected", own)]
 
 
 def test_only_the_last_programs_that_have_left_stay_and_they_follow_the_connected_ones():

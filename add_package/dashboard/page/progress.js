@@ -1,7 +1,6 @@
 // Draws the programs and their runs: how far each is, when it will end, and the loss.
 
 const RUN_STATES = {
-  finished: "finished",
   failed: "ended with errors",
   cancelled: "cancelled",
   lost: "stopped with its program",
@@ -35,6 +34,7 @@ function howFar(run) {
 function whenItEnds(run) {
   if (run.state === "finished" && run.unit === "B") return "nothing more is asked for";
   if (run.state === "finished") return `finished in ${duration(run.seconds)}`;
+  if (run.state === "partial") return "done so far, but its program has stopped";
   if (run.state !== "running") return `${RUN_STATES[run.state]} after ${duration(run.seconds)}`;
   if (run.seconds_left !== null) {
     const inAll = run.seconds_left_in_all && ` (${duration(run.seconds_left_in_all)} in all)`;

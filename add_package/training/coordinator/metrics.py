@@ -36,7 +36,7 @@ class EpochMetrics:
     """Collects the results, and each worker's share. Its `str` is the progress bar's note."""
 
     def __init__(self, progress: Progress, curve: LossCurve, loss_of: LossOf, unit: str) -> None:
-        self._progress, self._curve = progress, curve
+        self.progress, self._curve = progress, curve
         self._loss_of, self._unit = loss_of, unit
         self._results: dict[int, Any] = {}
         self._counts: Counter[str] = Counter()
@@ -57,14 +57,14 @@ class EpochMetrics:
         """Takes a batch that the master has trained. By default it is the next one."""
         self._results[self.batches if position is None else position] = result
         self._unread.append(result)
-        self._progress.add(worker=MASTER)
+        self.progress.add(worker=MASTER)
         self._show()
 
     def add_round(self, worker: str, positions: Sequence[int], results: Sequence[Any]) -> None:
         """Takes a round that has been merged."""
         self._results.update(zip(positions, results, strict=False))
         loss = self._count(worker, results)
-        self._progress.add(len(results), worker)
+        self.progress.add(len(results), worker)
         self._show()
         round_log.debug("%s trained %d batches, with a loss of %.4g.", worker, len(results), loss)
 
@@ -80,7 +80,7 @@ class EpochMetrics:
     def _show(self) -> None:
         if (now := time.monotonic()) - self._shown > _SHOW_SECONDS:
             self._shown = now
-            self._progress.show(str(self))
+            self.progress.show(str(self))
 
     def mean_loss(self) -> float:
         """Returns the mean loss so far. It waits for the device."""
