@@ -6,15 +6,19 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import paramiko
 import pytest
 
 from add_package.cluster.host_list import HostSpec
 from add_package.cluster.remote.session import HostSession
 from add_package.cluster.remote.shell_quoting import python_command
+from add_package.cluster.ssh import tunnel
 from add_package.cluster.ssh.connection import SshConnection
 from add_package.cluster.ssh.login import resolve
 from add_package.cluster.ssh.prompts import Prompts
@@ -42,6 +46,37 @@ def python_on(host, named=None):
         contextlib.closing(HostSession(connection, named, False, print)) as session,
     ):
         return session.python
+
+
+def test_a_tunnel_outlasts_its_connections_however_late_their_ends_are_sent(center, monkeypatch):
+    send, close = paramiko.Transport._send_user_message, paramiko.Channel.close
+
+    def send_late(transport, message):
+        if message.asbytes()[0] == paramiko.common.MSG_CHANNEL_EOF:
+            time.sleep(0.05)
+        send(transport, message)
+
+    def close_late(channel):
+        time.sleep(0.01)
+        close(channel)
+
+    monkeypatch.setattr(paramiko.Transport, "_send_user_message", send_late)
+    monkeypatch.setattr(paramiko.Channel, "close", close_late)
+    with log_in(center.host()) as connection, socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(30)
+        port = tunnel.forward(connection, 0, server.getsockname())
+        for _ in range(20):
+            with (
+                socket.create_connection(("127.0.0.1", port), 30) as far,
+                server.accept()[0] as near,
+            ):
+                far.sendall(b"?")
+                assert near.recv(1) == b"?"
+                near.sendall(b"!")
+                assert far.recv(1) == b"!"
+                far.shutdown(socket.SHUT_WR)
+                assert near.recv(1) == far.recv(1) == b""
+        assert connection.is_alive()
 
 
 def environment_at(folder):

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-from typing import Any
 
 import paramiko
 
@@ -29,18 +28,22 @@ def forward(connection: SshConnection, remote_port: int, target: tuple[str, int]
 
 
 def _relay(channel: paramiko.Channel, target: tuple[str, int]) -> None:
+    """Carries one connection, until either side ends it.
+
+    Only this thread writes to the channel and closes it. paramiko lets two threads' messages
+    overtake each other, and sshd drops the whole tunnel for one that follows a channel's close.
+    """
     with contextlib.suppress(*SSH_ERRORS), channel, socket.create_connection(target, 5) as server:
         server.settimeout(None)
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        back = threading.Thread(target=_copy, args=[server, channel, _PACKET_BYTES], daemon=True)
-        back.start()
-        _copy(channel, server, 1 << 20)
+        threading.Thread(target=_copy_to_server, args=[channel, server], daemon=True).start()
+        while data := server.recv(_PACKET_BYTES):
+            channel.sendall(data)
 
 
-def _copy(source: Any, sink: Any, size: int) -> None:
+def _copy_to_server(channel: paramiko.Channel, server: socket.socket) -> None:
     with contextlib.suppress(*SSH_ERRORS):
-        while data := source.recv(size):
-            sink.sendall(data)
+        while data := channel.recv(1 << 20):
+            server.sendall(data)
     with contextlib.suppress(*SSH_ERRORS):
-        sink.shutdown(socket.SHUT_RDWR)
-        sink.close()
+        server.shutdown(socket.SHUT_RDWR)  # That ends the other direction too.
