@@ -99,6 +99,7 @@ def _serve(settings: dict[str, Any], loop: SupervisorLoop, cleanup: contextlib.E
     server = None
     if settings["url"]:
         address = Address.of_cluster(settings["url"])
+        cleanup.callback(_erase_keys, address)
     else:
         address, server = _start_redis(Path(cleanup.enter_context(system.temporary_folder())))
         cleanup.callback(server.stop)
@@ -142,6 +143,13 @@ def _start_redis(folder: Path, attempts: int = 3) -> tuple[Address, RedisServer]
             raise
         return _start_redis(folder, attempts - 1)
     return address, server
+
+
+def _erase_keys(address: Address) -> None:
+    """Leaves the user's own Redis as it was. Keys that cannot be deleted expire within a minute."""
+    connection = RedisConnection(address, timeout=1)
+    with contextlib.suppress(Error), contextlib.closing(connection):
+        hosts.erase_cluster(connection)
 
 
 def _stop_on_input(loop: SupervisorLoop) -> None:

@@ -94,7 +94,7 @@ def link(tmp_path, monkeypatch):
 
 
 def test_a_progress_bar_shows_the_first_transfer_alone(root, link, monkeypatch, capsys):
-    monkeypatch.setattr("add_package.reporting.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("add_package.reporting.progress_bar._DELAY_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     link.before_answer = lambda: time.sleep(0.11)  # tqdm draws at most ten times a second.
     total = tqdm.format_sizeof(link.run(root))
