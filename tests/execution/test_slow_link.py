@@ -88,7 +88,8 @@ def heavy_weights():
 
 @torch.no_grad()
 def test_a_worker_gets_no_tile_until_its_weights_have_come(master, link, held_back):
-    link(2e5, workers=(1e6, 1e6), master=1e6)
+    # From one list, either worker may take both tiles, and the real times then undo the plan.
+    link(2e5, workers=(1e6, 1e6), master=1e6, share_a_list=False)
     model, x = heavy_weights(), randn(16, 3, 16, 16)
     fast = ap.distribute(model, master)
 
