@@ -154,12 +154,20 @@ class Search:
             return replace(self._local_plan(reason, refused=best), objection=objection)
         if not forecasts:
             return self._local_plan(_TOO_LIGHT)
-        limit = forecast.limit_of(forecasts)
+        return self._local_plan(self._why_no_gain(best, seconds), refused=best)
+
+    def _why_no_gain(self, best: Sequence[Placement], seconds: float) -> str:
+        """Tells the user why even the best plan, which takes `seconds`, is not worth following."""
+        forecasts, local = forecasts_of(best), self._local_seconds
         reason = f"the workers would take {seconds:.3g} s, against {local:.3g} s here, "
-        reason += f"{'too small a gain to rely on, ' * (seconds < local)}limited by {limit}"
+        reason += "too small a gain to rely on, " * (seconds < local)
+        uses_others = any(profile.is_remote for expected in forecasts for profile in expected.tiles)
+        if not uses_others and any(profile.is_remote for profile in self._profiles):
+            return f"{reason}and sending a share to the other computers would take longer still"
+        reason += f"limited by {(limit := forecast.limit_of(forecasts))}"
         if "link" in limit and any(placement.segment.program.has_backward for placement in best):
             reason += f". {forecast.TRY_TRAIN_EPOCH}"
-        return self._local_plan(reason, refused=best)
+        return reason
 
     @property
     def _weighs_staying(self) -> bool:

@@ -68,6 +68,15 @@ def test_bands_are_compressed_only_if_one_is_on_another_host(
     assert (fast.last_run.bytes_sent < x.nbytes / 2) == is_remote
 
 
+@torch.no_grad()
+def test_a_call_that_only_the_centers_worker_could_take_says_why_the_others_cannot(master, link):
+    link(1e3, workers=(1e8, 1e8), master=2e8)
+    fast = ap.distribute(heavy_weights(), master)
+    fast(randn(16, 3, 16, 16))
+    assert fast.last_run.jobs == 0
+    assert "to the other computers would take longer still" in str(fast.last_run)
+
+
 @pytest.fixture
 def held_back(monkeypatch):
     """Lists the jobs that bring weights, which reach no worker until they are called."""
