@@ -98,7 +98,7 @@ def test_a_progress_bar_shows_the_first_transfer_alone(root, link, monkeypatch, 
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     link.before_answer = lambda: time.sleep(0.11)  # tqdm draws at most ten times a second.
     total = tqdm.format_sizeof(link.run(root))
-    assert re.search(rf"Sending files: +\d+%.*/{total}", capsys.readouterr().err)
+    assert re.search(rf"Sending photos: +\d+%.*/{total}", capsys.readouterr().err)
     link.run(root)
     assert not capsys.readouterr().err
 
