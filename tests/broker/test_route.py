@@ -17,7 +17,7 @@ from add_package.broker.address import Address
 from add_package.broker.connection import RedisConnection, open_socket
 from add_package.broker.keys import LEASE_MS
 from add_package.broker.route import Route, read_route, write_route
-from add_package.cluster.center.announcer import Followers
+from add_package.cluster.center.attendance import Attendance
 from add_package.cluster.center.redis_endpoint import write_certificate
 from add_package.worker import center_tracker
 from add_package.worker.center_tracker import CenterTracker, can_follow
@@ -105,12 +105,12 @@ def test_a_center_on_this_computer_or_without_a_pin_is_never_looked_for():
 
 def test_a_silent_host_still_belongs_and_one_that_left_does_not(own_redis):
     connection = RedisConnection(own_redis.address)
-    followers = Followers(connection)
+    attendance = Attendance(connection)
 
     def belongs(host, **options):
         hosts.heartbeat(connection, host, [], **options)
-        followers.update()
-        return bool(followers)
+        attendance.update()
+        return attendance.has_followers
 
     laptop = hosts.Host("laptop", "1" * 16, "direct", follows_center=True)
     assert not belongs(hosts.Host("same-computer", "0" * 16, "direct"))
@@ -118,10 +118,12 @@ def test_a_silent_host_still_belongs_and_one_that_left_does_not(own_redis):
     now, ends = hosts.read_leases(connection)
     assert 0 < ends[laptop.id] - now <= LEASE_MS / 1000
     connection.call("ZREM", connection.keys("hosts"), laptop.id)
-    with mock.patch.object(hosts, "read_leases", return_value=(ends[laptop.id] + 1, {})):
-        followers.update()
-    assert followers
+    for silence, missed in ((1, True), (4000, False)):
+        with mock.patch.object(hosts, "read_leases", return_value=(ends[laptop.id] + silence, {})):
+            attendance.update()
+        assert attendance.has_followers and ("laptop" in attendance.missed) == missed
 
     restarted = replace(laptop, id="2" * 16)
     assert belongs(restarted)
     assert not belongs(restarted, leaving=True)
+    assert "laptop" not in attendance.missed

@@ -136,6 +136,27 @@ def test_a_terminal_shows_the_long_line_only_on_request(center):
     assert invitation["line"] in long
 
 
+def test_status_and_doctor_name_a_joined_computer_that_has_died(center):
+    center.up()
+    url = center.json("invite", "--address", "127.0.0.1")["url"]
+
+    def join():
+        laptop = center.start("worker", url, "--workers", 1, "--device", "cpu", "--name", "ada")
+        wait_until(lambda: "ada" in {w["host"] for w in center.json("status")["workers"]}, 180)
+        return laptop
+
+    with join() as laptop:
+        laptop.kill()
+    wait_until(lambda: center.json("status")["lost"].keys() == {"ada"}, 60)
+    assert re.search("ada is lost: .* run `add-package join` there again", center.run("status")[0])
+    assert "its window was closed" in " ".join(center.run("doctor")[0].split())
+    with join() as laptop:
+        lost = center.json("status")["lost"]
+        center.run("down")
+        laptop.communicate(timeout=60)
+    assert lost == {}
+
+
 def test_one_command_on_the_center_and_one_on_each_laptop_make_a_cluster(center, dealt):
     line, shown = center.run("invite", "--address", "127.0.0.1")
     assert re.fullmatch('python -c ".*"\n', line) and "has started one" in shown

@@ -4,11 +4,9 @@ import contextlib
 import logging
 import threading
 
-from add_package.broker import discovery, hosts
-from add_package.broker.address import Address
-from add_package.broker.connection import RedisConnection
+from add_package.broker import discovery
+from add_package.cluster.center.attendance import Attendance
 from add_package.cluster.pairing.server import PairingServer
-from add_package.errors import RedisUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -18,36 +16,11 @@ _POLL_SECONDS = 1.0
 _GOODBYE_SECONDS = 1.0
 
 
-class Followers:
-    """The hosts that would look for the center if it moved.
-
-    One that has fallen silent still counts, since it may be looking right now. One that has left
-    does not.
-    """
-
-    def __init__(self, connection: RedisConnection) -> None:
-        self._connection = connection
-        # The end of each one's lease. They go by name, which outlasts a host's restart.
-        self._lease_ends: dict[str, float] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._lease_ends)
-
-    def update(self) -> None:
-        """Reads the hosts from Redis. While that is away, nothing changes."""
-        with contextlib.suppress(RedisUnavailable):
-            live = [host for host in hosts.read(self._connection) if host.follows_center]
-            now, ends = hosts.read_leases(self._connection)
-            silent = {name: end for name, end in self._lease_ends.items() if end <= now}
-            self._lease_ends = silent | {h.name: ends[h.id] for h in live if h.id in ends}
-
-
 class Announcer:
-    """Keeps the announcement true, from a thread of its own."""
+    """Keeps the announcement true, from a thread of its own, which also takes the attendance."""
 
-    def __init__(self, address: Address, pairing: PairingServer) -> None:
-        self._cluster, self._pairing = address.cluster, pairing
-        self._followers = Followers(RedisConnection(address, timeout=4))
+    def __init__(self, cluster: str, pairing: PairingServer, attendance: Attendance) -> None:
+        self._cluster, self._pairing, self._attendance = cluster, pairing, attendance
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="announcer", daemon=True)
 
@@ -66,8 +39,8 @@ class Announcer:
             self._thread.join(_GOODBYE_SECONDS)
 
     def _wanted(self) -> discovery.Announcement | None:
-        self._followers.update()
-        if not (self._followers or self._pairing.is_inviting):
+        self._attendance.update()
+        if not (self._attendance.has_followers or self._pairing.is_inviting):
             return None
         port = self._pairing.public_port
         return discovery.Announcement(self._cluster, discovery.network_addresses(), port)

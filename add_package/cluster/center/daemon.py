@@ -20,6 +20,7 @@ from add_package.broker.connection import RedisConnection
 from add_package.cluster import json_lines, state
 from add_package.cluster.center import control
 from add_package.cluster.center.announcer import Announcer
+from add_package.cluster.center.attendance import Attendance
 from add_package.cluster.center.redis_endpoint import RedisEndpoint
 from add_package.cluster.pairing.server import PairingServer
 from add_package.cluster.remote import package_archive
@@ -52,7 +53,8 @@ class CenterSupervisor:
         self._connection = RedisConnection(endpoint.address, timeout=4)
         self._noted_pid: int | None = 0
         self.pairing = PairingServer(endpoint.address.cluster)
-        self.announcer = Announcer(endpoint.address, self.pairing)
+        self.attendance = Attendance(RedisConnection(endpoint.address, timeout=4))
+        self.announcer = Announcer(endpoint.address.cluster, self.pairing, self.attendance)
 
     def open(self) -> Address:
         """Opens Redis to the network, and returns the address for other computers."""
@@ -167,6 +169,10 @@ class Transaction:
         for has_agent in (True, False):
             if keepalive := self._center.keepalives.pop((name, has_agent), None):
                 keepalive.close()
+
+    def missed(self) -> dict[str, Any]:
+        """Returns the names of the hosts that have lately fallen silent."""
+        return {"names": self._center.attendance.missed}
 
     def ping(self) -> None:
         """Does nothing, and so shows that the supervisor lives."""

@@ -52,7 +52,10 @@ def run_checks(options: UpOptions, listener: ProgressListener, *, parity: bool =
             server = redis.info("server")
         lost = status_report(address, members)["lost"]
         findings = [Finding(name, "start", "failed", text) for name, text in failures.items()]
-        findings += [Finding(name, "workers", "failed", why) for name, why in lost.items()]
+        for name, why in lost.items():
+            # One that joined by itself may have been taken away on purpose.
+            verdict = "failed" if name in members else "warning"
+            findings.append(Finding(name, "workers", verdict, why))
 
         names = {*members, *launch.joined} - failures.keys()
         untried = names - launch.joined.keys()
@@ -76,7 +79,7 @@ def run_checks(options: UpOptions, listener: ProgressListener, *, parity: bool =
                 findings += found
                 for host in live:
                     listener.progress(host.name, "checked")
-    if not (workers or failures or lost):
+    if not (workers or failures or lost.keys() & members):
         findings.append(Finding("cluster", "workers", "failed", "There are none. Name some hosts."))
     blocks = system.firewall_blocks()
     findings += [Finding(system.host_name(), "firewall", "warning", text) for text in blocks]

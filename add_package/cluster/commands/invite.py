@@ -89,7 +89,7 @@ def invite(host: str | None, seconds: float, listener: ProgressListener) -> Invi
         notes += system.firewall_blocks()
         if code and not is_announced:
             notes.append("ADD_PACKAGE_DISCOVERY is off, so `join` needs --address.")
-    others = [other for other in addresses if other != address.host]
+    others = [] if address.is_loopback else [other for other in addresses if other != address.host]
     line = _join_command(address, digest)
     return Invitation(code, line, address.url(), address.host, others, notes)
 

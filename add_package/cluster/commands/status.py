@@ -12,10 +12,16 @@ from add_package.broker.availability import version_mismatch
 from add_package.broker.connection import RedisConnection
 from add_package.broker.keys import PROTOCOL
 from add_package.cluster import state as states
+from add_package.cluster.center.control import ControlClient
 from add_package.cluster.state import KnownHost
+from add_package.errors import Error
 
 _WORKER_FIELDS = "name", "host", "pid", "device", "jobs_done"
 _HIDDEN_FIELDS = "id", "errors", "error_ages", "cleared", "follows_center", "gpus"
+_WHY_GUEST_IS_LOST = (
+    "it is asleep, off or cut off, or its window was closed. If it does not come back, run "
+    "`add-package join` there again. `add-package invite` shows the code."
+)
 
 
 def current_cluster() -> tuple[Address, dict[str, KnownHost]]:
@@ -35,6 +41,8 @@ def status_report(address: Address, members: dict[str, KnownHost]) -> dict[str, 
         if host.protocol != PROTOCOL:
             live[index] = replace(host, failure=version_mismatch("It", host.protocol))
     links = {host.name: host.link for host in live}
+    lost = dict.fromkeys(_missed_hosts(address), _WHY_GUEST_IS_LOST)
+    lost |= {name: why_lost(member) for name, member in members.items()}
     return {
         "version": 1,
         "redis": str(address),
@@ -43,8 +51,18 @@ def status_report(address: Address, members: dict[str, KnownHost]) -> dict[str, 
             for w in workers
         ],
         "hosts": [{k: v for k, v in asdict(h).items() if k not in _HIDDEN_FIELDS} for h in live],
-        "lost": {name: why_lost(member) for name, member in members.items() if name not in links},
+        "lost": {name: why for name, why in lost.items() if name not in links},
     }
+
+
+def _missed_hosts(address: Address) -> list[str]:
+    """Returns the hosts that joined by themselves and have fallen silent. Only the center knows."""
+    # The supervisor of an earlier release does not answer.
+    with contextlib.suppress(Error):
+        if (state := states.running()).address.cluster == address.cluster:
+            with contextlib.closing(ControlClient(state, timeout=4)) as center:
+                return [n for n in center.call("missed")["names"] if n not in state.members]
+    return []
 
 
 def why_lost(member: KnownHost) -> str:
