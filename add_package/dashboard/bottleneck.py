@@ -43,7 +43,7 @@ def describe_bottleneck(
     """Returns the sentence. Its inputs come from `HostTracker` and `MasterTracker`."""
     lost = [worker["name"] for worker in workers if _was_just_lost(worker)]
     ready = [worker for worker in workers if worker["state"] == "ready"]
-    if ticks := _busy_ticks(ready, seconds_since_probes):
+    if queue and (ticks := _busy_ticks(ready, seconds_since_probes)):
         waiting = sum(program["waiting"] for program in queue)
         sentence = _limit(ready, ticks, waiting, after_loss=bool(lost))
     else:

@@ -27,6 +27,7 @@ AFTER_A_LULL = steady("a") | {"computing": [90] * (TICKS - 50) + [0] * 42 + [90]
     [
         ([steady("a", state="lost")], jobs(5), "No worker is ready"),
         ([steady("a")], [], "Nothing is running"),
+        ([steady("a", 90)], [], "Nothing is running"),
         ([steady("a")], jobs(0), "train.py is connected and sends no jobs"),
         ([steady("a")], jobs(5), "Jobs are under way"),
         ([steady("a", 90, 5), steady("b", 80), steady("c", state="lost")], jobs(5), "Computing"),

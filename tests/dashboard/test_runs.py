@@ -78,7 +78,7 @@ def test_a_sweep_has_a_total_and_a_time_left_and_stays_when_it_has_finished(
     assert shares.keys() == {worker.name for worker in program.workers()}
     assert sum(int(share[:-1]) for share in shares.values()) in (100, 101)
     program.shutdown()
-    page.wait_for(".program.left", "left just now")
+    page.wait_for(".program.left", "ended just now")
     assert page.texts(".run.finished h3") == ["score"] and not chromium.get_log("browser")
 
 
@@ -174,7 +174,7 @@ def test_a_cancelled_sweep_does_not_look_finished(chromium, dashboard, program, 
         for number in program.map(gated(tmp_path / "never", 1), range(50)):
             raise KeyboardInterrupt(number)
     page.wait_for(".run.cancelled .how-far", "1 done, 49 cancelled of 50 tasks, cancelled after")
-    page.wait_for(".program", "left with KeyboardInterrupt")
+    page.wait_for(".program", "ended with KeyboardInterrupt")
     assert "finished" not in page.texts("#progress")[0]
 
 

@@ -130,10 +130,10 @@ function programState({ state, exception, minutes_ago }) {
   if (state === "connected") return quiet("connected");
   if (state === "lost") {
     const why = "It died, or its computer is asleep or cut off.";
-    return element("span", "state lost", `Last heard from ${ago(minutes_ago)}. ${why}`);
+    return element("span", "state lost", `It fell silent ${ago(minutes_ago)}. ${why}`);
   }
-  if (exception) return element("span", "state failed", `left with ${exception} ${ago(minutes_ago)}`);
-  return quiet(`left ${ago(minutes_ago)}`);
+  if (exception) return element("span", "state failed", `ended with ${exception} ${ago(minutes_ago)}`);
+  return quiet(`ended ${ago(minutes_ago)}`);
 }
 
 function programs({ programs, workers = [] }) {
