@@ -155,8 +155,14 @@ def _report(
 ) -> Verification:
     """Sums the comparisons up. `varying` names the tensors in which two plain calls differ."""
     worst = max(comparisons, key=lambda comparison: comparison.excess)
-    details = f"\nThe worst tensor is {worst}." if worst.excess else ""
+    details = ""
+    if 0 < worst.excess <= 1:
+        details = (
+            "\nEach tensor differs only by rounding, for its size. "
+            f"The nearest to its limit is {worst}."
+        )
     if wrong := sum(comparison.excess > 1 for comparison in comparisons):
+        details += f"\nThe worst tensor is {worst}."
         details += f" {wrong} of {len(comparisons)} tensors differ by more than rounding."
         if varying:
             details += (

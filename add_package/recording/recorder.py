@@ -308,7 +308,7 @@ class Recorder(TorchFunctionMode):
     def _record(self, name: str, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Adds an op to the pending graph and returns its deferred result, or raises `NoRule`."""
         if func not in CAPTURES and not self._opaque_reason:
-            raise NoRule("it has no rule")
+            raise NoRule("it is not among the ops that workers compute")
         if reason := self._reason_not_to_record() or subclasses.reason_not_to_record(types):
             raise NoRule(reason)
         with torch_compat.without_torch_function():

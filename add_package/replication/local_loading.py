@@ -176,13 +176,13 @@ def name_file(error: Exception, loader: DataLoader[Any], indices: Any) -> None:
         # A loader process sends only text, so its error is repeated here. A crash is not.
         if loader.num_workers and not str(error).startswith("Caught "):
             return
-        file = _file_in(error) if not loader.num_workers else None
+        file = file_in(error) if not loader.num_workers else None
         for sample in () if file else samples:
             try:
                 loader.dataset[sample]
             except type(error) as again:
                 listed = SampleTexts(loader.dataset).of(sample) if type(sample) is int else []
-                file = _file_in(again) or next(filter(os.path.isfile, listed), None)
+                file = file_in(again) or next(filter(os.path.isfile, listed), None)
                 break
         if file:
             error.file_at_fault = file  # type: ignore[attr-defined]
@@ -193,7 +193,7 @@ def name_file(error: Exception, loader: DataLoader[Any], indices: Any) -> None:
                 error.add_note(f"It was raised while loading {file}")
 
 
-def _file_in(error: BaseException) -> str | None:
+def file_in(error: BaseException) -> str | None:
     """Returns the file that the innermost frame of a traceback has in a variable."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").startswith(("add_package.", "torch.utils.data")):

@@ -18,6 +18,7 @@ from add_package.data.loaders import LoadingFailed
 from add_package.data.source import LoaderOptions
 from add_package.data.tables import Table
 from add_package.errors import Error
+from add_package.replication.local_loading import file_in
 from add_package.storage.disk_cache import Pieces
 
 
@@ -80,6 +81,9 @@ def describe_failure(error: BaseException, paths: PathMap | None) -> CopyFailed:
     is_ours = isinstance(error, Error)
     text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     file = error.file if isinstance(error, LoadingFailed) else shares.missing_file(error)
+    # A decoder seldom says which file is damaged.
+    if isinstance(error, OSError) and not error.filename and (damaged := file_in(error)):
+        text += f" (while loading {damaged})" * (damaged not in text)
     if paths:
         text, file = paths.to_master(text), paths.to_master(file)
     if file:

@@ -207,9 +207,9 @@ class _Epoch:
         if has_started or not is_due or all(w.is_at_center for w in self._registry.queue.workers):
             return None
         return (
-            "the run is too short to repay the workers' start. They are used once an epoch takes "
-            f"over {policy.shortest_epoch_seconds:g} s, and the run has had "
-            f"{policy.shortest_run_batches} batches and outlasts that start by far"
+            "the run is too short to repay the workers' start. They join in after "
+            f"{policy.shortest_run_batches} batches or more, if an epoch takes over "
+            f"{policy.shortest_epoch_seconds:g} s"
         )
 
     def _plain_batches(self) -> TappedLoader:

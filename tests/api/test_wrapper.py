@@ -190,7 +190,7 @@ def warnings_of(caplog):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: x.sort().values, "sort: it has no rule"),
+        (lambda self, x: x.sort().values, "sort: it is not among the ops that workers compute"),
         (lambda self, x: x, "no op that has a rule"),
         (lambda self, x: checkpoint(self.a, x, use_reentrant=False), "inside a checkpoint"),
     ],

@@ -35,9 +35,9 @@ def test_the_report_names_each_op_on_the_master_and_why(in_process):
     )
     run = check(model, in_process, randn(2, 3, 8, 8), split="batch", remote=0.5)
     assert run.remote_fraction == 0.5
-    assert run.on_master["sort"] == "it has no rule"
+    assert run.on_master["sort"] == "it is not among the ops that workers compute"
     assert "checkpoint" in run.on_master["conv2d"]
-    assert "on the master: sort, because it has no rule" in str(run)
+    assert "on the master: sort, because it is not among the ops" in str(run)
 
 
 @pytest.mark.parametrize("split", SPLITS)

@@ -9,11 +9,13 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 import add_package as ap
 import task_fixtures
 import training_fixtures
 from eager_policy import on_each_round, replication_of
+from folder_fixtures import write_pictures
 from support import wait_for_workers, wait_until
 from training_fixtures import Counter, Numbers, accuracy, cnn, is_first, loader, mean_target, sgd
 
@@ -123,6 +125,18 @@ def test_a_host_that_lacks_the_files_is_named_and_left_out(cluster, spread, capl
     host = cluster.workers()[0].host
     assert spread == [] and caplog.text.count(f"{host} is left out: it lacks a file") == 1
     assert "cat.png" in caplog.text
+
+
+def test_the_warning_names_the_file_that_a_worker_cannot_decode(cluster, spread, caplog, tmp_path):
+    (picture,) = write_pictures(tmp_path, 1)
+    picture.write_bytes(picture.read_bytes()[:100])
+
+    def decode(index):
+        path = picture
+        Image.open(path).load()
+
+    count(cluster, decode)
+    assert spread == [] and f"truncated (while loading {picture})" in caplog.text
 
 
 def test_a_worker_that_fails_is_named_and_the_others_go_on(cluster, spread, caplog, tmp_path):
