@@ -2,13 +2,16 @@
 
     python train_folder.py FOLDER       with a subfolder for each class: FOLDER/cat/, FOLDER/dog/
 
-It keeps a tenth of the pictures aside to measure the accuracy, and saves the model as model.pt.
+It keeps a tenth of the pictures aside to measure the accuracy, and saves the model as model.pt,
+for classify.py. Pictures that are damaged are named and left out.
 Three lines are not plain PyTorch: `ap.share`, `ap.train_steps` and `ap.predict`.
 """
 
 import argparse
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +27,13 @@ SIDE, BATCH = 64, 32
 ENDINGS = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 
 
+def read_picture(path):
+    with Image.open(path) as picture:
+        picture.draft("RGB", (SIDE, SIDE))  # A large JPEG is then decoded far sooner.
+        square = ImageOps.fit(ImageOps.exif_transpose(picture).convert("RGB"), (SIDE, SIDE))
+    return torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255
+
+
 class Pictures(Dataset):
     """`samples` lists the path and the class number of each picture."""
 
@@ -35,19 +45,34 @@ class Pictures(Dataset):
 
     def __getitem__(self, index):
         path, label = self.samples[index]
-        with Image.open(path) as picture:
-            picture.draft("RGB", (SIDE, SIDE))  # A large JPEG is then decoded far sooner.
-            square = ImageOps.fit(ImageOps.exif_transpose(picture).convert("RGB"), (SIDE, SIDE))
-        return torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255, label
+        return read_picture(path), label
+
+
+def is_readable(path):
+    try:
+        read_picture(path)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        print(f"Left out {path}: {error}\n", end="")  # In one piece, as threads call this.
+        return False
+    return True
 
 
 def find_pictures(folder):
     """Returns the pictures of each class, by its name. Hidden files and folders are left out."""
     classes = {}
-    for path in sorted(folder.glob("*/**/*")):
-        parts = path.relative_to(folder).parts
-        if path.suffix.lower() in ENDINGS and not any(part.startswith(".") for part in parts):
-            classes.setdefault(parts[0], []).append(path)
+    for subfolder in sorted(path for path in folder.glob("[!.]*") if path.is_dir()):
+        paths = [
+            path
+            for path in sorted(subfolder.rglob("*"))
+            if path.suffix.lower() in ENDINGS
+            and not any(part.startswith(".") for part in path.relative_to(subfolder).parts)
+        ]
+        with ThreadPoolExecutor() as threads:
+            paths = list(compress(paths, threads.map(is_readable, paths)))
+        if paths:
+            classes[subfolder.name] = paths
+        else:
+            print(f"Left out {subfolder}: it has no pictures.")
     return classes
 
 
@@ -76,6 +101,7 @@ def main():
     train = DataLoader(Pictures(samples[aside:]), BATCH, shuffle=True)
     valid = DataLoader(Pictures(samples[:aside]), BATCH)
     print(f"{len(samples):,} pictures of {len(classes)} classes: {', '.join(classes)}")
+    print(f"{len(samples) - aside:,} are for training, and {aside:,} for measuring the accuracy.")
 
     torch.manual_seed(0)
     model = network(len(classes)).to(ap.device())

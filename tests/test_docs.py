@@ -91,8 +91,7 @@ def test_the_scripts_of_the_tutorial_and_the_guides_run_as_they_stand(cluster, t
     libraries, expected = SCRIPTS[name]
     if missing := [library for library in libraries if not importlib.util.find_spec(library)]:
         pytest.skip(f"no {missing[0]}")
-    for part in ("train", "valid"):
-        write_pictures(tmp_path / "photos" / part, 32)
+    write_pictures(tmp_path / "photos", 64)
     (tmp_path / "script.py").write_text("\n".join(blocks(name)))
     env = {**os.environ, "ADD_PACKAGE_URL": cluster._address.url(), "HF_HUB_OFFLINE": "1"}
     env |= {"YOLO_CONFIG_DIR": str(tmp_path), "YOLO_OFFLINE": "true"}

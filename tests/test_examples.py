@@ -167,7 +167,14 @@ def test_a_drawn_folder_trains_with_the_files_that_users_keep_in_it(cluster, tmp
     for name in ("Thumbs.db", "._0.jpg"):
         (circles / name).write_text("no picture")
     Image.open(circles / "0.jpg").convert("LA").resize((300, 200)).save(circles / "Grey.PNG")
+    (circles / "cut off.jpg").write_bytes((circles / "1.jpg").read_bytes()[:-100])
+    (tmp_path / "my photos" / "hexagon").mkdir()
+    assert "Run train_folder.py here first" in run("classify.py", circles / "0.jpg", code=2)
     printed = run("train_folder.py", "my photos", "--epochs", "2")
+    assert "cut off.jpg: image file is truncated" in printed
+    assert "hexagon: it has no pictures" in printed
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
-    assert printed.startswith("801 pictures of 4 classes") and losses[1] < losses[0]
+    assert "\n801 pictures of 4 classes" in printed and losses[1] < losses[0]
     assert torch.load(tmp_path / "model.pt")["classes"][0] == "circle"
+    answer = run("classify.py", circles / "Grey.PNG")
+    assert re.fullmatch(r".*Grey.PNG: (circle|pentagon|square|triangle) \(\d+%\)\n", answer)
