@@ -3,7 +3,7 @@
     pip install ray monai
     sudo python benchmarks/three_hosts.py [--only WORD ...]
 
-It takes about 45 minutes. Each row is saved as soon as it is done. Ray runs only during its own
+It takes about an hour. Each row is saved as soon as it is done. Ray runs only during its own
 rows, because it uses some of each host's CPU quota even when idle.
 """
 
