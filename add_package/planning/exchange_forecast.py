@@ -158,6 +158,14 @@ def _borders(
     return dict(seconds), total
 
 
+def bytes_between_stages(exchange: Exchange) -> int:
+    """Returns a band's share of the largest inputs or outputs that any stage has."""
+    stages = {stage.program for stage in exchange.stages[1:]}
+    sizes = {stage: cost.footprint(stage, cost.typical_tile(stage)) for stage in stages}
+    most = max(max(size.inputs, size.outputs) * len(stage.tiles) for stage, size in sizes.items())
+    return most // exchange.bands
+
+
 def _footprint(program: Program, exchange: Exchange, inputs: int, outputs: int) -> cost.Footprint:
     """Returns the bytes of a band. Its peak is that of the largest tile."""
     weights = [program.graph[value] for value in program.weights]

@@ -312,8 +312,8 @@ class Search:
     def _wastes_memory(self, placements: list[Placement], rivals: list[list[Placement]]) -> bool:
         """Says whether its bands fill CPUs' memory, though one run of tiles is nearly as fast.
 
-        A band keeps its share of the whole image for backward. A tile that recomputes its halo can
-        be dropped and computed again.
+        A band keeps its share of the whole image, between stages and for backward. A tile that
+        recomputes its halo can be dropped and computed again.
         """
         if not any(map(_fills_cpu_memory, placements)):
             return False
@@ -384,7 +384,8 @@ def _fills_cpu_memory(placement: Placement) -> bool:
     exchange, expected = placement.segment.exchange, placement.forecast
     if not exchange or not expected or exchange.barriers:
         return False
-    return expected.footprint.kept > CPU_STATE_BYTES and not all(p.is_gpu for p in expected.tiles)
+    held = max(expected.footprint.kept, exchange_forecast.bytes_between_stages(exchange))
+    return held > CPU_STATE_BYTES and not all(p.is_gpu for p in expected.tiles)
 
 
 def _bytes_through_master(placements: Sequence[Placement]) -> float:

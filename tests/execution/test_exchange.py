@@ -47,7 +47,11 @@ def test_a_shallow_network_exchanges_nothing(cluster, pinned):
     assert run.bytes_between_workers == 0
 
 
-def test_bands_fill_a_cpus_memory_only_for_a_clear_gain(in_process, pin_plan, monkeypatch):
+@pytest.mark.parametrize(("is_training", "side"), [(True, 2048), (False, 8192)])
+def test_bands_fill_a_cpus_memory_only_for_a_clear_gain(
+    in_process, pin_plan, monkeypatch, is_training, side
+):
+    @torch.set_grad_enabled(is_training)
     def exchanges(model, *shape):
         pin_plan(
             force="spread",
@@ -60,9 +64,9 @@ def test_bands_fill_a_cpus_memory_only_for_a_clear_gain(in_process, pin_plan, mo
         return "exchange borders" in text
 
     assert exchanges(upscaler(blocks=4), 1, 3, 256, 256)
-    assert not exchanges(UNet(8), 1, 1, 2048, 2048)
+    assert not exchanges(UNet(8), 1, 1, side, side)
     monkeypatch.setattr(search, "CPU_STATE_BYTES", 1 << 40)
-    assert exchanges(UNet(8), 1, 1, 2048, 2048)
+    assert exchanges(UNet(8), 1, 1, side, side)
 
 
 def test_a_slower_link_makes_exchanges_rarer(in_process, pin_plan):
