@@ -69,6 +69,7 @@ def _redirect_standard_streams() -> int:
 
 def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int) -> NoReturn:
     """Opens the device, makes a handler for each kind of job, and runs the job loop."""
+    gc.disable()  # Collections would take a fifth of the start, and find next to nothing.
     # The imports are here so that a missing or broken torch is reported to the supervisor.
     import torch
 
@@ -147,6 +148,7 @@ def _run(settings: dict[str, Any], status_page: StatusPage, supervisor_pipe: int
     # A claim or a commit needs the GIL a dozen times, and a task in pure Python keeps it this long.
     sys.setswitchinterval(0.001)
     gc.freeze()  # A collection then skips what the imports made, and takes no time.
+    gc.enable()
     loop.run()
 
 

@@ -1,6 +1,7 @@
 """A Cluster behaves as the standard library's executors do."""
 
 import asyncio
+import gc
 import os
 import time
 from concurrent import futures
@@ -140,6 +141,10 @@ def test_a_long_queue_does_not_hold_up_others(cluster, master, tmp_path, other):
         assert few.result() == [n * n for n in range(20)]
     assert sum(future.done() for future in flood) < 500
     master.shutdown(cancel_futures=True)
+
+
+def test_a_worker_collects_garbage(cluster):
+    assert cluster.submit(gc.isenabled).result()
 
 
 def test_many_threads_get_their_own_answers(cluster):
