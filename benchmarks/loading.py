@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import add_package as ap
 from add_package.training.coordinator.metrics import round_log
-from add_package.training.coordinator.training_policy import TrainingPolicy, decided_by
+from add_package.training.coordinator.training_policy import AlwaysSpread, decided_by
 
 
 class Pictures(Dataset):
@@ -41,11 +41,10 @@ class Glance(nn.Linear):
         return super().forward(pictures[:, :, 0, 0])
 
 
-class OneWorker(TrainingPolicy):
+class OneWorker(AlwaysSpread):
     """Makes train_epoch use a single worker, however little that gains."""
 
-    shortest_epoch_seconds = start_ratio = min_speedup = 0.0
-    shortest_run_batches, min_replicas = 0, 1
+    min_replicas = 1
 
     def can_keep_up(self, worker, workers, load, batch) -> bool:
         return worker.name == min(other.name for other in workers)
