@@ -4,7 +4,7 @@
     sudo python benchmarks/many_hosts.py [--hosts N] [--only denoiser predict train_steps]
 
 The limit is the same hosts, each computing its share at once, with nothing sent. On two cores,
-each of twelve has 0.15 core, and this takes about 20 minutes.
+each of twelve has 0.15 core, and this takes 10 to 20 minutes.
 """
 
 import contextlib
