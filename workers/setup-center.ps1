@@ -42,4 +42,4 @@ if ($PSCmdlet.ShouldProcess('Block rules that a cancelled prompt has left for Py
     }
 }
 
-Write-Host 'Now run: add-package invite (or, over SSH, add-package up or init_compute.py with the hosts)'
+Write-Host 'Now run: add-package invite (or, over SSH, add-package up with the hosts)'

@@ -13,4 +13,4 @@ else
     open_ports 5353 5353 udp  # mDNS, by which the other computers find this one.
 fi
 
-echo "Now run: add-package invite (or, over SSH, add-package up or init_compute.py with the hosts)"
+echo "Now run: add-package invite (or, over SSH, add-package up with the hosts)"

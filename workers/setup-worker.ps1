@@ -56,5 +56,5 @@ if ($PSCmdlet.ShouldProcess($PublicKey, 'Authorise')) {
 }
 
 $login = "$([Environment]::UserName)@$([Environment]::MachineName)".ToLower()
-Write-Host "On the center, run (init_compute.py is the same): add-package up --install `"$login`""
+Write-Host "On the center, run: add-package up --install `"$login`""
 Write-Host 'This computer needs Python 3.11 or later from python.org, not from the Microsoft Store.'

@@ -32,4 +32,4 @@ authorise() {
 }
 run authorise "$here/center.pub"
 
-echo "On the center, run (init_compute.py is the same): add-package up --install $(id -un)@$(uname -n)"
+echo "On the center, run: add-package up --install $(id -un)@$(uname -n)"

@@ -179,7 +179,7 @@ class Distribution:
             self._warn_once(text, text)
         if not context.report.jobs:
             reasons = (f"{op}: {why}" for op, why in context.report.on_master.items())
-            nothing = "no op that has a rule was applied to its inputs"
+            nothing = "its inputs met no layer that the workers can compute"
             self._warn_of_no_job("; ".join(islice(reasons, 5)) or nothing)
 
     def _warn_of_no_job(self, reason: str) -> None:

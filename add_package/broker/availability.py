@@ -12,7 +12,7 @@ from add_package.errors import NoWorkers
 
 log = logging.getLogger(__name__)
 
-_START_WORKERS = "Start some with `add-package up` (or init_compute.py), or use ap.local()."
+_START_WORKERS = "Start some with `add-package up`, or use ap.local()."
 
 
 def version_mismatch(name: str, protocol: int) -> str:

@@ -89,7 +89,7 @@ def load() -> ClusterState | None:
         problem = f"cannot be read ({reason})" if reason else "is damaged"
         raise DamagedState(
             f"The cluster's state in {path()} {problem}. "
-            "Run `add-package down`, and then `add-package up` (or init_compute.py)."
+            "Run `add-package down`, and then `add-package up`."
         ) from error
     return state
 
@@ -99,13 +99,12 @@ def running() -> ClusterState:
     state = load()
     if state is None:
         raise NotRunning(
-            "No cluster is running. Start one with `add-package up` (or init_compute.py), "
-            "or use ap.local()."
+            "No cluster is running. Start one with `add-package up`, or use ap.local()."
         )
     if not state.is_running:
         raise NotRunning(
             f"No cluster is running: the one in {path()} has ended, perhaps with a restart of this "
-            "computer. Run `add-package up` (or init_compute.py) again."
+            "computer. Run `add-package up` again."
         )
     return state
 

@@ -191,7 +191,7 @@ def warnings_of(caplog):
     ("forward", "reason"),
     [
         (lambda self, x: x.sort().values, "sort: it is not among the ops that workers compute"),
-        (lambda self, x: x, "no op that has a rule"),
+        (lambda self, x: x, "no layer that the workers can compute"),
         (lambda self, x: checkpoint(self.a, x, use_reentrant=False), "inside a checkpoint"),
     ],
 )

@@ -53,7 +53,7 @@ def test_the_center_alone_is_a_cluster_on_loopback(center):
         watch.kill()
     center.assert_nothing_is_left()
     assert "No cluster was running" in center.run("down")[0]
-    assert "init_compute.py" in center.run("status", code=1)[1]
+    assert "`add-package up`" in center.run("status", code=1)[1]
 
 
 @needs_sshd
@@ -167,7 +167,7 @@ def test_when_the_center_is_killed_no_process_stays(center, then):
     earlier = center.processes()
     for_each(control.processes(), psutil.Process.kill)
     wait_until(lambda: not control.processes())
-    with pytest.raises(ap.Error, match=r"has ended.*Run `add-package up` \(or init_compute\.py\)"):
+    with pytest.raises(ap.Error, match=r"has ended.*Run `add-package up` again"):
         ap.connect()
     if then == "up":
         report = center.up()
@@ -295,7 +295,7 @@ def test_the_set_up_scripts_are_written_with_a_key_that_up_then_uses(center, tmp
     for name in ("setup-worker", "setup-center"):
         if sys.platform != "win32":
             assert (
-                "init_compute.py"
+                "add-package up"
                 in center.run(folder / f"{name}.sh", "--dry-run", command=["sh"])[0]
             )
         if shell := shutil.which("pwsh"):
