@@ -145,7 +145,7 @@ def plot(curves: dict[str, Curve]) -> str:
         parts += [f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>']
         parts += [f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in points]
         text = f"{escape(label)}: {curve[-1][1]:.1%}"
-        parts += [f'<text x="380" y="{198 + 17 * index}" fill="{colour}">{text}</text>']
+        parts += [f'<text x="402" y="{198 + 17 * index}" fill="{colour}">{text}</text>']
     head = '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="320" style="font: 12px sans-serif">'  # noqa: E501
     return "\n".join([head, '<rect width="640" height="320" fill="white"/>', *parts, "</svg>\n"])
 
