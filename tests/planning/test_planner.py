@@ -11,6 +11,7 @@ from torch import nn
 
 import add_package as ap
 from add_package.bench.models import denoiser, lenet, resnet18
+from add_package.planning.plan import Calibration
 from add_package.planning.profiler import profiler_of
 from add_package.recording import recorder, snapshots
 from support import EXACT, Net, check, conv, randn, small_cnn
@@ -70,6 +71,8 @@ def test_a_small_model_on_a_slow_link_stays_local_says_why_and_is_not_recorded_a
     master, figures, monkeypatch
 ):
     figures(link=1e6)
+    # A first call that took twice its forecast, as on a busy machine, would be planned again.
+    monkeypatch.setattr(Calibration, "local_factor", 1.0)
     for model, x, why in (
         (lenet(), torch.randn(8, 1, 32, 32), "too little arithmetic"),
         (resnet18(width=16), torch.randn(8, 3, 64, 64), "limited by the link"),

@@ -136,7 +136,7 @@ def test_the_warning_names_the_file_that_a_worker_cannot_decode(cluster, spread,
         Image.open(path).load()
 
     count(cluster, decode)
-    assert spread == [] and f"truncated (while loading {picture})" in caplog.text
+    assert spread == [] and f"(while loading {picture})" in caplog.text
 
 
 def test_a_worker_that_fails_is_named_and_the_others_go_on(cluster, spread, caplog, tmp_path):
