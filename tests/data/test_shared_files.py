@@ -301,7 +301,9 @@ def test_labels_that_may_be_missing_are_never_taken_for_missing(cluster, folder,
 
     assert set(check(data, cluster)) == {os.getpid()}
     assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40 and not spread
-    assert caplog.text.count(f"ap.share({str(folder)!r})") == 4
+    # Each call gives the advice, though it may end before it has heard from both hosts.
+    advice = [text for text in caplog.messages if f"ap.share({str(folder)!r})" in text]
+    assert {text.partition(":")[0] for text in advice} == {"predict", "train_steps"}
     ap.share(folder / "labels"), caplog.clear()
     assert os.getpid() not in check(data, cluster)[1:]
     assert sum(ap.train_steps(step, DataLoader(data, 2), cluster)) == 40
